@@ -1,0 +1,1 @@
+"""Users' rows in, clean examples out. Nothing here needs torch."""
