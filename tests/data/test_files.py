@@ -126,18 +126,14 @@ def test_typed_parquet_answers(tmp_path, answers, text):
     assert pairs(tmp_path / "d.parquet") == [("q", text)]
 
 
-@pytest.mark.parametrize(
-    ("second", "message"), [("answer", "row 2: column 'answer' is empty"), ("question", "twice")]
-)
+@pytest.mark.parametrize(("second", "message"), [("answer", "row 2: column 'answer' is empty"), ("question", "twice")])
 def test_parquet_refusals(tmp_path, second, message):
     pq.write_table(pa.table([["a", "b"], [1.0, float("nan")]], ["question", second]), tmp_path / "d.parquet")
     with pytest.raises(InvalidInput, match=message):
         pairs(tmp_path / "d.parquet")
 
 
-CELLS = (
-    st.text("ab 07.,;|\t\n\"'\\{}é一🙂\u2028\x85\x0c", min_size=1, max_size=12).map(str.strip).filter(bool)
-)
+CELLS = st.text("ab 07.,;|\t\n\"'\\{}é一🙂\u2028\x85\x0c", min_size=1, max_size=12).map(str.strip).filter(bool)
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=200)

@@ -84,9 +84,7 @@ def _explained(name: str, config: str | None, split: str, *, offline: bool) -> I
             cause += f" ({' '.join(str(error.__cause__).split())})"
         if "Unknown split" in cause or "instruction" in cause.lower():
             fix = f"Change workload.dataset_split={split}."
-        elif any(
-            words in cause for words in ("BuilderConfig", "Config name", "for config", "configurations")
-        ):
+        elif any(words in cause for words in ("BuilderConfig", "Config name", "for config", "configurations")):
             fix = f"Change workload.dataset_config={config or 'null'}."
         elif Path(name).is_dir():
             fix = "Check the data files in that folder, or name one of them."

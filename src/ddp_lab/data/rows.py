@@ -40,8 +40,7 @@ class Row:
             raise missing_columns(self.where, self.cells, [(column,)])
         if len(names) > 1:
             raise InvalidInput(
-                f"{self.where}: {column.setting}={column.name} fits the columns {listed(names)}. "
-                "Rename all but one."
+                f"{self.where}: {column.setting}={column.name} fits the columns {listed(names)}. Rename all but one."
             )
         return self.cells[names[0]]
 

@@ -33,8 +33,7 @@ def local_path(source: str) -> Path | None:
     if os.path.exists(path):
         if suffix not in SUFFIXES:
             raise InvalidInput(
-                f"{setting} has an unknown format. Save, unpack or rename it as one of: "
-                f"{', '.join(SUFFIXES)}."
+                f"{setting} has an unknown format. Save, unpack or rename it as one of: {', '.join(SUFFIXES)}."
             )
         return path
     if _HUB_NAME.fullmatch(source) and suffix not in SUFFIXES + _OTHER_SUFFIXES:

@@ -51,9 +51,7 @@ def read_bytes(path: Path, limit: int | None = None) -> bytes:
     except IsADirectoryError:
         raise InvalidInput(f"{path} is a folder. Name a file in it.") from None
     except OSError as error:
-        raise InvalidInput(
-            f"{path} cannot be read: {error.strerror}. Check the path and its permissions."
-        ) from None
+        raise InvalidInput(f"{path} cannot be read: {error.strerror}. Check the path and its permissions.") from None
 
 
 def unix_newlines(text: str) -> str:

@@ -1,0 +1,2 @@
+# Runs anywhere; GPU tensors go through host memory.
+_target_: ddp_lab.backends.builtin.Gloo

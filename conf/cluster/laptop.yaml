@@ -1,0 +1,9 @@
+# @package _global_
+# Two CPU ranks on this machine. Copy it to YOUR_FOLDER/cluster/NAME.yaml as a start for your own.
+defaults:
+  - override /launcher: local
+  - override /backend: gloo
+
+world_size: 2
+device: cpu
+output_root: outputs

@@ -1,0 +1,2 @@
+# Nothing is injected.
+_target_: ddp_lab.faults.base.NoFault

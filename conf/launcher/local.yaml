@@ -1,0 +1,2 @@
+# Forks the ranks on this host from a server that has imported torch.
+_target_: ddp_lab.launchers.local.Local

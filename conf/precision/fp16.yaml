@@ -1,0 +1,3 @@
+# Weights, gradients and optimizer state in float16, without loss scaling.
+_target_: ddp_lab.precision.Precision
+parameters: float16

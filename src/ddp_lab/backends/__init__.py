@@ -1,0 +1,1 @@
+"""The `backend` config group: each option picks a rank's device and makes the process group."""

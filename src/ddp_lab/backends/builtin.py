@@ -1,0 +1,66 @@
+"""The backends that come with torch."""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from ddp_lab.backends.base import Backend, Place
+from ddp_lab.backends.loopback import meet_on_loopback
+from ddp_lab.errors import InvalidInput, Unsupported
+
+if TYPE_CHECKING:
+    import torch
+
+    from ddp_lab.job import Job
+
+
+class Gloo(Backend):
+    def join(self, job: Job, place: Place, device: torch.device) -> torch.distributed.Store:
+        return _init_process_group("gloo", job, place)
+
+
+class Nccl(Backend):
+    def check(self, job: Job) -> None:
+        if job.device == "cpu":
+            raise InvalidInput("backend=nccl needs a GPU, but device=cpu. Use backend=gloo or device=cuda.")
+
+    def join(self, job: Job, place: Place, device: torch.device) -> torch.distributed.Store:
+        import torch
+
+        if device.type != "cuda" or not torch.distributed.is_nccl_available():
+            raise Unsupported(
+                f"backend=nccl needs a GPU and a CUDA build of torch, and torch {torch.__version__} "
+                "finds none here. Use backend=gloo or backend=auto."
+            )
+        if place.local_world_size > torch.cuda.device_count():
+            os.environ.update(shared_gpu_variables(place.rank) | os.environ)
+        return _init_process_group("nccl", job, place, device_id=device)
+
+
+class Auto(Backend):
+    """NCCL on GPUs, gloo on CPUs."""
+
+    def join(self, job: Job, place: Place, device: torch.device) -> torch.distributed.Store:
+        return (Nccl() if device.type == "cuda" else Gloo()).join(job, place, device)
+
+
+def shared_gpu_variables(rank: int) -> dict[str, str]:
+    """NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own."""
+    return {"NCCL_HOSTID": f"{socket.gethostname()}-rank{rank}", "NCCL_IB_DISABLE": "1"}
+
+
+def _init_process_group(name: str, job: Job, place: Place, **options: Any) -> torch.distributed.Store:
+    import torch.distributed as dist
+
+    if job.timeout_s is not None:
+        options["timeout"] = timedelta(seconds=job.timeout_s)
+    timeout = options.get("timeout", timedelta(minutes=30))
+    meet_on_loopback(place.rank, timeout)
+    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+    # torchrun's store outlives the ranks, and holds keys of its own.
+    store = dist.PrefixStore("ddp_lab", store)
+    dist.init_process_group(name, store=store, rank=place.rank, world_size=place.world_size, **options)
+    return store

@@ -1,0 +1,52 @@
+"""A rendezvous that only this host can reach.
+
+An env:// rendezvous listens on every interface, whatever MASTER_ADDR says. But it reuses a
+multi-tenant store that is already on its port, and that store can be given a bound socket.
+"""
+
+import os
+import socket
+import time
+from contextlib import suppress
+from datetime import timedelta
+
+PORT_VARIABLE = "DDP_LAB_LOOPBACK_PORT"
+ADDRESS = "127.0.0.1"
+_stores: list[object] = []  # the server stops when its store is collected
+
+
+def reserve_port() -> socket.socket:
+    """A bound socket that never listens: the kernel gives its port to nobody else, yet rank 0 can bind it."""
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind((ADDRESS, 0))
+    return reservation
+
+
+def meet_on_loopback(rank: int, timeout: timedelta) -> None:
+    """Call before an env:// rendezvous. Does nothing unless that is on the port that the launcher reserved."""
+    port = os.environ.get(PORT_VARIABLE)
+    if port is None or port != os.environ.get("MASTER_PORT") or _stores:
+        return
+    if rank == 0:
+        import torch.distributed as dist
+
+        listener = socket.create_server((ADDRESS, int(port)), backlog=socket.SOMAXCONN)
+        _stores.append(
+            dist.TCPStore(
+                ADDRESS,
+                int(port),
+                is_master=True,
+                timeout=timeout,
+                wait_for_workers=False,
+                multi_tenant=True,
+                master_listen_fd=listener.detach(),
+            )
+        )
+        return
+    # A client that finds the port closed backs off for half a second, longer than a small job takes.
+    deadline = time.monotonic() + min(2.0, timeout.total_seconds())
+    while time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection((ADDRESS, int(port)), timeout=1):
+            return
+        time.sleep(0.002)

@@ -1,0 +1,1 @@
+"""The commands: the only part that composes configs or orders several jobs."""

@@ -1,0 +1,139 @@
+"""Composes configs with Hydra, and turns Hydra's errors into the lab's.
+
+With sweep.py this is all the code that uses Hydra's internals. `@hydra.main` will not do: it runs
+the jobs of a sweep one by one, exits 1 for a bad config, and writes into a reused folder.
+"""
+
+import argparse
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from ddp_lab import schema
+from ddp_lab.cli import resolvers
+from ddp_lab.cli.config_source import CONF, MAIN_CONFIG, LabSource
+from ddp_lab.errors import ConfigError, suggest
+from ddp_lab.job import GROUPS, OVERLAYS, Settings, add_import_paths
+
+
+def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    """Hydra's own flags, which here may also stand between overrides."""
+    parser = get_args_parser()
+    parser.prog, parser.usage = "ddp-lab", "ddp-lab [KEY=VALUE ...] [-m]; see --help"
+    return parser.parse_intermixed_args(arguments)
+
+
+def expose(config: DictConfig) -> None:
+    """Let ${hydra:...} resolve against this config."""
+    HydraConfig.instance().set_config(config)
+    OmegaConf.set_readonly(config.hydra, False)
+
+
+class Composer:
+    def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
+        version.setbase("1.3")
+        resolvers.register()
+        Plugins.instance().register(LabSource)
+        ConfigStore.instance().store("settings", schema.defaults_of(Settings), provider="ddp_lab")
+        search_path = create_config_search_path(f"lab://{CONF}")
+        self.import_paths: tuple[str, ...] = (os.getcwd(),)
+        if config_dir is not None:
+            folder = Path(config_dir).expanduser().absolute()
+            if not folder.is_dir():
+                raise ConfigError(f"--config-dir {config_dir} is not a folder.")
+            # First, so that an option which a later release adds never replaces the user's own.
+            search_path.prepend("command-line", f"lab://{folder}", SearchPathQuery(provider="main"))
+            self.import_paths = (str(folder), *self.import_paths)
+        add_import_paths(self.import_paths)
+        self.config_name = config_name or MAIN_CONFIG
+        self.loader = ConfigLoaderImpl(search_path)
+        self.hydra = Hydra("ddp_lab", self.loader)
+
+    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        with self.explaining_errors():
+            return self.loader.load_configuration(self.config_name, list(overrides), mode)
+
+    def options(self, group: str) -> list[str]:
+        return self.loader.get_group_options(group)
+
+    def inform(self, flags: argparse.Namespace, overrides: list[str]) -> bool:
+        """Serve Hydra's flags that run nothing, if one was given."""
+        with self.explaining_errors():
+            if flags.hydra_help:
+                self.hydra.hydra_help(self.config_name, get_args_parser(), flags)
+            elif flags.cfg:
+                self.hydra.show_cfg(self.config_name, overrides, flags.cfg, flags.package, flags.resolve)
+            elif flags.info:
+                self.hydra.show_info(flags.info, self.config_name, overrides)
+            elif flags.shell_completion:
+                self.hydra.shell_completion(self.config_name, flags.overrides)
+            else:
+                return False
+        return True
+
+    @contextmanager
+    def explaining_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException) as error:
+            raise ConfigError(self._explain(error)) from None
+
+    def _explain(self, error: Exception) -> str:
+        text, cause = str(error), error.__cause__
+        if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
+            group, _, name = str(error.missing_cfg_file).rpartition("/")
+            return f"{group}={name}: no such option. {suggest(name, self.options(group))}"
+        override = re.search(r"To append to your config use \+(([^=]*)=.*)", text)
+        if override and isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
+            line, key = override.groups()
+            root = cause.parent_node._get_root()
+            known = [
+                *_dotted_keys(OmegaConf.to_container(root), key.startswith("hydra.")),
+                *GROUPS,
+                *OVERLAYS,
+            ]
+            return f"{line}: no such key. {_suggest_key(key, known)}"
+        if "add --multirun" in text or "requires --multirun" in text:
+            line = text.partition("'")[2].splitlines()[0].rpartition("'")[0]
+            return f"{line} has several values. Add -m to sweep over them, or quote them to make one text."
+        details = [
+            part.split("\n    full_key")[0].split("\nConfig search path")[0] for part in (text, str(cause or ""))
+        ]
+        if key := getattr(error, "full_key", None):
+            details.insert(0, str(key))
+        return ": ".join(part.strip() for part in details if part.strip())
+
+
+def _dotted_keys(node: object, with_hydra: bool, prefix: str = "") -> Iterator[str]:
+    if not isinstance(node, dict):
+        yield prefix.removesuffix(".")
+        return
+    for name, child in node.items():
+        if not str(name).startswith("_") and (with_hydra or prefix or name != "hydra"):
+            yield from _dotted_keys(child, with_hydra, f"{prefix}{name}.")
+
+
+def _suggest_key(key: str, known: list[str]) -> str:
+    group, _, leaf = key.rpartition(".")
+    if elsewhere := [other for other in known if other.rpartition(".")[2] == leaf]:
+        return f"Did you mean {elsewhere[0]}?"
+    if siblings := [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == group]:
+        return suggest(leaf, siblings).replace("Did you mean ", f"Did you mean {group}." if group else "Did you mean ")
+    if group in GROUPS:
+        return f"This {group} has no keys. Choose another with {group}=NAME."
+    return suggest(key, known)

@@ -1,0 +1,108 @@
+"""How Hydra reads the lab's YAML files, and its users'."""
+
+import functools
+import io
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra.core.object_type import ObjectType
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+import ddp_lab
+from ddp_lab import schema
+from ddp_lab.data.text import read_text
+from ddp_lab.errors import ConfigError, InvalidInput
+from ddp_lab.job import GROUPS, OVERLAYS, locate
+
+MAIN_CONFIG = "config"
+_PACKAGE = Path(ddp_lab.__file__).parent
+# A wheel has conf/ and experiments/ inside the package, a checkout at its top.
+CONF = (_PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent.parent) / "conf"
+
+
+class LabSource(ConfigSource):
+    """A folder of configs. Unlike Hydra's own source it
+
+    - reads any encoding, and names the line of a mistake;
+    - fills in the defaults of the class that an option's `_target_` names;
+    - applies clusters and experiments to the whole config, with or without `# @package _global_`.
+    """
+
+    @staticmethod
+    def scheme() -> str:
+        return "lab"
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return os.path.isdir(self._locate(config_path))
+
+    def is_config(self, config_path: str) -> bool:
+        # A user's folder comes first in the search, and may hold the config.yaml of their own app.
+        if config_path.removesuffix(".yaml") == MAIN_CONFIG and self.path != str(CONF):
+            return False
+        return os.path.isfile(self._file(config_path))
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        names = set(os.listdir(self._locate(config_path)))
+        found: list[str] = []
+        for name in names | ({"experiment"} if not config_path else set()):
+            self._list_add_result(found, os.path.join(config_path, name), name, results_filter)
+        return sorted(set(found))
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = Path(self._file(config_path))
+        content, package = _read(file, file.stat().st_mtime_ns)
+        group = config_path.partition("/")[0]
+        if group in OVERLAYS and package is None:
+            package = "_global_"
+        if group in GROUPS and package == "_global_" and isinstance(content.get(group), dict):
+            content = {**content, group: _with_defaults(content[group], group)}
+        elif group in GROUPS:
+            content = _with_defaults(content, group)
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(content), {"package": package})
+
+    def _locate(self, config_path: str) -> str:
+        group, _, rest = config_path.partition("/")
+        if group == "experiment" and self.path == str(CONF):
+            return os.path.join(CONF.parent, "experiments", rest)
+        return os.path.join(self.path, config_path)
+
+    def _file(self, config_path: str) -> str:
+        stem = self._locate(config_path.removesuffix(".yaml").removesuffix(".yml"))
+        return f"{stem}.yml" if not os.path.isfile(f"{stem}.yaml") else f"{stem}.yaml"
+
+
+@functools.cache
+def _read(file: Path, _modified: int) -> tuple[dict[str, Any], str | None]:
+    """The file's content, and the package that its header names."""
+    try:
+        text = read_text(file)
+        header = ConfigSource._get_header_dict(text)
+        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
+            raise ConfigError(f"{file}:1: expected `key: value` lines, with a space after each colon.")
+        config = OmegaConf.load(io.StringIO(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        fix = "Indent with spaces, not tabs." if "\\t" in str(error.problem) else "Correct the YAML there."
+        raise ConfigError(f"{file}:{line}: {error.problem}. {fix}") from None
+    except InvalidInput as error:
+        raise ConfigError(str(error)) from None
+    except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
+        raise ConfigError(f"{file}: {str(error).splitlines()[0]}") from None
+    assert isinstance(config, DictConfig)
+    return OmegaConf.to_container(config), header["package"]  # type: ignore[return-value]
+
+
+def _with_defaults(option: dict[str, Any], group: str) -> dict[str, Any]:
+    target = option.get("_target_")
+    try:
+        defaults = schema.defaults_of(locate(target, group)) if isinstance(target, str) else {}
+    except ConfigError:  # reported when the job is checked, unless only the ranks' interpreter can load it
+        return option
+    return {"_target_": target, **defaults, **option} if defaults else option

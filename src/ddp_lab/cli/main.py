@@ -1,0 +1,34 @@
+"""Chooses the command, and turns its outcome into the exit status."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from ddp_lab.errors import InvalidInput, Unsupported, suggest
+from ddp_lab.secrets import Secrets
+
+COMMANDS = ("compare",)  # each is a module of this package with a main(arguments)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    try:
+        command = _take_command(arguments)
+        return importlib.import_module(f"ddp_lab.cli.{command}").main(arguments)
+    except (InvalidInput, Unsupported) as error:
+        print(f"error: {Secrets(os.environ).scrub(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as in `ddp-lab --help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _take_command(arguments: list[str]) -> str:
+    if not arguments or not arguments[0].isalpha():
+        return "run"
+    if arguments[0] not in COMMANDS:
+        raise InvalidInput(f"{arguments[0]} is neither a command nor KEY=VALUE. {suggest(arguments[0], COMMANDS)}")
+    return arguments.pop(0)

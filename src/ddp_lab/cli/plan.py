@@ -1,0 +1,109 @@
+"""From a composed config to a checked Job, and from that to its run folder."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+from ddp_lab import schema
+from ddp_lab.backends.base import Backend
+from ddp_lab.cli.composer import Composer, expose
+from ddp_lab.errors import ConfigError, InvalidInput
+from ddp_lab.job import GROUPS, OVERLAYS, Job, Option, locate
+from ddp_lab.launchers.base import Launch, Launcher
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.secrets import Secrets
+from ddp_lab.workloads.base import Workload, modules_to_preload
+
+_BASES: dict[str, type] = {"workload": Workload, "backend": Backend, "launcher": Launcher}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: DictConfig
+    job: Job
+    preload: tuple[str, ...]
+    refusal: InvalidInput | None  # why the job is invalid, though it composes
+
+    def warm_up(self) -> None:
+        """Let the launcher get ready while the rest of a sweep is composed."""
+        if self.refusal is None:
+            self.job.launcher.build().warm_up(Launch(self.job, RunFolder(Path()), {}, self.preload))
+
+    def write(self, path: Path) -> Launch:
+        """Fill a claimed folder with what Hydra would put there, and with job.json."""
+        secrets, folder = Secrets(os.environ), RunFolder(path.absolute())
+        hidden = secrets.hide(self.job.to_dict())
+        config: Any = OmegaConf.to_container(self.config, enum_to_str=True)
+        config["hydra"]["runtime"]["output_dir"] = str(folder.path)
+        config = secrets.hide(config)
+        hydra = config.pop("hydra")
+        parts = {"config": config, "hydra": {"hydra": hydra}, "overrides": hydra["overrides"]["task"]}
+        if hydra["output_subdir"] is not None:
+            folder.write_hydra(hydra["output_subdir"], {name: _yaml(part) for name, part in parts.items()})
+        folder.write_job(hidden)
+        return Launch(self.job, folder, secrets.carriers(), self.preload)
+
+
+def plan(composer: Composer, config: DictConfig) -> Plan:
+    """Raises ConfigError for an unknown key or a value of the wrong type."""
+    expose(config)
+    with composer.explaining_errors():
+        keys = [str(key) for key in config if key != "hydra"]
+        data: Any = {key: _resolved(config[key]) for key in keys}
+        data["env"] = (
+            {**_resolved(config.hydra.job.env_set), **data["env"]}
+            if isinstance(data.get("env"), dict)
+            else data.get("env")
+        )
+    choices = config.hydra.runtime.choices
+    for group in GROUPS:
+        if isinstance(data.get(group), dict):
+            data[group]["_name_"] = choices.get(group) or group
+    data["origin"] = {
+        "overrides": list(OmegaConf.to_container(config.hydra.overrides.task)),  # type: ignore[arg-type]
+        "import_paths": composer.import_paths,
+        **{overlay: choices.get(overlay) for overlay in OVERLAYS},
+    }
+    job = Job.from_dict(data)
+    classes = {group: _checked_class(job, getattr(job, group)) for group in GROUPS}
+    try:
+        job.validate()
+        for group, cls in classes.items():
+            option = getattr(job, group).build() if cls else None
+            if option is not None and hasattr(option, "check"):
+                option.check(job)
+    except InvalidInput as refusal:
+        return Plan(config, job, (), refusal)
+    return Plan(config, job, modules_to_preload(classes["workload"] or Workload), None)
+
+
+def _checked_class(job: Job, option: Option) -> type | None:
+    """The option's class, or None if only the ranks' interpreter can load it, and so must check it."""
+    try:
+        cls = locate(option.target, option.group)
+    except ConfigError as error:
+        if job.python is not None and option.group != "launcher" and isinstance(error.__cause__, ImportError):
+            return None
+        raise
+    base = _BASES.get(option.group, object)
+    if not issubclass(cls, base):
+        raise ConfigError(
+            f"{option.group}._target_={option.target} is no {option.group}. Derive it from {base.__name__}."
+        )
+    if missing := sorted(getattr(cls, "__abstractmethods__", ())):
+        raise ConfigError(f"{option.group}._target_={option.target} is incomplete. Define {', '.join(missing)}.")
+    schema.typed(cls, option.arguments, f"{option.group}.")
+    return cls
+
+
+def _resolved(node: Any) -> Any:
+    return OmegaConf.to_container(node, resolve=True, throw_on_missing=True) if OmegaConf.is_config(node) else node
+
+
+def _yaml(data: object) -> str:
+    dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # ten times as fast as OmegaConf's
+    return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True)

@@ -1,0 +1,50 @@
+"""The default command: one job, or a sweep."""
+
+import signal
+from collections.abc import Sequence
+
+from hydra.types import RunMode
+
+from ddp_lab.cli import usage
+from ddp_lab.cli.composer import Composer, parse_flags
+from ddp_lab.cli.display import Display
+from ddp_lab.cli.execution import claim_output, execute, exit_status
+from ddp_lab.cli.overrides import normalise
+from ddp_lab.cli.plan import plan
+from ddp_lab.cli.sweep import Sweep
+from ddp_lab.errors import ConfigError
+from ddp_lab.runs.folder import JOB_FILE
+
+
+def main(arguments: Sequence[str]) -> int:
+    flags = parse_flags(arguments)
+    if flags.config_path or flags.experimental_rerun:
+        raise ConfigError("--config-path and --experimental-rerun are not supported. Add configs with --config-dir.")
+    composer = Composer(flags.config_dir, flags.config_name)
+    overrides = [] if flags.shell_completion else [normalise(text, flags.multirun) for text in flags.overrides]
+    if flags.help:
+        print(usage.render(composer, composer.compose(overrides, RunMode.MULTIRUN)))
+        return 0
+    if composer.inform(flags, overrides):
+        return 0
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)
+    display = Display()
+    config = composer.compose(overrides, RunMode.MULTIRUN if flags.multirun else RunMode.RUN)
+    if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
+        sweep = Sweep(composer, config, display)
+        sweep.run()
+        display.comparison(sweep.path)
+        return exit_status(sweep.results)
+
+    if config.hydra.sweeper.get("params"):
+        raise ConfigError(f"experiment={config.hydra.runtime.choices.experiment} is a sweep. Add -m.")
+    config.hydra.mode = RunMode.RUN
+    job_plan = plan(composer, config)
+    if job_plan.refusal is not None:
+        raise job_plan.refusal
+    with composer.explaining_errors():
+        path = claim_output(config, "run", JOB_FILE)
+    return exit_status([execute(job_plan, path, display)])

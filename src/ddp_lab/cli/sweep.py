@@ -1,0 +1,106 @@
+"""Runs a sweep: any Hydra sweeper chooses the jobs, and hands them in batches to the lab."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.types import HydraContext, RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+
+from ddp_lab.cli.composer import Composer, expose
+from ddp_lab.cli.display import Display
+from ddp_lab.cli.execution import claim_output, execute
+from ddp_lab.cli.plan import Plan, plan
+from ddp_lab.errors import ConfigError
+from ddp_lab.runs.claim import claim
+from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE
+from ddp_lab.runs.records import Result
+from ddp_lab.secrets import Secrets
+
+_OBJECTIVE = "step_time_ms_median"  # what a job returns to a sweeper that optimises
+
+
+class Sweep:
+    def __init__(self, composer: Composer, master: DictConfig, display: Display) -> None:
+        self._composer, self._master, self._display = composer, master, display
+        self._plans: dict[tuple[str, ...], Plan] = {}
+        self.results: list[Result] = []
+        self.path = Path()
+
+    def run(self) -> None:
+        master = self._master
+        if master.hydra.runtime.choices["hydra/launcher"] != "basic":
+            raise ConfigError("hydra/launcher cannot be changed. Choose how ranks start with launcher=NAME.")
+        with self._composer.explaining_errors():
+            self.path = claim_output(master, "sweep", SWEEP_FILE)
+        try:
+            self._hand_to_sweeper()
+        finally:
+            if not any(path.is_dir() for path in self.path.iterdir()):  # refused whole: leave nothing
+                (self.path / SWEEP_FILE).unlink()
+                with suppress(OSError):
+                    self.path.rmdir()
+
+    def _hand_to_sweeper(self) -> None:
+        # The sweeper saves the config that it is given, so that one has its secrets hidden.
+        public = self._master.copy()
+        plain: Any = OmegaConf.to_container(public, enum_to_str=True)
+        with open_dict(public):
+            public.merge_with(Secrets(os.environ).hide(plain))
+            public.hydra.mode = RunMode.MULTIRUN
+            public.hydra.sweep.dir = str(self.path)
+            public.hydra.launcher._target_ = "hydra_plugins.ddp_lab_launcher.BatchLauncher"
+        context = HydraContext(self, Callbacks())  # type: ignore[arg-type]
+        with self._composer.explaining_errors():
+            sweeper = Plugins.instance().instantiate_sweeper(
+                hydra_context=context, task_function=self._launch, config=public
+            )
+            sweeper.sweep(list(OmegaConf.to_container(self._master.hydra.overrides.task)))  # type: ignore[arg-type]
+
+    # A sweeper takes this object for Hydra's config loader, and composes a whole batch through it
+    # before it launches any of it. So a typo refuses the sweep, and no job is composed twice.
+    def load_sweep_config(self, master_config: DictConfig, sweep_overrides: Sequence[str]) -> DictConfig:
+        return self._plan(sweep_overrides).config
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._composer.loader, name)
+
+    def _plan(self, overrides: Sequence[str]) -> Plan:
+        key = tuple(overrides)
+        if key not in self._plans:
+            with self._composer.explaining_errors():
+                config = self._composer.loader.load_sweep_config(self._master, list(overrides))
+            config.hydra.mode = RunMode.MULTIRUN
+            config.hydra.job.num, config.hydra.job.id = len(self._plans), str(len(self._plans))
+            self._plans[key] = plan(self._composer, config)
+            if len(self._plans) == 1:
+                self._plans[key].warm_up()
+        return self._plans[key]
+
+    def _launch(self, batch: Sequence[Sequence[str]]) -> list[JobReturn]:
+        plans = [self._plan(overrides) for overrides in batch]
+        # With repeats outermost, a drift of the machine's speed falls on every config alike.
+        order = sorted(range(len(plans)), key=lambda index: plans[index].job.repeat)
+        first, returns = len(self.results), {}
+        for number, index in enumerate(order, start=first):
+            job_plan = plans[index]
+            self._display.announce(number, first + len(plans), job_plan.job.name)
+            result = execute(job_plan, self._claim_job_folder(job_plan.config, number), self._display)
+            self.results.append(result)
+            if result.status == "interrupted":
+                raise KeyboardInterrupt
+            returns[index] = JobReturn(overrides=batch[index], status=JobStatus.COMPLETED)
+            usable = result.status == "passed" and _OBJECTIVE in result.metrics
+            returns[index].return_value = result.metrics[_OBJECTIVE] if usable else float("inf")
+        return [returns[index] for index in range(len(plans))]
+
+    def _claim_job_folder(self, config: DictConfig, number: int) -> Path:
+        config.hydra.job.num, config.hydra.job.id = number, str(number)
+        expose(config)
+        subfolder = Secrets(os.environ).scrub(str(config.hydra.sweep.subdir))
+        return claim(self.path / subfolder, JOB_FILE, key="hydra.sweep.subdir", may_rename=True)

@@ -1,0 +1,62 @@
+"""From a run folder to its result.json."""
+
+from collections.abc import Sequence
+
+from ddp_lab.analysis.summary import summarise
+from ddp_lab.diagnosis.rules import diagnose
+from ddp_lab.job import Job
+from ddp_lab.runs.evidence import Evidence, read_evidence
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.records import Check, Finding, Report, Result, Status
+
+
+def conclude(folder: RunFolder) -> Result:
+    job, evidence = Job.from_dict(folder.read_job()), read_evidence(folder)
+    reports = [rank.report for rank in evidence.ranks if rank.report]
+    refusal = next((report for report in reports if report.refusal), None)
+    findings = [] if refusal else diagnose(evidence)
+    checks = _merge_checks(reports)
+    env = next((rank.env for rank in evidence.ranks if rank.env), {})
+
+    metrics = summarise([folder.rank(rank).read_steps() for rank in range(job.world_size)])
+    info: dict[str, object] = {}
+    for report in reversed(reports):
+        metrics |= report.metrics
+        info |= report.info
+    launcher_error = evidence.ending.launcher_error if evidence.ending and not findings else None
+    return Result(
+        status=_status(evidence, refusal, checks, findings),
+        workload=job.workload.name,
+        world_size=job.world_size,
+        backend=env.get("backend") or job.backend.name,
+        launcher=job.launcher.name,
+        precision=job.precision.name,
+        label=job.name,
+        device=env.get("device", "").partition(":")[0] or None,
+        error=refusal.error if refusal else launcher_error,
+        metrics=metrics,
+        info=info,
+        checks=checks,
+        findings=findings,
+        notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
+    )
+
+
+def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check], findings: Sequence[Finding]) -> Status:
+    if refusal and refusal.refusal:
+        return refusal.refusal
+    if evidence.ending and evidence.ending.reason == "interrupted":
+        return "interrupted"
+    all_finished = all(rank.exit and rank.exit.code == 0 for rank in evidence.ranks)
+    has_error = any(finding.severity == "error" for finding in findings)
+    return "passed" if all_finished and not has_error and all(c.passed is not False for c in checks) else "failed"
+
+
+def _merge_checks(reports: Sequence[Report]) -> list[Check]:
+    """One entry a name: the worst that any rank has."""
+    badness = {True: 0, None: 1, False: 2}
+    merged: dict[str, Check] = {}
+    for check in (check for report in reports for check in report.checks):
+        if check.name not in merged or badness[check.passed] > badness[merged[check.name].passed]:
+            merged[check.name] = check
+    return list(merged.values())

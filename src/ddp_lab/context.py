@@ -1,0 +1,86 @@
+"""What a workload knows of its rank, and how it reports."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from ddp_lab.runs.records import Check, Report
+
+if TYPE_CHECKING:
+    import torch
+
+    from ddp_lab.hooks import Hooks
+    from ddp_lab.job import Job
+    from ddp_lab.precision import Precision
+    from ddp_lab.runs.folder import RankFiles
+
+T = TypeVar("T")
+
+
+@dataclass
+class Context:
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+    device: torch.device
+    dtype: torch.dtype  # of the weights
+    job: Job
+    log: logging.Logger
+
+    # Internal.
+    precision: Precision
+    files: RankFiles
+    store: torch.distributed.Store
+    hooks: Sequence[Hooks] = ()
+    report: Report = field(default_factory=Report)
+    _turns: int = 0
+
+    def add_check(self, name: str, passed: bool | None, detail: str, step: int | None = None) -> None:
+        """Add an entry to the result's `checks`. False on any rank fails the job; None means not run."""
+        self.report.checks.append(Check(name, None if passed is None else bool(passed), detail, step))
+        self.files.write(self.report)
+
+    def add_metrics(self, **metrics: float) -> None:
+        """Add numbers to the result's `metrics`. Where ranks give the same name, the lowest rank wins."""
+        self.report.metrics.update(metrics)
+        self.files.write(self.report)
+
+    def add_info(self, **info: Any) -> None:
+        """Add facts that are not measurements, such as the model's name, to the result's `info`."""
+        self.report.info.update(info)
+        self.files.write(self.report)
+
+    def add_note(self, note: str) -> None:
+        """Tell the user something, in the summary and the result's `notes`."""
+        self.log.info(note)
+        self.report.notes.append(note)
+        self.files.write(self.report)
+
+    def once_per_node(self, prepare: Callable[[], T]) -> T:
+        """Run `prepare` on one rank of each node, and return its picklable result on all.
+
+        All ranks must call this. They wait outside any collective, so a download may take longer
+        than `timeout_s`.
+        """
+        import torch.distributed as dist
+
+        nodes = self.world_size // self.local_world_size
+        box = [prepare() if self.local_rank == 0 else None]
+        self.wait_for_all()
+        node = dist.new_subgroups(self.local_world_size)[0] if nodes > 1 else None
+        dist.broadcast_object_list(box, src=self.rank - self.local_rank, group=node)
+        return box[0]  # type: ignore[return-value]
+
+    def wait_for_all(self) -> None:
+        """A barrier without a timeout, for ranks that wait while another works alone."""
+        self._turns += 1
+        key = f"arrived/{self._turns}"
+        arrived, pause_s = self.store.add(key, 1), 0.001
+        while arrived < self.world_size:
+            time.sleep(pause_s)
+            arrived, pause_s = self.store.add(key, 0), min(0.1, pause_s * 1.3)

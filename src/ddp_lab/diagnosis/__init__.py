@@ -1,0 +1,1 @@
+"""Pure functions from what a run folder holds to findings. None of them needs torch or a process."""

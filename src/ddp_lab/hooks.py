@@ -1,0 +1,66 @@
+"""The events of a training rank's life. The loop calls them; what measures, checks or injects listens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn.parallel import DistributedDataParallel
+
+    from ddp_lab.workloads.base import Batch
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int  # attempted updates from 0, warm-up included
+    measured: int | None  # from 0 at the first measured step; None during the warm-up
+
+
+class Hooks:
+    """Does nothing at each event, in the order in which they occur."""
+
+    def train_begin(self, model: DistributedDataParallel) -> None:
+        pass
+
+    def step_begin(self, step: Step) -> None:
+        """Before the step's clock starts."""
+
+    def batch_loaded(self, step: Step, batch: Batch) -> Batch:
+        """Returns the batch to train on."""
+        return batch
+
+    def forward_begin(self, step: Step, batch: Batch) -> None:
+        pass
+
+    def loss_computed(self, step: Step, loss: Tensor) -> Tensor:
+        """Returns the loss to differentiate."""
+        return loss
+
+    def gradients_ready(self, step: Step, loss_scale: float) -> None:
+        """The gradients are reduced and unscaled, and not yet clipped. The step's clock is paused."""
+
+    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        """After the step's clock has stopped. `metrics` becomes the step's line, and may be added to."""
+
+    def train_end(self, model: DistributedDataParallel) -> None:
+        pass
+
+
+class AllHooks:
+    """Passes each event to several listeners, in order."""
+
+    def __init__(self, listeners: Iterable[Hooks]) -> None:
+        self._listeners = list(listeners)
+
+    def emit(self, event: Callable[..., None], *arguments: Any) -> None:
+        for listener in self._listeners:
+            getattr(listener, event.__name__)(*arguments)
+
+    def thread(self, event: Callable[..., Any], step: Step, value: Any) -> Any:
+        """For the events that return a value: each listener gets what the one before returned."""
+        for listener in self._listeners:
+            value = getattr(listener, event.__name__)(step, value)
+        return value

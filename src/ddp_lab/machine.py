@@ -1,0 +1,117 @@
+"""What a rank runs on: its cores, its device, and the description of both in env_rank{r}.json."""
+
+from __future__ import annotations
+
+import math
+import os
+import platform
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ddp_lab
+from ddp_lab.errors import Unsupported
+from ddp_lab.secrets import Secrets, is_secret_name
+
+if TYPE_CHECKING:
+    import torch
+
+    from ddp_lab.backends.base import Place
+
+# Only these variables are recorded: the rest of an environment may hold anything.
+_RECORDED_NAMES = {
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_VISIBLE_DEVICES",
+    "GROUP_RANK",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "MKL_NUM_THREADS",
+    "OMP_NUM_THREADS",
+    "RANK",
+    "WORLD_SIZE",
+}
+_RECORDED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_", "UCX_", "FI_")
+
+
+def usable_cores() -> int:
+    """The cores that this process may use: its affinity, capped by a container's CPU quota."""
+    cores = len(os.sched_getaffinity(0))
+    root = Path("/sys/fs/cgroup")
+    limits = [[root / "cpu.max"], [root / "cpu/cpu.cfs_quota_us", root / "cpu/cpu.cfs_period_us"]]
+    with suppress(OSError, IndexError):
+        own = Path(Path("/proc/self/cgroup").read_text().split("0::/")[1].strip())
+        limits += [[root / group / "cpu.max"] for group in (own, *own.parents)]
+    for files in limits:
+        with suppress(OSError, ValueError):  # "max" means no quota
+            quota, period = map(int, " ".join(file.read_text() for file in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores
+
+
+def threads_per_rank(ranks_on_host: int) -> int:
+    return max(1, usable_cores() // ranks_on_host)
+
+
+def select_device(wanted: str, local_rank: int) -> torch.device:
+    """This rank's device, made current. With more ranks than GPUs, ranks share them in turn."""
+    import torch
+
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise Unsupported(f"device=cuda, but torch {torch.__version__} finds no GPU here. Use device=cpu.")
+    device = torch.device("cuda", local_rank % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def describe(place: Place, device: torch.device, *, launcher: str, backend: str | None) -> dict[str, Any]:
+    import torch
+
+    versions = {"python": platform.python_version(), "ddp_lab": ddp_lab.__version__}
+    for name in ("torch", "transformers", "datasets", "accelerate"):
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
+    hardware = {"device_name": _processor_name(), "device_id": None}
+    if device.type == "cuda":
+        properties = torch.cuda.get_device_properties(device)
+        hardware = {"device_name": properties.name, "device_id": str(properties.uuid)}
+        versions["cuda"] = str(torch.version.cuda)
+        if torch.distributed.is_nccl_available():
+            versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    variables = {
+        name: value
+        for name, value in sorted(os.environ.items())
+        if (name in _RECORDED_NAMES or name.startswith(_RECORDED_PREFIXES)) and not is_secret_name(name)
+    }
+    return {
+        "rank": place.rank,
+        "local_rank": place.local_rank,
+        "world_size": place.world_size,
+        "local_world_size": place.local_world_size,
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "device": str(device),
+        **hardware,
+        "cores": usable_cores(),
+        "cpu_affinity": sorted(os.sched_getaffinity(0)),
+        "threads": torch.get_num_threads(),
+        "launcher": launcher,
+        "backend": backend,
+        "versions": versions,
+        "variables": Secrets(os.environ).hide(variables),
+    }
+
+
+def _processor_name() -> str:
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()

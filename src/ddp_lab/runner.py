@@ -1,0 +1,102 @@
+"""One rank: join the group, instantiate the workload, run it, leave."""
+
+import atexit
+import gc
+import logging
+import os
+import random
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ddp_lab import machine
+from ddp_lab.backends.base import Place
+from ddp_lab.context import Context
+from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.job import Job, add_import_paths
+from ddp_lab.recorder.crashes import record_crash
+from ddp_lab.runs.folder import RankFiles, RunFolder
+from ddp_lab.runs.records import Report
+from ddp_lab.secrets import Secrets
+
+
+def run_rank(path: Path) -> int:
+    """Run this process's rank of the job in `path`, and return its exit status."""
+    folder, place, secrets = RunFolder(path), Place.from_environ(os.environ), Secrets(os.environ)
+    files = folder.rank(place.rank)
+    try:
+        written = folder.read_job()
+        # What names the run is written to files again, so its secrets stay hidden.
+        naming = {key: written[key] for key in ("origin", "label")}
+        _run(Job.from_dict(secrets.reveal(written) | naming), place, files)
+    except (InvalidInput, Unsupported) as error:
+        print(error, file=sys.stderr)
+        files.write(Report.of_refusal(error, secrets.scrub))
+        return 2
+    except BaseException as error:
+        record_crash(files, error)
+        sys.excepthook(type(error), error, error.__traceback__)
+        return 1
+    atexit._run_exitfuncs()  # the rank leaves without the interpreter's teardown
+    return 0
+
+
+def _run(job: Job, place: Place, files: RankFiles) -> None:
+    if place.world_size != job.world_size:
+        raise InvalidInput(f"world_size={job.world_size}, but the launcher started {place.world_size} ranks.")
+    add_import_paths(job.origin.import_paths)
+    workload, precision = job.workload.build(), job.precision.build()
+    # The warm server loaded torch before this job's variables were set.
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
+    device = machine.select_device(job.device, place.local_rank)
+
+    store = job.backend.build().join(job, place, device)
+
+    def describe() -> None:
+        files.write_json("env", machine.describe(place, device, launcher=job.launcher.name, backend=dist.get_backend()))
+
+    describe()
+    ctx = Context(
+        rank=place.rank,
+        world_size=place.world_size,
+        local_rank=place.local_rank,
+        local_world_size=place.local_world_size,
+        device=device,
+        dtype=getattr(torch, precision.parameters),
+        job=job,
+        log=_logger(job, place.rank),
+        precision=precision,
+        files=files,
+        store=store,
+        hooks=job.fault.build().hooks(place.rank),
+    )
+    _seed(job.seed)
+    gc.freeze()  # else one collection of all that the imports left costs a step 100 ms
+    workload.run(ctx)
+    describe()  # now with the versions of what the workload imported
+
+    # A DDP wrapper that outlives the group deadlocks in its destructor, so collect it first.
+    del workload, ctx
+    gc.collect()
+    # A rank that leaves without this hangs NCCL peers that are still in the last collective.
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    torch.manual_seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+
+
+def _logger(job: Job, rank: int) -> logging.Logger:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(logging.Formatter(f"%(asctime)s rank {rank} %(levelname)s %(message)s"))
+    log = logging.getLogger("ddp_lab")
+    log.addHandler(handler)
+    log.setLevel((job.log_level if rank == 0 else job.log_level_replica).upper())
+    log.propagate = False
+    return log

@@ -1,0 +1,140 @@
+"""The names of a run folder's files, and reading and writing each of them."""
+
+import csv
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ddp_lab.errors import InvalidInput
+from ddp_lab.runs.files import Tail, append_line, read_json, to_json, write_json
+from ddp_lab.runs.records import FORMAT_VERSION, Crash, Ending, Exit, Report, Result, restore
+
+T = TypeVar("T")
+JOB_FILE = "job.json"
+SWEEP_FILE = "multirun.yaml"
+_RANK_RECORDS: dict[type, str] = {Report: "report", Crash: "crash", Exit: "exit"}
+
+
+@dataclass(frozen=True)
+class RankFiles:
+    """The files of one rank."""
+
+    folder: Path
+    rank: int
+
+    def path(self, stem: str, suffix: str) -> Path:
+        return self.folder / f"{stem}_rank{self.rank}.{suffix}"
+
+    @property
+    def log(self) -> Path:
+        return self.path("log", "txt")
+
+    def new_trace(self) -> Path:
+        (self.folder / "traces").mkdir(exist_ok=True)
+        return self.folder / "traces" / f"trace_rank{self.rank}.json"
+
+    def write(self, record: Report | Crash | Exit) -> None:
+        self.write_json(_RANK_RECORDS[type(record)], record)
+
+    def read(self, kind: type[T]) -> T | None:
+        return _read_record(kind, self.path(_RANK_RECORDS[kind], "json"))
+
+    def write_json(self, stem: str, data: Any) -> None:
+        write_json(self.path(stem, "json"), data)
+
+    def read_env(self) -> dict[str, Any]:
+        return read_json(self.path("env", "json")) or {}
+
+    def add_step(self, metrics: Mapping[str, Any]) -> None:
+        append_line(self.path("metrics", "jsonl"), to_json(dict(metrics)))
+
+    def follow_steps(self) -> Tail:
+        return Tail(self.path("metrics", "jsonl"))
+
+    def read_steps(self) -> list[dict[str, Any]]:
+        return [line for line in self.follow_steps().read() if isinstance(line, dict) and "step" in line]
+
+    def add_row(self, stem: str, row: Mapping[str, Any]) -> None:
+        """Append to a CSV table. Flags become 0 or 1, and None an empty cell."""
+        with self.path(stem, "csv").open("a", encoding="utf-8", newline="") as file:
+            writer = csv.writer(file, lineterminator="\n")
+            if file.tell() == 0:
+                writer.writerow(row)
+            writer.writerow(int(value) if isinstance(value, bool) else value for value in row.values())
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def rank(self, rank: int) -> RankFiles:
+        return RankFiles(self.path, rank)
+
+    @property
+    def launcher_log(self) -> Path:
+        return self.path / "log_launcher.txt"
+
+    def ranks_with_steps(self) -> list[int]:
+        names = (re.fullmatch(r"metrics_rank(\d+)\.jsonl", path.name) for path in self.path.iterdir())
+        return sorted(int(match[1]) for match in names if match)
+
+    def write_hydra(self, subfolder: str, files: Mapping[str, str]) -> None:
+        (self.path / subfolder).mkdir(parents=True, exist_ok=True)
+        for stem, text in files.items():
+            (self.path / subfolder / f"{stem}.yaml").write_text(text, encoding="utf-8")
+
+    def write_job(self, job: Mapping[str, Any]) -> None:
+        write_json(self.path / JOB_FILE, {"format_version": FORMAT_VERSION, **job})
+
+    def read_job(self) -> dict[str, Any]:
+        """The job as plain data. Nothing that it names is imported or run."""
+        job = read_json(self.path / JOB_FILE)
+        if job is None or not isinstance(job.get("world_size"), int):
+            raise InvalidInput(f"{self.path} has no readable {JOB_FILE}. Give the folder of a ddp_lab run.")
+        version = job.pop("format_version", None)
+        if version != FORMAT_VERSION:
+            raise InvalidInput(
+                f"{self.path} has format version {version}, and this ddp_lab reads {FORMAT_VERSION}. Upgrade ddp_lab."
+            )
+        return job
+
+    def write_ending(self, ending: Ending) -> None:
+        write_json(self.path / "supervisor.json", ending)
+
+    def read_ending(self) -> Ending | None:
+        return _read_record(Ending, self.path / "supervisor.json")
+
+    def write_result(self, result: Result) -> None:
+        write_json(self.path / "result.json", {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)})
+
+    def read_result(self) -> Result | None:
+        return _read_record(Result, self.path / "result.json")
+
+
+def find_runs(paths: Iterable[str | Path]) -> list[RunFolder]:
+    """The runs in and below `paths`, each once, and a sweep's in the order of their numbers."""
+    found: dict[Path, RunFolder] = {}
+    for path in map(Path, paths):
+        path = path.expanduser()
+        if not path.is_dir():
+            raise InvalidInput(f"{path} is not a folder. Give the folder of a run or of a sweep.")
+        jobs = [path / JOB_FILE] if (path / JOB_FILE).exists() else list(path.rglob(JOB_FILE))
+        if not jobs:
+            raise InvalidInput(f"{path} holds no run: there is no {JOB_FILE} in it or below it.")
+        for job in sorted(jobs, key=_natural_order):
+            found.setdefault(job.parent.resolve(), RunFolder(job.parent))
+    return list(found.values())
+
+
+def _natural_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(12), str(path))
+
+
+def _read_record(kind: type[T], path: Path) -> T | None:
+    try:
+        return restore(kind, read_json(path))
+    except TypeError:
+        return None

@@ -1,0 +1,112 @@
+"""What the JSON files of a run folder hold."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from ddp_lab.errors import InvalidInput, Unsupported
+
+FORMAT_VERSION = 1
+Status = Literal["passed", "failed", "invalid", "unsupported", "interrupted"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    passed: bool | None  # None: it could not run here
+    detail: str
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: Literal["error", "warning"]
+    message: str
+    advice: str = ""
+    ranks: list[int] = field(default_factory=list)  # empty when the evidence singles nobody out
+    hosts: list[str] = field(default_factory=list)
+    step: int | None = None
+    where: str | None = None  # file:line in the user's code
+    evidence: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Result:
+    """result.json: the conclusion."""
+
+    status: Status
+    workload: str
+    world_size: int
+    backend: str
+    launcher: str
+    precision: str
+    label: str = ""
+    device: str | None = None
+    error: str | None = None  # why the job was invalid or unsupported
+    metrics: dict[str, float] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    drill: dict[str, Any] | None = None
+    format_version: int = FORMAT_VERSION
+
+
+@dataclass
+class Report:
+    """report_rank{r}.json: what one rank has to say beyond its steps."""
+
+    metrics: dict[str, float] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    refusal: Literal["invalid", "unsupported"] | None = None
+    error: str | None = None
+
+    @classmethod
+    def of_refusal(cls, error: InvalidInput | Unsupported, scrub: Callable[[str], str]) -> "Report":
+        return cls(refusal="unsupported" if isinstance(error, Unsupported) else "invalid", error=scrub(str(error)))
+
+
+@dataclass(frozen=True)
+class Crash:
+    """crash_rank{r}.json: the exception that ended a rank."""
+
+    time: float
+    error: str  # "ValueError: ..."
+    traceback: str
+    where: str | None = None
+
+
+@dataclass(frozen=True)
+class Exit:
+    """exit_rank{r}.json: how a rank's process ended."""
+
+    time: float
+    code: int  # negative: ended by that signal
+    stopped: bool = False  # the supervisor or the launcher had told it to stop
+
+
+@dataclass(frozen=True)
+class Ending:
+    """supervisor.json: why the supervisor let go of the job."""
+
+    time: float
+    reason: Literal["finished", "failed", "hung", "interrupted"]
+    wall_s: float = 0.0
+    launcher_error: str | None = None
+
+
+def restore(cls: type[T], data: Any) -> T:
+    """A record from its JSON. Raises TypeError if that is something else."""
+    if not isinstance(data, Mapping):
+        raise TypeError(f"expected an object for {cls.__name__}")
+    known = {f.name for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    values = {name: value for name, value in data.items() if name in known}
+    for name, item in (("checks", Check), ("findings", Finding)):
+        if name in values:
+            values[name] = [restore(item, entry) for entry in values[name]]
+    return cls(**values)

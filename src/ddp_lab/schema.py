@@ -1,0 +1,185 @@
+"""A class's constructor is the schema of its config keys: their names, types, defaults and ranges.
+
+The parent checks a config with this module, and a rank rebuilds the same objects from job.json
+with it, so it needs nothing but the standard library.
+"""
+
+import dataclasses
+import functools
+import inspect
+import json
+import math
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from ddp_lab.errors import ConfigError, InvalidInput, suggest
+
+T = TypeVar("T")
+REQUIRED = inspect.Parameter.empty
+_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+
+
+def setting(default: Any, doc: str, *, at_least: float | None = None, above: float | None = None) -> Any:
+    """Declare a dataclass field as a config key, with the text that `--help` shows and its range."""
+    metadata = {"doc": doc, "at_least": at_least, "above": above}
+    if isinstance(default, dict | list):
+        return dataclasses.field(default_factory=default.copy, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclasses.dataclass(frozen=True)
+class Key:
+    kind: Any
+    default: Any
+    doc: str = ""
+    at_least: float | None = None
+    above: float | None = None
+
+
+@functools.cache
+def keys_of(cls: type) -> dict[str, Key]:
+    """The config keys that `cls` takes."""
+    fields = {field.name: field for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
+    try:
+        hints = typing.get_type_hints(cls if fields else inspect.getattr_static(cls, "__init__"))
+    except NameError:  # an annotation that only a type checker can resolve
+        hints = {}
+    keys = {}
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            continue
+        default, metadata = parameter.default, {}
+        if field := fields.get(name):
+            metadata = {k: v for k, v in field.metadata.items() if k in ("doc", "at_least", "above")}
+            if field.default_factory is not dataclasses.MISSING:
+                default = field.default_factory()
+        keys[name] = Key(hints.get(name, Any), default, **metadata)
+    return keys
+
+
+def defaults_of(cls: type) -> dict[str, Any]:
+    """The defaults that a config file could hold too."""
+    plain = (bool, int, float, str, list, tuple, dict, type(None))
+    return {name: key.default for name, key in keys_of(cls).items() if isinstance(key.default, plain)}
+
+
+def typed(cls: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """`values` converted to the types that `cls` declares. Raises ConfigError."""
+    keys = keys_of(cls)
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
+    result = {}
+    for name, value in values.items():
+        if name in keys:
+            try:
+                result[name] = _convert(value, keys[name].kind)
+            except ValueError:
+                raise ConfigError(_mistyped(prefix + name, value, keys[name])) from None
+        elif takes_any:
+            result[name] = value
+        else:
+            known = [prefix + key for key in keys]
+            raise ConfigError(f"{prefix}{name}={show(value)}: no such key. {suggest(f'{prefix}{name}', known)}")
+    for name, key in keys.items():
+        if key.default is REQUIRED and name not in values:
+            raise ConfigError(f"{prefix}{name} has no default. Give it a value.")
+    return result
+
+
+def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """An instance of `cls` from config values. Raises InvalidInput."""
+    arguments = typed(cls, values, prefix)
+    for name, key in keys_of(cls).items():  # type: ignore[arg-type]
+        value = arguments.get(name)
+        if value is None:
+            continue
+        if key.at_least is not None and value < key.at_least:
+            raise InvalidInput(f"{prefix}{name}={show(value)} is too small. Use {key.at_least} or more.")
+        if key.above is not None and value <= key.above:
+            raise InvalidInput(f"{prefix}{name}={show(value)} is too small. Use a number above {key.above}.")
+    return cls(**arguments)
+
+
+def show(value: Any) -> str:
+    """A value as one would type it on the command line."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        return str(int(value))
+    return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        if type(value) in arguments:
+            return _convert(value, type(value))
+        for option in arguments:
+            try:
+                return _convert(value, option)
+            except ValueError:
+                continue
+        raise ValueError
+    if origin is Literal:
+        # YAML reads a bare `off` as false, and users write levels such as INFO in capitals.
+        word = {False: "off", True: "on"}[value] if isinstance(value, bool) else value
+        word = word if word in arguments or not isinstance(word, str) else word.lower()
+        if word not in arguments:
+            raise ValueError
+        return word
+    if origin in (list, tuple, Sequence):
+        if not isinstance(value, list | tuple):
+            raise ValueError
+        item_kind = arguments[0] if len({*arguments} - {...}) == 1 else Any
+        items = [_convert(item, item_kind) for item in value]
+        return tuple(items) if origin is tuple else items
+    if origin in (dict, Mapping):
+        if not isinstance(value, Mapping):
+            raise ValueError
+        return {_convert(k, arguments[0]): _convert(v, arguments[1]) for k, v in value.items()}
+    return _convert_scalar(value, kind)
+
+
+def _convert_scalar(value: Any, kind: Any) -> Any:
+    if kind is type(None):
+        if value is not None:
+            raise ValueError
+        return None
+    if kind not in _KIND_NAMES:
+        return value
+    if value is None or isinstance(value, list | tuple | dict):
+        raise ValueError
+    if kind in (str, Path):
+        return kind(str(value).lower() if isinstance(value, bool) else str(value))
+    # Text is accepted for every type, since ${oc.env:...} gives nothing else.
+    if kind is bool:
+        word = str(value).lower()
+        if word not in ("true", "false", "1", "0"):
+            raise ValueError
+        return word in ("true", "1")
+    if isinstance(value, bool):
+        raise ValueError
+    if kind is int and isinstance(value, int):
+        return value
+    number = float(value)
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise ValueError
+    return kind(number)
+
+
+def _describe(kind: Any) -> str:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(_describe(option) for option in arguments)
+    if origin is Literal:
+        return "one of " + ", ".join(map(str, arguments))
+    if origin in (dict, Mapping):
+        return "a mapping of names to values"
+    if origin is not None:
+        return "a list such as [a,b]"
+    return _KIND_NAMES.get(kind, "null")
+
+
+def _mistyped(name: str, value: Any, key: Key) -> str:
+    default = "" if key.default is REQUIRED else f" The default is {show(key.default)}."
+    return f"{name}={show(value)} is not valid. Use {_describe(key.kind)}.{default}"

@@ -1,0 +1,58 @@
+"""Times a step and its phases: with CUDA events on a GPU, where the host runs ahead of the work."""
+
+import time
+from collections import defaultdict
+from itertools import pairwise
+
+import torch
+
+
+class Instant:
+    """A moment on the host, and on the current CUDA stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.host_s = time.perf_counter()
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record()
+
+    def ms_since(self, earlier: "Instant") -> float:
+        """The time between two moments where the work runs. On a GPU it waits for this one to pass."""
+        if self._event is None or earlier._event is None:
+            return (self.host_s - earlier.host_s) * 1e3
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event)
+
+
+class StepClock:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._marks: list[tuple[str | None, Instant]] = []  # a phase and its beginning; None is a pause
+
+    @property
+    def started(self) -> Instant:
+        return self._marks[0][1]
+
+    def start(self, phase: str) -> None:
+        self._marks = [(phase, Instant(self._device))]
+
+    def enter(self, phase: str | None) -> None:
+        if phase != self._marks[-1][0]:
+            self._marks.append((phase, Instant(self._device)))
+
+    def pause(self) -> None:
+        self.enter(None)
+
+    def stop(self) -> dict[str, float]:
+        """`step_time_ms` and each phase's part of it. On a GPU, also how long the host spent in each."""
+        self.pause()
+        times: dict[str, float] = defaultdict(float)
+        for (phase, begin), (_, end) in pairwise(self._marks):
+            if phase is not None:
+                elapsed_ms = end.ms_since(begin)
+                times["step_time_ms"] += elapsed_ms
+                times[f"{phase}_ms"] += elapsed_ms
+                if self._device.type == "cuda":
+                    times[f"{phase}_host_ms"] += (end.host_s - begin.host_s) * 1e3
+        return {name: round(value, 4) for name, value in times.items()}

@@ -1,0 +1,127 @@
+"""The training loop of every training workload."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_lab.context import Context
+from ddp_lab.errors import InvalidInput
+from ddp_lab.hooks import AllHooks, Hooks, Step
+from ddp_lab.training.clock import StepClock
+from ddp_lab.training.numerics import Numerics
+from ddp_lab.workloads.base import Batch, TrainingWorkload
+
+
+@dataclass
+class Loop:
+    ctx: Context
+    workload: TrainingWorkload
+    model: DistributedDataParallel
+    optimizer: torch.optim.Optimizer
+    numerics: Numerics
+    clock: StepClock
+    hooks: AllHooks
+
+    def run(self) -> None:
+        job = self.ctx.job
+        stream = iter(self.workload.batches(self.ctx))
+        self.hooks.emit(Hooks.train_begin, self.model)
+        for index in range(job.total_steps):
+            step = Step(index, index - job.warmup_steps if index >= job.warmup_steps else None)
+            self.hooks.emit(Hooks.step_begin, step)
+            metrics = self._update(step, stream)
+            self.hooks.emit(Hooks.step_end, step, metrics)
+            self.ctx.files.add_step(metrics)
+        self.hooks.emit(Hooks.train_end, self.model)
+
+    def _update(self, step: Step, stream: Iterator[Batch]) -> dict[str, Any]:
+        ctx, job, clock, scaler = self.ctx, self.ctx.job, self.clock, self.numerics.scaler
+        loss_scale = scaler.get_scale()
+
+        clock.start("input")
+        batches = [self.hooks.thread(Hooks.batch_loaded, step, batch) for batch in self._load(step, stream)]
+
+        # The loss is the mean over the terms of all ranks and micro-batches. Their count travels
+        # while the first forward pass runs.
+        clock.enter("forward")
+        terms = torch.full((), sum(batch.weight for batch in batches), dtype=torch.int64, device=ctx.device)
+        counting = dist.all_reduce(terms, async_op=True)
+        loss = torch.zeros((), device=ctx.device)
+        for number, batch in enumerate(batches, start=1):
+            clock.enter("forward")
+            self.hooks.emit(Hooks.forward_begin, step, batch)
+            # DDP decides in the forward pass whether the backward pass reduces.
+            with nullcontext() if self._reduces(step, number) else self.model.no_sync():
+                with self.numerics.autocast():
+                    mean = self.workload.loss(self.model, batch.data)
+                mean = self.hooks.thread(Hooks.loss_computed, step, mean)
+                counting.wait()
+                share = mean.float() * (batch.weight / terms.clamp(min=1))
+                clock.enter("backward")
+                # DDP divides the sum of the ranks' gradients by the world size.
+                scaler.scale(share * ctx.world_size).backward()
+            loss += share.detach()
+
+        clock.enter("optimizer")
+        scaler.unscale_(self.optimizer)
+        clock.pause()
+        self.hooks.emit(Hooks.gradients_ready, step, loss_scale)
+        if job.max_grad_norm is None:
+            grad_norm = self._grad_norm()  # only for the record, so off the clock
+            clock.enter("optimizer")
+        else:
+            clock.enter("optimizer")
+            grad_norm = self._grad_norm()
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), job.max_grad_norm, grad_norm)
+        scaler.step(self.optimizer)
+        scaler.update()
+        self.model.zero_grad()
+        times = clock.stop()
+
+        dist.all_reduce(loss)
+        metrics = {"step": step.index, "warmup": step.measured is None, **times}
+        metrics |= {"loss": loss.item(), "grad_norm": grad_norm.item(), **_sizes(batches)}
+        if scaler.is_enabled():
+            metrics |= {"loss_scale": loss_scale, "skipped": scaler.get_scale() < loss_scale}
+        return metrics
+
+    def _load(self, step: Step, stream: Iterator[Batch]) -> list[Batch]:
+        job = self.ctx.job
+        batches = list(itertools.islice(stream, job.grad_accum))
+        if len(batches) < job.grad_accum:
+            raise InvalidInput(
+                f"workload={job.workload.name} ran out of batches on rank {self.ctx.rank} at step {step.index} "
+                f"of {job.total_steps}. Lower steps={job.steps}, or let batches() go on to another epoch."
+            )
+        if not isinstance(batches[0], Batch):
+            raise InvalidInput(
+                f"workload={job.workload.name} yields a {type(batches[0]).__name__}. "
+                "Let batches() yield ddp_lab.Batch(data, samples=...)."
+            )
+        return [dataclasses.replace(batch, data=self.numerics.place(batch.data)) for batch in batches]
+
+    def _reduces(self, step: Step, micro_step: int) -> bool:
+        job = self.ctx.job
+        # Under static_graph, torch fails an internal assertion if the very first backward does not reduce.
+        learning_graph = bool(job.static_graph) and step.index == 0
+        return micro_step == job.grad_accum or not job.no_sync or learning_graph
+
+    def _grad_norm(self) -> torch.Tensor:
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        if self.ctx.dtype == torch.float32:
+            return torch.nn.utils.get_total_norm(gradients)
+        # A norm above 65504 would overflow float16.
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients]
+        return torch.nn.utils.get_total_norm(norms)
+
+
+def _sizes(batches: list[Batch]) -> dict[str, int]:
+    names = [name for name in ("samples", "tokens", "padding_tokens") if getattr(batches[0], name) is not None]
+    return {name: sum(int(getattr(batch, name) or 0) for batch in batches) for name in names}

@@ -1,0 +1,32 @@
+"""Adds the rank's memory to each step's line."""
+
+import resource
+from typing import Any
+
+import torch
+
+from ddp_lab.hooks import Hooks, Step
+
+_MIB = 2**20
+
+
+class MemoryGauge(Hooks):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+
+    def step_begin(self, step: Step) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
+
+    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        with open("/proc/self/statm") as file:
+            resident = int(file.read().split()[1]) * resource.getpagesize()
+        sizes = {"memory_resident_mib": resident, "memory_peak_mib": resident}
+        if self._device.type == "cuda":
+            statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
+            sizes["memory_allocated_mib"] = statistics["allocated_bytes"]["all"]["current"]
+            sizes["memory_reserved_mib"] = statistics["reserved_bytes"]["all"]["current"]
+            sizes["memory_peak_mib"] = statistics["allocated_bytes"]["all"]["peak"]
+        else:
+            sizes["memory_peak_mib"] = max(resident, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        metrics.update({name: round(size / _MIB, 1) for name, size in sizes.items()})

@@ -1,0 +1,66 @@
+"""The `profile` key."""
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.profiler import ProfilerAction, ProfilerActivity
+
+from ddp_lab.context import Context
+from ddp_lab.errors import Unsupported
+from ddp_lab.hooks import Hooks, Step
+
+MAX_TRACED_STEPS = 10  # a real model's trace grows by tens of MiB a step
+
+
+def select_profiler(ctx: Context) -> list[Hooks]:
+    if ctx.job.profile == "torch":
+        return [_Trace(ctx)]
+    if ctx.job.profile == "nsys":
+        if ctx.device.type != "cuda":
+            raise Unsupported("profile=nsys needs a GPU, and there is none here. Use profile=torch.")
+        return [_CudaProfilerRange()]
+    return []
+
+
+class _Trace(Hooks):
+    """Traces the first measured steps into traces/, where Holistic Trace Analysis expects nothing else."""
+
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+        self._last = min(ctx.job.steps, MAX_TRACED_STEPS) - 1
+        on_gpu = ctx.device.type == "cuda"
+        self._profiler = torch.profiler.profile(
+            activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU],
+            # With a schedule the profiler marks each step, and trace tools look for those marks.
+            schedule=lambda _step: ProfilerAction.RECORD,
+            record_shapes=True,
+        )
+
+    def train_begin(self, model: DistributedDataParallel) -> None:
+        self._ctx.add_note("The profiler slows the traced steps, so their times are not representative.")
+
+    def step_begin(self, step: Step) -> None:
+        if step.measured == 0:
+            self._profiler.start()
+        elif step.measured is not None and step.measured <= self._last:
+            self._profiler.step()
+
+    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        if step.measured == self._last:
+            self._profiler.stop()
+            self._profiler.export_chrome_trace(str(self._ctx.files.new_trace()))
+
+
+class _CudaProfilerRange(Hooks):
+    """For `nsys profile --capture-range=cudaProfilerApi`."""
+
+    def step_begin(self, step: Step) -> None:
+        if step.measured == 0:
+            torch.cuda.synchronize()
+            torch.cuda.profiler.start()
+
+    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        if step.measured == 0:
+            torch.cuda.synchronize()
+            torch.cuda.profiler.stop()

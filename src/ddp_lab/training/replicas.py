@@ -1,0 +1,48 @@
+"""The checks that end every training job: the replicas are equal, bit for bit, and finite."""
+
+import zlib
+from collections import Counter
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_lab.context import Context
+from ddp_lab.hooks import Hooks
+from ddp_lab.phrases import name_some, ranks_phrase
+
+
+class ReplicaCheck(Hooks):
+    def __init__(self, ctx: Context) -> None:
+        self._ctx = ctx
+
+    def train_end(self, model: DistributedDataParallel) -> None:
+        ctx = self._ctx
+        parameters = {name: p.detach() for name, p in model.module.named_parameters()}
+        own = torch.tensor([_checksum(p) for p in parameters.values()], device=ctx.device)
+        gathered = [torch.empty_like(own) for _ in range(ctx.world_size)]
+        dist.all_gather(gathered, own)
+        replicas = [tuple(checksums.tolist()) for checksums in gathered]
+
+        differing = [name for name, *sums in zip(parameters, *replicas, strict=True) if len(set(sums)) > 1]
+        detail = f"All {len(parameters)} parameter tensors are the same on {ranks_phrase(range(ctx.world_size))}."
+        if differing:
+            usual, count = Counter(replicas).most_common(1)[0]
+            odd = [rank for rank, replica in enumerate(replicas) if replica != usual]
+            who = f"on {ranks_phrase(odd)}" if count > ctx.world_size / 2 else "between the ranks"
+            detail = f"{len(differing)} of {len(parameters)} parameter tensors differ {who}: {name_some(differing)}."
+        ctx.add_check("replicas_equal", not differing, detail)
+
+        broken = [name for name, p in parameters.items() if not _is_finite(p)]
+        detail = f"NaN or infinity in {name_some(broken)}." if broken else "No weight is NaN or infinite."
+        ctx.add_check("weights_finite", not broken, detail)
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    return zlib.crc32(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if not tensor.is_floating_point() or tensor.numel() == 0:
+        return True
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())  # one pass, and no mask of the tensor's size

@@ -1,0 +1,17 @@
+"""Logs a line every so many steps."""
+
+from typing import Any
+
+from ddp_lab.context import Context
+from ddp_lab.hooks import Hooks, Step
+from ddp_lab.phrases import step_line
+
+
+class StepLog(Hooks):
+    def __init__(self, ctx: Context, every: int) -> None:
+        self._ctx, self._every = ctx, every
+
+    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        done, total = step.index + 1, self._ctx.job.total_steps
+        if done in (1, total) or done % self._every == 0:
+            self._ctx.log.info(step_line(metrics, total))

@@ -1,0 +1,84 @@
+"""What a workload is. Its constructor's arguments are its config keys, under `workload.`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    import torch
+
+    from ddp_lab.context import Context
+    from ddp_lab.hooks import Hooks
+    from ddp_lab.job import Job
+
+
+class Workload(ABC):
+    """Anything that runs on every rank of a process group."""
+
+    preload: ClassVar[tuple[str, ...]] = ("ddp_lab.runner",)
+    """Slow imports that the local launcher does once for a sweep, with those of the base classes.
+
+    They must not touch CUDA or start threads.
+    """
+
+    def check(self, job: Job) -> None:  # noqa: B027
+        """Raise InvalidInput if this job makes no sense. Runs in the parent, before any rank starts."""
+
+    @abstractmethod
+    def run(self, ctx: Context) -> None:
+        """Do this rank's work. The process group exists, and the device is selected."""
+
+
+def modules_to_preload(workload: type) -> tuple[str, ...]:
+    return tuple(module for base in reversed(workload.__mro__) for module in vars(base).get("preload", ()))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch of one rank."""
+
+    data: Any
+    """Tensors, alone or in tuples, lists and dictionaries. The loop moves them to the device."""
+    samples: int
+    loss_terms: int | None = None
+    """How many terms the loss is the mean of, such as labelled tokens. By default, `samples`."""
+    tokens: int | None = None
+    padding_tokens: int | None = None
+
+    @property
+    def weight(self) -> int:
+        return self.samples if self.loss_terms is None else self.loss_terms
+
+
+class TrainingWorkload(Workload):
+    """A model, its data and its loss. DDP, accumulation, precision, timing and checks are the loop's."""
+
+    preload: ClassVar[tuple[str, ...]] = ("torch._dynamo", "ddp_lab.training.session")
+
+    @abstractmethod
+    def build_model(self, ctx: Context) -> torch.nn.Module:
+        """The model, on any device. All ranks have the same seed here."""
+
+    @abstractmethod
+    def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
+        """The optimizer for `model`, which is now on its device and in its dtype."""
+
+    @abstractmethod
+    def batches(self, ctx: Context) -> Iterable[Batch]:
+        """This rank's micro-batches, at least `ctx.job.total_steps * ctx.job.grad_accum` of them."""
+
+    @abstractmethod
+    def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
+        """Call `model` once on a batch's `data`, and return the mean of the batch's loss terms."""
+
+    def hooks(self, ctx: Context) -> Sequence[Hooks]:
+        """Internal: what a built-in workload attaches to the loop."""
+        return ()
+
+    def run(self, ctx: Context) -> None:
+        from ddp_lab.training.session import train
+
+        train(self, ctx)

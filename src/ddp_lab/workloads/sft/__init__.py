@@ -1,0 +1,83 @@
+"""workload=sft: supervised fine-tuning of a causal language model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from ddp_lab.data.conversations import check_source
+from ddp_lab.schema import setting
+from ddp_lab.workloads.base import Batch, TrainingWorkload
+from ddp_lab.workloads.sft.shapes import check_model
+
+if TYPE_CHECKING:
+    import torch
+
+    from ddp_lab.context import Context
+    from ddp_lab.hooks import Hooks
+    from ddp_lab.job import Job
+
+
+@dataclass(frozen=True)
+class Sft(TrainingWorkload):
+    model: str = setting(
+        "tiny",
+        "A hub name or a folder; or, with random weights and no download, a config.json or one of "
+        "the shapes tiny, smollm2-135m and qwen2.5-1.5b.",
+    )
+    random_weights: bool = setting(False, "Take only the shape of a hub model or a folder.")
+    tokenizer: str | None = setting(None, "A hub name or a folder. Null is the model's, or for a bare shape bytes.")
+    local_files_only: bool = setting(False, "Never ask the hub.")
+
+    dataset: str | None = setting(
+        None, "A hub data set, or a JSONL, JSON, CSV or Parquet file. Null generates word problems."
+    )
+    dataset_config: str | None = setting(None, "The hub data set's config.")
+    dataset_split: str = setting("train", "The hub data set's split.")
+    question_column: str = setting("question", "The column of prompts.")
+    answer_column: str = setting("answer", "The column of answers.")
+    messages_column: str | None = setting(None, "A column of chats instead. Null tries the two above, then messages.")
+
+    batch_size: int = setting(2, "Examples per rank and micro-step.", at_least=1)
+    max_seq_length: int = setting(512, "Longer examples lose their end.", at_least=2)
+    padding: Literal["longest", "max_length"] = setting("longest", "Pad to a batch's longest, or to max_length.")
+    num_workers: int = setting(0, "Data-loader processes per rank.", at_least=0)
+    learning_rate: float = setting(2e-5, "For AdamW.", above=0)
+    log_every: int = setting(10, "Log every so many updates.", at_least=1)
+
+    preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.models")
+
+    def check(self, job: Job) -> None:
+        check_model(self.model, "workload.model")
+        if self.tokenizer is not None:
+            check_model(self.tokenizer, "workload.tokenizer")
+        if self.dataset is not None:
+            check_source(self.dataset)
+
+    def build_model(self, ctx: Context) -> torch.nn.Module:
+        from ddp_lab.workloads.sft.models import load_model
+
+        return load_model(self, ctx)
+
+    def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
+        import torch
+
+        # In float16 the default epsilon rounds to zero, and the first update divides by it.
+        epsilon = 1e-4 if ctx.dtype == torch.float16 else 1e-8
+        return torch.optim.AdamW(model.parameters(), lr=self.learning_rate, eps=epsilon)
+
+    def batches(self, ctx: Context) -> Iterable[Batch]:
+        from ddp_lab.workloads.sft.batches import load_batches
+
+        return load_batches(self, ctx)
+
+    def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
+        from ddp_lab.workloads.sft.models import next_token_loss
+
+        return next_token_loss(model, **data)
+
+    def hooks(self, ctx: Context) -> Sequence[Hooks]:
+        from ddp_lab.training.step_log import StepLog
+
+        return [StepLog(ctx, self.log_every)]
