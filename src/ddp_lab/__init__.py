@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ddp_lab.analysis.frames import Runs, load_runs
     from ddp_lab.context import Context
     from ddp_lab.errors import InvalidInput, Unsupported
-    from ddp_lab.workloads.base import Batch, TrainingWorkload, Workload
+    from ddp_lab.workload import Batch, TrainingWorkload, Workload
 
 __version__ = "0.1.0"
 __all__ = [
@@ -26,13 +26,13 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": "workloads.base",
+    "Batch": "workload",
     "Context": "context",
     "InvalidInput": "errors",
     "Runs": "analysis.frames",
-    "TrainingWorkload": "workloads.base",
+    "TrainingWorkload": "workload",
     "Unsupported": "errors",
-    "Workload": "workloads.base",
+    "Workload": "workload",
     "load_runs": "analysis.frames",
 }
 

@@ -15,11 +15,15 @@ class Unsupported(Exception):
 class ConfigError(InvalidInput):
     """The config does not compose: an unknown key or option, or a value of the wrong type."""
 
+    def __init__(self, message: str, key: str | None = None) -> None:
+        super().__init__(message)
+        self.key = key
 
-def suggest(word: str, known: Iterable[str]) -> str:
+
+def suggest(word: str, known: Iterable[str], prefix: str = "") -> str:
     """One sentence that leads from a mistyped `word` to the `known` ones."""
     options = sorted(known)
-    close = difflib.get_close_matches(word, options, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.7)
     if close:
-        return f"Did you mean {close[0]}?"
+        return f"Did you mean {prefix}{close[0]}?"
     return f"Use one of: {', '.join(options)}." if options else "Remove it."

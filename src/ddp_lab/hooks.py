@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn.parallel import DistributedDataParallel
 
-    from ddp_lab.workloads.base import Batch
+    from ddp_lab.workload import Batch
 
 
 @dataclass(frozen=True)

@@ -112,7 +112,7 @@ class Job(Settings):
     def name(self) -> str:
         """The label, or else the overrides that made this job."""
         unnamed = ("repeat=", "output_root=", "hydra.", "hydra/")
-        words = [word.lstrip("+") for word in self.origin.overrides]
+        words = [word.lstrip("+").replace("'", "") for word in self.origin.overrides]
         return self.label or " ".join(w for w in words if not w.startswith(unnamed)) or "default"
 
     def to_dict(self) -> dict[str, Any]:
@@ -171,7 +171,8 @@ def _option(group: str, node: Any) -> Option:
     if not isinstance(node, Mapping):
         raise ConfigError(
             f"{group} is a config group and cannot be set to {schema.show(node)}. In a YAML file, choose "
-            f"its option with `defaults: [override /{group}: {schema.show(node)}]`."
+            f"its option with `defaults: [override /{group}: {schema.show(node)}]`.",
+            group,
         )
     arguments = dict(node)
     name, target = arguments.pop("_name_", ""), arguments.pop("_target_", None)

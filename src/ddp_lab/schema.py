@@ -76,14 +76,14 @@ def typed(cls: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, A
             try:
                 result[name] = _convert(value, keys[name].kind)
             except ValueError:
-                raise ConfigError(_mistyped(prefix + name, value, keys[name])) from None
+                raise ConfigError(_mistyped(prefix + name, value, keys[name]), prefix + name) from None
         elif takes_any:
             result[name] = value
         else:
-            known = [prefix + key for key in keys]
-            raise ConfigError(f"{prefix}{name}={show(value)}: no such key. {suggest(f'{prefix}{name}', known)}")
-    for name, key in keys.items():
-        if key.default is REQUIRED and name not in values:
+            key = f"{prefix}{name}"
+            raise ConfigError(f"{key}={show(value)}: no such key. {suggest(str(name), keys, prefix)}", key)
+    for name in keys:
+        if keys[name].default is REQUIRED and name not in values:
             raise ConfigError(f"{prefix}{name} has no default. Give it a value.")
     return result
 

@@ -44,6 +44,11 @@ def expose(config: DictConfig) -> None:
     OmegaConf.set_readonly(config.hydra, False)
 
 
+def task_overrides(config: DictConfig) -> list[str]:
+    """The overrides as they were typed, with no interpolation resolved."""
+    return OmegaConf.to_container(config.hydra.overrides.task)  # type: ignore[return-value]
+
+
 class Composer:
     def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
         version.setbase("1.3")
@@ -133,7 +138,7 @@ def _suggest_key(key: str, known: list[str]) -> str:
     if elsewhere := [other for other in known if other.rpartition(".")[2] == leaf]:
         return f"Did you mean {elsewhere[0]}?"
     if siblings := [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == group]:
-        return suggest(leaf, siblings).replace("Did you mean ", f"Did you mean {group}." if group else "Did you mean ")
+        return suggest(leaf, siblings, f"{group}." if group else "")
     if group in GROUPS:
         return f"This {group} has no keys. Choose another with {group}=NAME."
     return suggest(key, known)

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +47,7 @@ class LabSource(ConfigSource):
         # A user's folder comes first in the search, and may hold the config.yaml of their own app.
         if config_path.removesuffix(".yaml") == MAIN_CONFIG and self.path != str(CONF):
             return False
-        return os.path.isfile(self._file(config_path))
+        return os.path.isfile(self.file(config_path))
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         names = set(os.listdir(self._locate(config_path)))
@@ -56,7 +57,7 @@ class LabSource(ConfigSource):
         return sorted(set(found))
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = Path(self._file(config_path))
+        file = Path(self.file(config_path))
         content, package = _read(file, file.stat().st_mtime_ns)
         group = config_path.partition("/")[0]
         if group in OVERLAYS and package is None:
@@ -73,9 +74,29 @@ class LabSource(ConfigSource):
             return os.path.join(CONF.parent, "experiments", rest)
         return os.path.join(self.path, config_path)
 
-    def _file(self, config_path: str) -> str:
+    def file(self, config_path: str) -> str:
         stem = self._locate(config_path.removesuffix(".yaml").removesuffix(".yml"))
         return f"{stem}.yml" if not os.path.isfile(f"{stem}.yaml") else f"{stem}.yaml"
+
+
+def find_key(sources: Iterable[ConfigSource], choices: Mapping[str, str | None], key: str) -> str | None:
+    """`file:line` of the chosen overlay or option that sets a dotted key last."""
+    for group in reversed((*GROUPS, *OVERLAYS)):
+        name = f"{group}/{choices.get(group)}"
+        source = next((s for s in sources if isinstance(s, LabSource) and s.is_config(name)), None)
+        if source is None:
+            continue
+        root = yaml.compose(read_text(Path(source.file(name))), yaml.SafeLoader)
+        if line := _line_of(root, key.split(".")) or _line_of(root, key.removeprefix(f"{group}.").split(".")):
+            return f"{source.file(name)}:{line}"
+    return None
+
+
+def _line_of(node: yaml.Node | None, path: list[str]) -> int | None:
+    for name, child in node.value if isinstance(node, yaml.MappingNode) else ():
+        if name.value == path[0]:
+            return _line_of(child, path[1:]) if path[1:] else name.start_mark.line + 1
+    return None
 
 
 @functools.cache

@@ -54,7 +54,7 @@ class Display:
 
                 def refresh() -> None:
                     if lines := steps.read():
-                        spinner.update(text=Text(step_line(lines[-1], total)))
+                        spinner.update(text=Text(step_line(lines[-1], total)[: self._console.width - 3]))
                     live.refresh()
 
                 yield refresh

@@ -37,6 +37,8 @@ def _needs_quotes(value: str, is_text: bool) -> bool:
         parsed = OverridesParser.create().parse_overrides([f"key={value}"])[0]
     except OverrideParseException:
         return True
+    if re.fullmatch(r"[+-]?(nan|inf)", value, re.IGNORECASE):  # no key takes these as numbers; fault=nan is a name
+        return True
     if not is_text or value == "null":
         return False
     return parsed.is_sweep_override() or isinstance(parsed.value(), bool) or str(parsed.value()) != value

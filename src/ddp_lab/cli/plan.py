@@ -10,13 +10,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_lab import schema
 from ddp_lab.backends.base import Backend
-from ddp_lab.cli.composer import Composer, expose
+from ddp_lab.cli.composer import Composer, expose, task_overrides
+from ddp_lab.cli.config_source import find_key
 from ddp_lab.errors import ConfigError, InvalidInput
 from ddp_lab.job import GROUPS, OVERLAYS, Job, Option, locate
 from ddp_lab.launchers.base import Launch, Launcher
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.secrets import Secrets
-from ddp_lab.workloads.base import Workload, modules_to_preload
+from ddp_lab.workload import Workload, modules_to_preload
 
 _BASES: dict[str, type] = {"workload": Workload, "backend": Backend, "launcher": Launcher}
 
@@ -50,6 +51,20 @@ class Plan:
 
 def plan(composer: Composer, config: DictConfig) -> Plan:
     """Raises ConfigError for an unknown key or a value of the wrong type."""
+    try:
+        return _plan(composer, config)
+    except ConfigError as error:
+        typed_in = any(text.lstrip("+").startswith(f"{error.key}=") for text in task_overrides(config))
+        if (
+            error.key
+            and not typed_in
+            and (where := find_key(composer.loader.get_sources(), config.hydra.runtime.choices, error.key))
+        ):
+            raise ConfigError(f"{where}: {error}") from None
+        raise
+
+
+def _plan(composer: Composer, config: DictConfig) -> Plan:
     expose(config)
     with composer.explaining_errors():
         keys = [str(key) for key in config if key != "hydra"]
@@ -64,7 +79,7 @@ def plan(composer: Composer, config: DictConfig) -> Plan:
         if isinstance(data.get(group), dict):
             data[group]["_name_"] = choices.get(group) or group
     data["origin"] = {
-        "overrides": list(OmegaConf.to_container(config.hydra.overrides.task)),  # type: ignore[arg-type]
+        "overrides": task_overrides(config),
         "import_paths": composer.import_paths,
         **{overlay: choices.get(overlay) for overlay in OVERLAYS},
     }

@@ -12,7 +12,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ddp_lab.cli.composer import Composer, expose
+from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import claim_output, execute
 from ddp_lab.cli.plan import Plan, plan
@@ -60,7 +60,7 @@ class Sweep:
             sweeper = Plugins.instance().instantiate_sweeper(
                 hydra_context=context, task_function=self._launch, config=public
             )
-            sweeper.sweep(list(OmegaConf.to_container(self._master.hydra.overrides.task)))  # type: ignore[arg-type]
+            sweeper.sweep(task_overrides(self._master))
 
     # A sweeper takes this object for Hydra's config loader, and composes a whole batch through it
     # before it launches any of it. So a typo refuses the sweep, and no job is composed twice.

@@ -16,7 +16,7 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import AllHooks, Hooks, Step
 from ddp_lab.training.clock import StepClock
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.workloads.base import Batch, TrainingWorkload
+from ddp_lab.workload import Batch, TrainingWorkload
 
 
 @dataclass

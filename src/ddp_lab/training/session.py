@@ -14,7 +14,7 @@ from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.profiling import select_profiler
 from ddp_lab.training.replicas import ReplicaCheck
 from ddp_lab.training.verify import GradientCheck
-from ddp_lab.workloads.base import TrainingWorkload
+from ddp_lab.workload import TrainingWorkload
 
 _VERIFIED_BY_DEFAULT_BYTES = 256 * 2**20
 

@@ -22,7 +22,7 @@ from ddp_lab.hooks import Hooks, Step
 from ddp_lab.torch_private import map_tensors
 from ddp_lab.training.comm_hooks import POWERSGD_FIRST_STEP
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.workloads.base import Batch, TrainingWorkload
+from ddp_lab.workload import Batch, TrainingWorkload
 
 NAME = "gradient_matches"
 _Gradients = dict[str, torch.Tensor]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.schema import setting
-from ddp_lab.workloads.base import Batch, TrainingWorkload
+from ddp_lab.workload import Batch, TrainingWorkload
 
 if TYPE_CHECKING:
     import torch

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from ddp_lab.data.conversations import check_source
 from ddp_lab.schema import setting
-from ddp_lab.workloads.base import Batch, TrainingWorkload
+from ddp_lab.workload import Batch, TrainingWorkload
 from ddp_lab.workloads.sft.shapes import check_model
 
 if TYPE_CHECKING:
@@ -63,8 +63,9 @@ class Sft(TrainingWorkload):
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
         import torch
 
-        # In float16 the default epsilon rounds to zero, and the first update divides by it.
-        epsilon = 1e-4 if ctx.dtype == torch.float16 else 1e-8
+        # In float16 the second moment of a gradient below 0.008 rounds to zero. Epsilon must stand in
+        # for it, or the update is many times the learning rate, and at the default epsilon infinite.
+        epsilon = 1e-2 if ctx.dtype == torch.float16 else 1e-8
         return torch.optim.AdamW(model.parameters(), lr=self.learning_rate, eps=epsilon)
 
     def batches(self, ctx: Context) -> Iterable[Batch]:

@@ -13,7 +13,7 @@ from ddp_lab.data.conversations import load_conversations
 from ddp_lab.data.word_problems import word_problems
 from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import name_some
-from ddp_lab.workloads.base import Batch
+from ddp_lab.workload import Batch
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.examples import IGNORED, Example, tokenize
 from ddp_lab.workloads.sft.models import load_config, load_tokenizer

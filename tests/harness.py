@@ -1,0 +1,101 @@
+"""Runs the lab for tests: in this process, where jobs share the warm server, or as a user would."""
+
+import contextlib
+import csv
+import io
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddp_lab.cli.main import main
+
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
+SPECIMENS = ("--config-dir", str(FIXTURES / "lab"))
+TINY_REDUCER = ("workload=reducer", "workload.param_count=4", "workload.param_mib=0.0625")
+
+
+@dataclass
+class Outcome:
+    code: int
+    output: str
+    path: Path
+
+    @property
+    def result(self):
+        return self.json("result.json")
+
+    @property
+    def jobs(self):
+        folders = sorted((path for path in self.path.iterdir() if path.is_dir()), key=lambda path: int(path.name))
+        return [Outcome(self.code, self.output, folder) for folder in folders]
+
+    def json(self, name):
+        return json.loads((self.path / name).read_text())
+
+    def steps(self, rank=0):
+        return [json.loads(line) for line in (self.path / f"metrics_rank{rank}.jsonl").read_text().splitlines()]
+
+    def table(self, name):
+        with (self.path / name).open(newline="") as file:
+            return list(csv.DictReader(file))
+
+    def check(self, name):
+        return next(check for check in self.result["checks"] if check["name"] == name)
+
+    def passed(self):
+        assert self.code == 0, self.output
+        return self
+
+
+class Lab:
+    def __init__(self, folder, device="cpu"):
+        self._folder, self._numbers, self._device = folder, itertools.count(), device
+
+    def __call__(self, *arguments):
+        arguments, path = self._complete(arguments)
+        return Outcome(*call(*arguments), path)
+
+    def start(self, *arguments, **options):
+        """A real process, and the folder that it writes."""
+        arguments, path = self._complete(arguments)
+        return start(*arguments, **options), Outcome(0, "", path)
+
+    def _complete(self, arguments):
+        path = self._folder / f"run{next(self._numbers)}"
+        arguments = list(map(str, arguments))
+        ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
+        command = arguments[:1] if arguments[:1] == ["watch"] else []
+        extra = [f"hydra.{'sweep' if '-m' in ours else 'run'}.dir={path}"]
+        if not any(argument.startswith("device=") for argument in ours):
+            extra.append(f"device={self._device}")
+        return [*command, *extra, *arguments[len(command) :]], path
+
+
+def call(*arguments):
+    os.environ.pop("PYTEST_CURRENT_TEST", None)  # with another environment, each test would get a new server
+    output = io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
+        code = main(list(map(str, arguments)))
+    return code, output.getvalue()
+
+
+def start(*arguments, **options):
+    command = [sys.executable, "-m", "ddp_lab", *map(str, arguments)]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
+    return subprocess.Popen(command, **options)
+
+
+def wait_for(condition, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while time.monotonic() < deadline:
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            if value := condition():
+                return value
+        time.sleep(0.05)
+    raise TimeoutError(f"not true after {timeout_s} s")
