@@ -4,7 +4,10 @@ from collections.abc import Sequence
 
 from ddp_lab.analysis.summary import summarise
 from ddp_lab.diagnosis.rules import diagnose
+from ddp_lab.drill import score
 from ddp_lab.job import Job
+from ddp_lab.phrases import ranks_phrase
+from ddp_lab.runs.events import Joining
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Check, Finding, Report, Result, Status
@@ -14,20 +17,21 @@ def conclude(folder: RunFolder) -> Result:
     job, evidence = Job.from_dict(folder.read_job()), read_evidence(folder)
     reports = [rank.report for rank in evidence.ranks if rank.report]
     refusal = next((report for report in reports if report.refusal), None)
-    findings = [] if refusal else diagnose(evidence)
+    findings = diagnose(evidence)
+    has_error = any(finding.severity == "error" for finding in findings)
     checks = _merge_checks(reports)
     env = next((rank.env for rank in evidence.ranks if rank.env), {})
 
-    metrics = summarise([folder.rank(rank).read_steps() for rank in range(job.world_size)])
+    metrics = summarise([folder.rank(rank).read_steps() for rank in range(len(evidence.ranks))])
     info: dict[str, object] = {}
     for report in reversed(reports):
         metrics |= report.metrics
         info |= report.info
-    launcher_error = evidence.ending.launcher_error if evidence.ending and not findings else None
-    return Result(
+    launcher_error = evidence.ending.launcher_error if evidence.ending and not has_error else None
+    result = Result(
         status=_status(evidence, refusal, checks, findings),
         workload=job.workload.name,
-        world_size=job.world_size,
+        world_size=len(evidence.ranks),
         backend=env.get("backend") or job.backend.name,
         launcher=job.launcher.name,
         precision=job.precision.name,
@@ -38,8 +42,9 @@ def conclude(folder: RunFolder) -> Result:
         info=info,
         checks=checks,
         findings=findings,
-        notes=list(dict.fromkeys(note for report in reports for note in report.notes)),
+        notes=list(dict.fromkeys(note for report in reports for note in report.notes)) + _gaps(evidence),
     )
+    return score(result, job, folder, evidence)
 
 
 def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check], findings: Sequence[Finding]) -> Status:
@@ -47,7 +52,7 @@ def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check],
         return refusal.refusal
     if evidence.ending and evidence.ending.reason == "interrupted":
         return "interrupted"
-    all_finished = all(rank.exit and rank.exit.code == 0 for rank in evidence.ranks)
+    all_finished = all(rank.exit and rank.exit.code == 0 for rank in evidence.launched)
     has_error = any(finding.severity == "error" for finding in findings)
     return "passed" if all_finished and not has_error and all(c.passed is not False for c in checks) else "failed"
 
@@ -60,3 +65,15 @@ def _merge_checks(reports: Sequence[Report]) -> list[Check]:
         if check.name not in merged or badness[check.passed] > badness[merged[check.name].passed]:
             merged[check.name] = check
     return list(merged.values())
+
+
+def _gaps(evidence: Evidence) -> list[str]:
+    """Say so where no finding is no good news."""
+    broken = [rank.rank for rank in evidence.ranks if rank.journal.pulse and rank.journal.pulse.broken]
+    if broken:
+        return [
+            f"The recorder stopped early on {ranks_phrase(broken)}, so a fault may have been missed. Its log says why."
+        ]
+    if all(rank.succeeded and rank.is_recorded and not rank.journal.all(Joining) for rank in evidence.ranks):
+        return ["No rank called init_process_group, so there was nothing to compare between them."]
+    return []

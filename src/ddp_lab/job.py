@@ -33,7 +33,9 @@ class Settings:
     grad_accum: int = setting(1, "Micro-batches per update on each rank.", at_least=1)
     no_sync: bool = setting(True, "Reduce gradients on the last micro-batch only; false reduces on each.")
     max_grad_norm: float | None = setting(None, "Clip the gradient to this norm; null for none.", above=0)
-    seed: int = setting(0, "Seeds the weights, the order of the data and each rank's dropout.", at_least=0)
+    seed: int = setting(
+        0, "Seeds the weights, the order of the data and each rank's dropout.", at_least=0, at_most=2**62
+    )
     compile: bool = setting(False, "Run the model under torch.compile.")
 
     bucket_cap_mb: float | None = setting(
@@ -46,7 +48,7 @@ class Settings:
         None, "Gradient compression: none, fp16, bf16 or powersgd; null leaves it alone."
     )
 
-    timeout_s: float | None = setting(600, "The process group's timeout; null leaves it alone.", above=0)
+    timeout_s: float | None = setting(600, "The process group's timeout; null leaves it alone.", above=0, at_most=10**8)
     hang_timeout_s: float | None = setting(
         60, "Stop the job when nothing has progressed for this long; null never does.", above=0
     )
@@ -143,6 +145,8 @@ class Job(Settings):
         for name, value in self.env.items():
             if name in _SET_BY_LAUNCHERS:
                 raise InvalidInput(f"env.{name}={value}: the launcher sets this variable itself. Remove it.")
+            if name == "OMP_NUM_THREADS" and value and not re.fullmatch(r"[1-9]\d{0,3}(,\d+)*", value):
+                raise InvalidInput(f"env.{name}={value} is no number of threads. Use 1 or more, or null.")
             if not re.fullmatch(r"[A-Za-z_]\w*", name):
                 raise InvalidInput(f"env.{name} is not a variable's name. Use letters, digits and _.")
 

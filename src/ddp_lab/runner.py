@@ -4,7 +4,6 @@ import atexit
 import gc
 import logging
 import os
-import random
 import sys
 from pathlib import Path
 
@@ -16,43 +15,54 @@ from ddp_lab.backends.base import Place
 from ddp_lab.context import Context
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.job import Job, add_import_paths
-from ddp_lab.recorder.crashes import record_crash
+from ddp_lab.randomness import seed_everything
+from ddp_lab.recorder import taps
+from ddp_lab.recorder.core import Recorder
+from ddp_lab.recorder.loop_hooks import LoopHooks
+from ddp_lab.recorder.observer import Observer
 from ddp_lab.runs.folder import RankFiles, RunFolder
 from ddp_lab.runs.records import Report
 from ddp_lab.secrets import Secrets
 
 
-def run_rank(path: Path) -> int:
+def run_rank(path: Path, recorder: Recorder) -> int:
     """Run this process's rank of the job in `path`, and return its exit status."""
-    folder, place, secrets = RunFolder(path), Place.from_environ(os.environ), Secrets(os.environ)
+    folder, place = RunFolder(path), Place.from_environ(os.environ)
     files = folder.rank(place.rank)
     try:
         written = folder.read_job()
         # What names the run is written to files again, so its secrets stay hidden.
         naming = {key: written[key] for key in ("origin", "label")}
-        _run(Job.from_dict(secrets.reveal(written) | naming), place, files)
+        _run(Job.from_dict(Secrets(os.environ).reveal(written) | naming), place, files, recorder)
     except (InvalidInput, Unsupported) as error:
         print(error, file=sys.stderr)
-        files.write(Report.of_refusal(error, secrets.scrub))
+        files.write(Report.of_refusal(error))
         return 2
     except BaseException as error:
-        record_crash(files, error)
+        recorder.crashed(error)
         sys.excepthook(type(error), error, error.__traceback__)
         return 1
+    recorder.close()
     atexit._run_exitfuncs()  # the rank leaves without the interpreter's teardown
     return 0
 
 
-def _run(job: Job, place: Place, files: RankFiles) -> None:
+def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     if place.world_size != job.world_size:
         raise InvalidInput(f"world_size={job.world_size}, but the launcher started {place.world_size} ranks.")
     add_import_paths(job.origin.import_paths)
     workload, precision = job.workload.build(), job.precision.build()
     # The warm server loaded torch before this job's variables were set.
-    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"].split(",")[0]))
+    threads = os.environ["OMP_NUM_THREADS"].partition(",")[0]
+    torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
     device = machine.select_device(job.device, place.local_rank)
+    observer = Observer(recorder)
+    observer.device.adopt(device)
+    taps.attach(observer)
 
+    recorder.joining(place.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
     store = job.backend.build().join(job, place, device)
+    recorder.joined()
 
     def describe() -> None:
         files.write_json("env", machine.describe(place, device, launcher=job.launcher.name, backend=dist.get_backend()))
@@ -70,10 +80,10 @@ def _run(job: Job, place: Place, files: RankFiles) -> None:
         precision=precision,
         files=files,
         store=store,
-        hooks=job.fault.build().hooks(place.rank),
     )
-    _seed(job.seed)
-    gc.freeze()  # else one collection of all that the imports left costs a step 100 ms
+    ctx.hooks = [LoopHooks(observer, job.compile), *job.fault.build().hooks(ctx)]
+    seed_everything(job.seed)
+    gc.freeze()  # else one collection of all that the imports left would fall into some step
     workload.run(ctx)
     describe()  # now with the versions of what the workload imported
 
@@ -82,14 +92,9 @@ def _run(job: Job, place: Place, files: RankFiles) -> None:
     gc.collect()
     # A rank that leaves without this hangs NCCL peers that are still in the last collective.
     dist.barrier()
+    recorder.safely(observer.collectives.forget)
+    recorder.left()
     dist.destroy_process_group()
-
-
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    torch.manual_seed(seed)
-    if numpy := sys.modules.get("numpy"):
-        numpy.random.seed(seed % 2**32)
 
 
 def _logger(job: Job, rank: int) -> logging.Logger:

@@ -22,9 +22,11 @@ REQUIRED = inspect.Parameter.empty
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
 
-def setting(default: Any, doc: str, *, at_least: float | None = None, above: float | None = None) -> Any:
+def setting(
+    default: Any, doc: str, *, at_least: float | None = None, above: float | None = None, at_most: int | None = None
+) -> Any:
     """Declare a dataclass field as a config key, with the text that `--help` shows and its range."""
-    metadata = {"doc": doc, "at_least": at_least, "above": above}
+    metadata = {"doc": doc, "at_least": at_least, "above": above, "at_most": at_most}
     if isinstance(default, dict | list):
         return dataclasses.field(default_factory=default.copy, metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
@@ -37,6 +39,7 @@ class Key:
     doc: str = ""
     at_least: float | None = None
     above: float | None = None
+    at_most: int | None = None
 
 
 @functools.cache
@@ -53,7 +56,7 @@ def keys_of(cls: type) -> dict[str, Key]:
             continue
         default, metadata = parameter.default, {}
         if field := fields.get(name):
-            metadata = {k: v for k, v in field.metadata.items() if k in ("doc", "at_least", "above")}
+            metadata = {k: v for k, v in field.metadata.items() if k in ("doc", "at_least", "above", "at_most")}
             if field.default_factory is not dataclasses.MISSING:
                 default = field.default_factory()
         keys[name] = Key(hints.get(name, Any), default, **metadata)
@@ -62,8 +65,9 @@ def keys_of(cls: type) -> dict[str, Key]:
 
 def defaults_of(cls: type) -> dict[str, Any]:
     """The defaults that a config file could hold too."""
-    plain = (bool, int, float, str, list, tuple, dict, type(None))
-    return {name: key.default for name, key in keys_of(cls).items() if isinstance(key.default, plain)}
+    plain = (bool, int, float, str, list, tuple, dict, type(None), Path)
+    defaults = {name: key.default for name, key in keys_of(cls).items() if isinstance(key.default, plain)}
+    return {name: str(value) if isinstance(value, Path) else value for name, value in defaults.items()}
 
 
 def typed(cls: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -99,6 +103,8 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
             raise InvalidInput(f"{prefix}{name}={show(value)} is too small. Use {key.at_least} or more.")
         if key.above is not None and value <= key.above:
             raise InvalidInput(f"{prefix}{name}={show(value)} is too small. Use a number above {key.above}.")
+        if key.at_most is not None and value > key.at_most:
+            raise InvalidInput(f"{prefix}{name}={show(value)} is too large. Use {key.at_most} or less.")
     return cls(**arguments)
 
 

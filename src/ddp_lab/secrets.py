@@ -11,13 +11,13 @@ from typing import Any
 
 _CARRIER = "DDP_LAB_SECRET_"
 _PLACEHOLDER = re.compile(r"<secret (\w+)>")
-# Whole words only, so that TOKENIZERS_PARALLELISM and max_tokens are no secrets.
+# Whole words only, so that TOKENIZERS_PARALLELISM, max_tokens and token_level are no secrets.
 _SECRET_NAME = re.compile(
-    r"(^|[_.-])(token|secret|passw(or)?d|passphrase|credentials?|(api|access|private|wandb)[_-]?key)($|[_.-])"
-    r"|(?-i:_(KEY|PASS|PAT|AUTH)$|PASSWORD)",
+    r"(^|[_.-])(token|secret|passw(or)?d|passphrase|credentials?|(api|access|private|wandb)[_-]?key)$"
+    r"|(?-i:_(KEY|PASS|PAT|AUTH)$|PASSWORD|(^|_)(TOKEN|SECRET|CREDENTIALS?)_)",
     re.IGNORECASE,
 )
-_VOCABULARY = re.compile(r"(eos|bos|pad|unk|sep|cls|mask|image|special)[_-]token|token[_-](id|count|type)", re.I)
+_VOCABULARY = re.compile(r"(eos|bos|pad|unk|sep|cls|mask|image|special)[_-]token", re.I)
 _SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)")  # a hub token; a URL's login
 # A shorter value would match ordinary words, so it is hidden only where its name stands beside it.
 _MIN_SEARCHED_LENGTH = 8

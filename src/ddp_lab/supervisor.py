@@ -1,23 +1,24 @@
 """One job, in the parent: launch, watch, stop, conclude."""
 
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
 
 from ddp_lab.conclusion import conclude
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.keeper import GRACE_S
 from ddp_lab.launchers.base import Launch, Ranks
-from ddp_lab.runs.records import Ending, Exit, Report, Result
+from ddp_lab.lookout import Lookout
+from ddp_lab.runs.records import Ending, Finding, Reason, Report, Result
 from ddp_lab.secrets import Secrets
 
 _TICK_S = 0.1
 _SETTLE_S = 0.5  # for the other ranks to meet the same failure, so that the first is not blamed for it
 
 
-def supervise(launch: Launch, on_tick: Callable[[], None]) -> Result:
+def supervise(launch: Launch, on_tick: Callable[[], None], on_finding: Callable[[Finding], None]) -> Result:
     started = time.monotonic()
     with _noting_signals() as signals:
         try:
@@ -25,11 +26,13 @@ def supervise(launch: Launch, on_tick: Callable[[], None]) -> Result:
         except (InvalidInput, Unsupported) as error:
             return refuse(launch, error)
         try:
-            reason = _watch(launch, ranks, signals, on_tick)
+            reason = _watch(
+                launch, ranks, Lookout(launch.folder, launch.job.hang_timeout_s, on_finding), signals, on_tick
+            )
             error_text = ranks.error() if reason == "finished" else None
             with suppress(OSError):
                 launch.folder.write_ending(Ending(time.time(), reason, time.monotonic() - started, error_text))
-            if reason != "finished":
+            if not ranks.wait(0):
                 ranks.terminate()
                 ranks.wait(GRACE_S + 1)
         finally:
@@ -39,26 +42,30 @@ def supervise(launch: Launch, on_tick: Callable[[], None]) -> Result:
 
 def refuse(launch: Launch, error: InvalidInput | Unsupported) -> Result:
     """Conclude a job for which no rank is started."""
-    launch.folder.rank(0).write(Report.of_refusal(error, Secrets(launch.environment()).scrub))
+    launch.folder.rank(0).write(Report.of_refusal(type(error)(Secrets(launch.environment()).scrub(str(error)))))
     return _record_conclusion(launch)
 
 
-def _watch(
-    launch: Launch, ranks: Ranks, signals: list[int], on_tick: Callable[[], None]
-) -> Literal["finished", "failed", "interrupted"]:
+def _watch(launch: Launch, ranks: Ranks, lookout: Lookout, signals: list[int], on_tick: Callable[[], None]) -> Reason:
+    exited = 0
     while not ranks.wait(_TICK_S):
         on_tick()
         if signals:
             return "interrupted"
-        exits = (launch.folder.rank(rank).read(Exit) for rank in range(launch.job.world_size))
-        if any(record and record.code for record in exits):
-            return "finished" if ranks.wait(_SETTLE_S) else "failed"
+        exited, before = launch.folder.count_exits(), exited
+        if verdict := lookout.verdict(now=exited > before):
+            if verdict == "failed":
+                ranks.wait(_SETTLE_S)
+            return verdict
     return "interrupted" if signals else "finished"
 
 
 def _record_conclusion(launch: Launch) -> Result:
     result = conclude(launch.folder)
-    launch.folder.write_result(result)
+    try:
+        launch.folder.write_result(result)
+    except OSError as error:
+        print(f"warning: result.json cannot be written to {launch.folder.path}: {error.strerror}", file=sys.stderr)
     return result
 
 
@@ -66,11 +73,9 @@ def _record_conclusion(launch: Launch) -> Result:
 def _noting_signals() -> Iterator[list[int]]:
     """Turns Ctrl-C and its kin into entries of a list, so that stopping and concluding are never cut short."""
     received: list[int] = []
-    numbers = [
-        n
-        for n in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        if n == signal.SIGINT or signal.getsignal(n) != signal.SIG_IGN
-    ]
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
     previous = {number: signal.signal(number, lambda number, _frame: received.append(number)) for number in numbers}
     try:
         yield received

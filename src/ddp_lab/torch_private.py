@@ -1,15 +1,30 @@
 """Every use of torch's private API, so that an upgrade of torch has one file to check."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import dataloader
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Methods that the recorder wraps, as (class, name).
+DDP_BEFORE_FORWARD = DistributedDataParallel, "_pre_forward"
+DDP_AFTER_FORWARD = DistributedDataParallel, "_post_forward"
+LOADER_NEXT = dataloader._BaseDataLoaderIter, "__next__"
+LOADER_NEXT_INDICES = dataloader._BaseDataLoaderIter, "_next_index"
 
 
-def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
-    return _pytree.tree_map_only(torch.Tensor, change, data)
+class without_collectives(TorchDispatchMode):
+    """Inside it a collective raises an exception, and is not issued."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"it calls the collective {func.overloadpacket}")
+        return func(*args, **(kwargs or {}))
 
 
 def cuda_sleep(cycles: int) -> None:
@@ -26,3 +41,77 @@ def ddp_statistics(model: DistributedDataParallel) -> dict[str, Any]:
     assert model.logger is not None
     model.logger.set_runtime_stats_and_log()  # DDP itself would do this in its next forward
     return model._get_ddp_logging_data()
+
+
+def has_incomplete_reduction(model: DistributedDataParallel) -> bool:
+    """Whether some gradients are ready while a bucket still waits for others."""
+    try:
+        model.reducer._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_joining(model: DistributedDataParallel) -> bool:
+    return bool(model._join_config.enable)
+
+
+def keep_own_comm_hook(model: DistributedDataParallel) -> None:
+    """DDP takes only one comm hook, so let later registrations do nothing."""
+    model.register_comm_hook = model._register_builtin_comm_hook = lambda *_, **__: None  # type: ignore[method-assign]
+
+
+def loader_dataset(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def hidden_from_compiler(function: F, *, with_callees: bool) -> F:
+    """Keep torch.compile from tracing `function`, without importing the compiler, which takes seconds."""
+    frames = torch._C._dynamo.eval_frame
+    callees = frames._FrameAction.SKIP if with_callees else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]  # nor inline it
+    function._torchdynamo_disable_msg = "ddp_lab's recorder"  # type: ignore[attr-defined]
+    return function
+
+
+def collective_operators() -> Iterator[tuple[str, list[str]]]:
+    """The name of each c10d operator that takes a process group, and the names of its arguments."""
+    for qualified in torch._C._dispatch_get_all_op_names():
+        namespace, _, name = qualified.partition("::")
+        if namespace == "c10d" and "." not in name:
+            arguments = [argument.name for argument in getattr(torch.ops.c10d, name).default._schema.arguments]
+            if "process_group" in arguments:
+                yield name, arguments
+
+
+_library = None
+
+
+def intercept_collective(name: str, kernel: Callable[..., Any]) -> None:
+    """Route an operator through `kernel(proceed, arguments)`, which must return `proceed()`.
+
+    Every call passes BackendSelect, also those that DDP makes from C++.
+    """
+    global _library
+    _library = _library or torch.library.Library("c10d", "IMPL")
+    operator = getattr(torch.ops.c10d, name).default
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def intercept(keys: Any, *arguments: Any, **options: Any) -> Any:
+        return kernel(lambda: operator.redispatch(keys & below, *arguments, **options), arguments)
+
+    _library.impl(name, hidden_from_compiler(intercept, with_callees=True), "BackendSelect", with_keyset=True)
+
+
+def unbox_group(boxed: Any) -> dist.ProcessGroup:
+    return dist.ProcessGroup.unbox(boxed)
+
+
+def unbox_work(boxed: Any) -> dist.Work | None:
+    """None where NCCL ran the collective on the current stream, or has only queued it."""
+    return dist.Work.unbox(boxed)
+
+
+def reduction_name(boxed: Any) -> str:
+    return dist.ReduceOp.RedOpType(boxed.op()).name.lower()

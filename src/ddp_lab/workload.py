@@ -32,7 +32,20 @@ class Workload(ABC):
         """Do this rank's work. The process group exists, and the device is selected."""
 
 
+class Program(Workload):
+    """Internal: a workload that is a Python program of its own, and makes its process group itself."""
+
+    @abstractmethod
+    def arguments(self) -> list[str]:
+        """What to start a fresh interpreter with on every rank."""
+
+    def run(self, ctx: Context) -> None:
+        raise TypeError("a Program is started in the runner's place")
+
+
 def modules_to_preload(workload: type) -> tuple[str, ...]:
+    if issubclass(workload, Program):
+        return ()
     return tuple(module for base in reversed(workload.__mro__) for module in vars(base).get("preload", ()))
 
 

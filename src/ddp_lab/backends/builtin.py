@@ -35,8 +35,7 @@ class Nccl(Backend):
                 f"backend=nccl needs a GPU and a CUDA build of torch, and torch {torch.__version__} "
                 "finds none here. Use backend=gloo or backend=auto."
             )
-        if place.local_world_size > torch.cuda.device_count():
-            os.environ.update(shared_gpu_variables(place.rank) | os.environ)
+        share_gpus(place)
         return _init_process_group("nccl", job, place, device_id=device)
 
 
@@ -47,9 +46,13 @@ class Auto(Backend):
         return (Nccl() if device.type == "cuda" else Gloo()).join(job, place, device)
 
 
-def shared_gpu_variables(rank: int) -> dict[str, str]:
-    """NCCL refuses two ranks of one host on one GPU, so each rank poses as a host of its own."""
-    return {"NCCL_HOSTID": f"{socket.gethostname()}-rank{rank}", "NCCL_IB_DISABLE": "1"}
+def share_gpus(place: Place) -> None:
+    """NCCL refuses two ranks of one host on one GPU. Where GPUs are too few, each rank poses as a host."""
+    import torch
+
+    if place.local_world_size > torch.cuda.device_count() > 0:
+        os.environ.setdefault("NCCL_HOSTID", f"{socket.gethostname()}-rank{place.rank}")
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
 def _init_process_group(name: str, job: Job, place: Place, **options: Any) -> torch.distributed.Store:

@@ -7,7 +7,7 @@ the jobs of a sweep one by one, exits 1 for a bad config, and writes into a reus
 import argparse
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -50,7 +50,10 @@ def task_overrides(config: DictConfig) -> list[str]:
 
 
 class Composer:
-    def __init__(self, config_dir: str | None = None, config_name: str | None = None) -> None:
+    def __init__(
+        self, config_dir: str | None = None, config_name: str | None = None, values: Mapping[str, object] | None = None
+    ) -> None:
+        self._values = values or {}
         version.setbase("1.3")
         resolvers.register()
         Plugins.instance().register(LabSource)
@@ -71,7 +74,17 @@ class Composer:
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining_errors():
-            return self.loader.load_configuration(self.config_name, list(overrides), mode)
+            return self._with_values(self.loader.load_configuration(self.config_name, list(overrides), mode))
+
+    def compose_job(self, master: DictConfig, overrides: Sequence[str]) -> DictConfig:
+        """One job of the sweep that `master` describes."""
+        with self.explaining_errors():
+            return self._with_values(self.loader.load_sweep_config(master, list(overrides)))
+
+    def _with_values(self, config: DictConfig) -> DictConfig:
+        for key, value in self._values.items():
+            OmegaConf.update(config, key, value)
+        return config
 
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group)

@@ -60,8 +60,10 @@ class LabSource(ConfigSource):
         file = Path(self.file(config_path))
         content, package = _read(file, file.stat().st_mtime_ns)
         group = config_path.partition("/")[0]
-        if group in OVERLAYS and package is None:
-            package = "_global_"
+        if group in OVERLAYS:
+            package = package or "_global_"
+            # A block whose entries are all commented out is null, and would erase what stands there.
+            content = {key: value for key, value in content.items() if value is not None or key not in ("env", *GROUPS)}
         if group in GROUPS and package == "_global_" and isinstance(content.get(group), dict):
             content = {**content, group: _with_defaults(content[group], group)}
         elif group in GROUPS:

@@ -17,7 +17,7 @@ from rich.text import Text
 from ddp_lab.analysis.comparison import compare
 from ddp_lab.analysis.runs import read_runs
 from ddp_lab.launchers.base import Launch
-from ddp_lab.phrases import counted, number, step_line
+from ddp_lab.phrases import counted, number, ranks_phrase, step_line
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Finding, Result
 from ddp_lab.secrets import Secrets
@@ -34,8 +34,9 @@ class _Console(Console):
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console = _Console(highlight=False)
+    def __init__(self, stderr: bool = False) -> None:
+        self._console = _Console(highlight=False, stderr=stderr)
+        self._shown: list[Finding] = []
         if not self._console.is_terminal:
             self._console.width = 10_000  # a file or a pipe gets whole lines
 
@@ -46,6 +47,10 @@ class Display:
     @contextmanager
     def progress(self, launch: Launch) -> Iterator[Callable[[], None]]:
         """Yields a function to call often: one live line on a terminal, and a plain line now and then elsewhere."""
+        self._shown = []
+        if launch.program:  # the terminal is the script's
+            yield lambda: None
+            return
         steps, total = launch.folder.rank(0).follow_steps(), launch.job.total_steps
         every = launch.job.workload.arguments.get("log_every")
         if self._console.is_terminal:
@@ -88,33 +93,73 @@ class Display:
             self._line(f"error: {result.error}", "red")
         for finding in result.findings:
             self.finding(finding)
+        if result.drill and result.drill["caught"]:
+            seconds = result.drill["seconds_to_verdict"]
+            self._line(
+                f"Drill: fault={result.drill['fault']} was "
+                + ("survived." if seconds is None else f"caught in {seconds} s."),
+                "green",
+            )
         self._line(f"Run folder: {_short(folder.path)}\n", "dim")
 
     def finding(self, finding: Finding) -> None:
         style = f"bold {_COLOURS.get(finding.severity, 'yellow')}"
         self._print(Text.assemble((f"{finding.severity}: {finding.kind}", style), f": {finding.message}"))
+        if finding in self._shown:  # in full, while the job ran
+            return
+        self._shown.append(finding)
         for line in finding.evidence:
             self._line(f"    {line}")
         if finding.advice:
             self._line(f"  fix: {finding.advice}")
+
+    def diagnosis(self, findings: Sequence[Finding], unrecorded: Sequence[int], has_ended: bool) -> None:
+        for finding in findings:
+            self.finding(finding)
+        if not findings:
+            self._line("No findings.", "green")
+        if unrecorded:
+            self._line(
+                f"note: the journal of {ranks_phrase(unrecorded)} is missing or incomplete, so less can be said."
+            )
+        if not has_ended:
+            self._line("note: the job is still running, or its supervisor was killed.")
+
+    def scorecard(self, results: Sequence[Result]) -> None:
+        words = {True: "yes", False: "NO", None: None}
+        rows = [
+            {
+                "fault": drill["fault"],
+                "status": result.status,
+                "expected": drill["expected"],
+                "found": drill["found"],
+                "caught": words[drill["caught"]],
+                "right rank": words[drill["right_rank"]],
+                "seconds to verdict": drill["seconds_to_verdict"],
+            }
+            for result in results
+            if (drill := result.drill)
+        ]
+        self._table(list(rows[0]), rows, numeric=["seconds to verdict"])
+        self._line(f"{sum(row['caught'] == 'yes' for row in rows)} of {len(rows)} faults caught.", "bold")
 
     def comparison(self, *paths: str | Path, metrics: Sequence[str] | None = None) -> None:
         runs, warnings = read_runs(paths)
         for warning in warnings:
             Console(stderr=True).print(Text(f"warning: {warning}"), soft_wrap=True)
         comparison = compare(runs, metrics)
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for name in comparison.columns:
-            table.add_column(Text(name), justify="right" if name in comparison.metrics else "left")
-        for row in comparison.rows:
-            table.add_row(*(_cell(name, row[name]) for name in comparison.columns))
-        self._wide(table, comparison.columns, comparison.rows)
+        self._table(comparison.columns, comparison.rows, comparison.metrics)
         for remark in comparison.remarks:
             self._line(remark)
         self._line(f"Compared: {' '.join(_short(Path(path)) for path in paths)}", "dim")
 
-    def _wide(self, table: Table, columns: Sequence[str], rows: Sequence[dict[str, Any]]) -> None:
-        """Print a table uncut: a few runs go into columns if their rows would not fit."""
+    def _table(self, columns: Sequence[str], rows: Sequence[dict[str, Any]], numeric: Sequence[str]) -> None:
+        """Print a table uncut: a few rows become columns if they would not fit."""
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for name in columns:
+            table.add_column(Text(name), justify="right" if name in numeric else "left")
+        for row in rows:
+            table.add_row(*(_cell(name, row[name]) for name in columns))
         unlimited = self._console.options.update_width(10_000)
         if self._console.measure(table, options=unlimited).maximum > self._console.width and len(rows) <= 6:
             table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)

@@ -33,7 +33,7 @@ def execute(plan: Plan, path: Path, display: Display) -> Result:
         result = refuse(launch, plan.refusal)
     else:
         with display.progress(launch) as on_tick:
-            result = supervise(launch, on_tick)
+            result = supervise(launch, on_tick, display.finding)
     display.summary(result, launch.folder)
     return result
 

@@ -22,7 +22,7 @@ def normalise(override: str, sweeping: bool) -> str:
     if equals and not _STRUCTURED.match(value):
         # Outside a sweep, a comma in a variable is part of it: CUDA_VISIBLE_DEVICES=0,1.
         parts = value.split(",") if sweeping or not is_text else [value]
-        value = ",".join(_quoted(part) if _needs_quotes(part, is_text) else part for part in parts)
+        value = ",".join(quoted(part) if _needs_quotes(part, is_text) else part for part in parts)
     result = f"{key}{equals}{value}"
     try:
         OverridesParser.create().parse_overrides([result])
@@ -44,5 +44,10 @@ def _needs_quotes(value: str, is_text: bool) -> bool:
     return parsed.is_sweep_override() or isinstance(parsed.value(), bool) or str(parsed.value()) != value
 
 
-def _quoted(text: str) -> str:
+def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def literal(text: str) -> str:
+    """Text in which OmegaConf finds no interpolation."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 import yaml
@@ -13,11 +14,12 @@ from ddp_lab.backends.base import Backend
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.config_source import find_key
 from ddp_lab.errors import ConfigError, InvalidInput
+from ddp_lab.frames import nearest_line
 from ddp_lab.job import GROUPS, OVERLAYS, Job, Option, locate
 from ddp_lab.launchers.base import Launch, Launcher
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.secrets import Secrets
-from ddp_lab.workload import Workload, modules_to_preload
+from ddp_lab.workload import Program, Workload, modules_to_preload
 
 _BASES: dict[str, type] = {"workload": Workload, "backend": Backend, "launcher": Launcher}
 
@@ -26,13 +28,14 @@ _BASES: dict[str, type] = {"workload": Workload, "backend": Backend, "launcher":
 class Plan:
     config: DictConfig
     job: Job
-    preload: tuple[str, ...]
-    refusal: InvalidInput | None  # why the job is invalid, though it composes
+    preload: tuple[str, ...] = ()
+    program: tuple[str, ...] | None = None
+    refusal: InvalidInput | None = None  # why the job is invalid, though it composes
 
     def warm_up(self) -> None:
         """Let the launcher get ready while the rest of a sweep is composed."""
         if self.refusal is None:
-            self.job.launcher.build().warm_up(Launch(self.job, RunFolder(Path()), {}, self.preload))
+            self.job.launcher.build().warm_up(Launch(self.job, RunFolder(Path()), {}, self.preload, self.program))
 
     def write(self, path: Path) -> Launch:
         """Fill a claimed folder with what Hydra would put there, and with job.json."""
@@ -46,7 +49,7 @@ class Plan:
         if hydra["output_subdir"] is not None:
             folder.write_hydra(hydra["output_subdir"], {name: _yaml(part) for name, part in parts.items()})
         folder.write_job(hidden)
-        return Launch(self.job, folder, secrets.carriers(), self.preload)
+        return Launch(self.job, folder, secrets.carriers(), self.preload, self.program)
 
 
 def plan(composer: Composer, config: DictConfig) -> Plan:
@@ -87,13 +90,25 @@ def _plan(composer: Composer, config: DictConfig) -> Plan:
     classes = {group: _checked_class(job, getattr(job, group)) for group in GROUPS}
     try:
         job.validate()
-        for group, cls in classes.items():
-            option = getattr(job, group).build() if cls else None
-            if option is not None and hasattr(option, "check"):
-                option.check(job)
+        options = {group: _build_and_check(job, getattr(job, group)) for group, cls in classes.items() if cls}
     except InvalidInput as refusal:
-        return Plan(config, job, (), refusal)
-    return Plan(config, job, modules_to_preload(classes["workload"] or Workload), None)
+        return Plan(config, job, refusal=refusal)
+    workload = options.get("workload")
+    program = tuple(workload.arguments()) if isinstance(workload, Program) else None
+    return Plan(config, job, modules_to_preload(classes["workload"] or Workload), program)
+
+
+def _build_and_check(job: Job, option: Option) -> object:
+    try:
+        built = option.build()
+        if hasattr(built, "check"):
+            built.check(job)
+    except InvalidInput:
+        raise
+    except Exception as error:  # a user's class may refuse its arguments in any way
+        where = nearest_line((f.f_code.co_filename, line) for f, line in reversed(list(walk_tb(error.__traceback__))))
+        raise InvalidInput(f"{option.group}={option.name} refuses its keys at {where}: {error!r}") from None
+    return built
 
 
 def _checked_class(job: Job, option: Option) -> type | None:

@@ -1,7 +1,7 @@
 """The default command: one job, or a sweep."""
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hydra.types import RunMode
 
@@ -16,11 +16,12 @@ from ddp_lab.errors import ConfigError
 from ddp_lab.runs.folder import JOB_FILE
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -> int:
+    """`values` are set by their dotted keys after all overrides."""
     flags = parse_flags(arguments)
     if flags.config_path or flags.experimental_rerun:
         raise ConfigError("--config-path and --experimental-rerun are not supported. Add configs with --config-dir.")
-    composer = Composer(flags.config_dir, flags.config_name)
+    composer = Composer(flags.config_dir, flags.config_name, values)
     overrides = [] if flags.shell_completion else [normalise(text, flags.multirun) for text in flags.overrides]
     if flags.help:
         print(usage.render(composer, composer.compose(overrides, RunMode.MULTIRUN)))
@@ -31,12 +32,15 @@ def main(arguments: Sequence[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-    display = Display()
-    config = composer.compose(overrides, RunMode.MULTIRUN if flags.multirun else RunMode.RUN)
+        config = composer.compose(overrides, RunMode.MULTIRUN if flags.multirun else RunMode.RUN)
+    display = Display(stderr=config.hydra.runtime.choices.workload == "script")  # stdout is the script's
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
         sweep = Sweep(composer, config, display)
         sweep.run()
-        display.comparison(sweep.path)
+        if any(result.drill for result in sweep.results):
+            display.scorecard(sweep.results)
+        else:
+            display.comparison(sweep.path)
         return exit_status(sweep.results)
 
     if config.hydra.sweeper.get("params"):

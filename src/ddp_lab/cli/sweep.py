@@ -73,8 +73,7 @@ class Sweep:
     def _plan(self, overrides: Sequence[str]) -> Plan:
         key = tuple(overrides)
         if key not in self._plans:
-            with self._composer.explaining_errors():
-                config = self._composer.loader.load_sweep_config(self._master, list(overrides))
+            config = self._composer.compose_job(self._master, overrides)
             config.hydra.mode = RunMode.MULTIRUN
             config.hydra.job.num, config.hydra.job.id = len(self._plans), str(len(self._plans))
             self._plans[key] = plan(self._composer, config)
@@ -90,7 +89,7 @@ class Sweep:
         for number, index in enumerate(order, start=first):
             job_plan = plans[index]
             self._display.announce(number, first + len(plans), job_plan.job.name)
-            result = execute(job_plan, self._claim_job_folder(job_plan.config, number), self._display)
+            result = execute(job_plan, self._claim_job_folder(job_plan, number), self._display)
             self.results.append(result)
             if result.status == "interrupted":
                 raise KeyboardInterrupt
@@ -99,8 +98,10 @@ class Sweep:
             returns[index].return_value = result.metrics[_OBJECTIVE] if usable else float("inf")
         return [returns[index] for index in range(len(plans))]
 
-    def _claim_job_folder(self, config: DictConfig, number: int) -> Path:
+    def _claim_job_folder(self, job_plan: Plan, number: int) -> Path:
+        config, secrets = job_plan.config, Secrets(os.environ)
+        secrets.hide(job_plan.job.to_dict())  # the folder may be named after the overrides
         config.hydra.job.num, config.hydra.job.id = number, str(number)
         expose(config)
-        subfolder = Secrets(os.environ).scrub(str(config.hydra.sweep.subdir))
+        subfolder = secrets.scrub(str(config.hydra.sweep.subdir))
         return claim(self.path / subfolder, JOB_FILE, key="hydra.sweep.subdir", may_rename=True)

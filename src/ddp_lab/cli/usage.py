@@ -17,6 +17,9 @@ _COMMANDS = """\
 ddp-lab runs a distributed PyTorch job and says whether it is right, how fast it is and why it broke.
 
   ddp-lab [KEY=VALUE ...] [-m]     one job, or with -m a sweep over KEY=A,B
+  ddp-lab watch [KEY=VALUE ...] -- train.py [ARGS]
+                                   your own DDP script, unmodified, recorded and diagnosed
+  ddp-lab diagnose RUN_DIR         what went wrong, from the folder alone
   ddp-lab compare DIR...           runs and sweeps side by side
 
   ddp-lab workload=reducer bucket_cap_mb=25,100 -m

@@ -1,12 +1,107 @@
+"""Runs the rules, and keeps the causes apart from what merely followed from them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+from ddp_lab.diagnosis import deaths, gradients, mismatch, standstill, waste
+from ddp_lab.diagnosis.divergence import replica_divergence
+from ddp_lab.diagnosis.scene import Scene
+from ddp_lab.diagnosis.straggler import straggler
+from ddp_lab.runs.events import StepEnd
 from ddp_lab.runs.evidence import Evidence
 from ddp_lab.runs.records import Finding
 
+# After one of these the numbers mean nothing, so a later one is its consequence. Of two at one step, the
+# first here is the cause.
+_SILENT = ("unused_parameters", "collective_mismatch", "non_finite", "replica_divergence", "wrong_gradient")
+_MISMATCH_STUCK_S = 0.5
+
 
 def diagnose(evidence: Evidence) -> list[Finding]:
-    dead = [rank for rank in evidence.ranks if rank.crash or (rank.exit and rank.exit.code and not rank.exit.stopped)]
-    if not dead:
-        return []
-    first = min(dead, key=lambda rank: (rank.crash or rank.exit).time)  # type: ignore[union-attr]
-    cause = first.crash.error if first.crash else f"exit status {first.exit and first.exit.code}"
-    lines = first.crash.traceback.splitlines() if first.crash else []
-    return [Finding("crash", "error", f"Rank {first.rank} died: {cause}", ranks=[first.rank], evidence=lines)]
+    """The findings, the root cause first."""
+    return assess(evidence)[0]
+
+
+def assess(evidence: Evidence) -> tuple[list[Finding], bool]:
+    """The findings, and whether the job can no longer go on."""
+    if any(rank.report and rank.report.refusal for rank in evidence.ranks):
+        return [], True
+    scene = Scene(evidence)
+    pairing = mismatch.first_mismatch(scene)
+    candidates = [
+        gradients.unused_parameters(evidence),
+        mismatch.paired_across_steps(scene),
+        mismatch.paired_wrongly(scene, pairing),
+        gradients.non_finite(evidence),
+        replica_divergence(scene),
+    ]
+    silent = min(_with_older(evidence, candidates, _SILENT), key=_onset, default=None) or gradients.wrong_gradient(
+        evidence
+    )
+    deadlock = standstill.proved(scene)
+    fatal = _fatal(scene, silent, deadlock, has_mismatch=pairing is not None)
+
+    warnings = _with_older(
+        evidence, [waste.duplicate_data(evidence), waste.redundant_sync(evidence)], ("duplicate_data", "redundant_sync")
+    )
+    findings = [silent, fatal, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
+    is_hopeless = (
+        any(rank.died_at is not None for rank in evidence.launched)
+        or deadlock is not None
+        or (pairing is not None and _is_stuck_on(scene, pairing))
+    )
+    return [_with_hosts(evidence, finding) for finding in findings if finding], is_hopeless
+
+
+def _fatal(scene: Scene, silent: Finding | None, deadlock: Finding | None, *, has_mismatch: bool) -> Finding | None:
+    """What ended or halted the job, unless the silent finding has said it already."""
+    if silent and silent.kind == "unused_parameters":  # DDP raises in the next forward, and the others wait
+        return None
+    if crash := deaths.crash(scene, aborts_explained=has_mismatch):
+        return crash
+    if has_mismatch or (silent and silent.kind == "collective_mismatch" and deadlock):
+        return None
+    return (
+        deadlock
+        or standstill.unproved(scene)
+        or deaths.first_death(scene, scene.victims)
+        or deaths.spawner_crash(scene)
+    )
+
+
+def _is_stuck_on(scene: Scene, pairing: mismatch.Pairing) -> bool:
+    """Some mismatches complete with wrong values, and then the script may run on."""
+    return any(
+        wait.blocks
+        and wait.issue.group == pairing.group
+        and (wait.issue.seq == pairing.seq or not wait.absent)
+        and scene.ranks[rank].idle_s >= _MISMATCH_STUCK_S * (1 if wait.issue.seq == pairing.seq else 20)
+        for rank, wait in scene.waits.items()
+    )
+
+
+def _onset(finding: Finding) -> tuple[float, int]:
+    return math.inf if finding.step is None else finding.step, _SILENT.index(finding.kind)
+
+
+def _with_older(evidence: Evidence, current: Iterable[Finding | None], kinds: tuple[str, ...]) -> list[Finding]:
+    """In a long job the evidence for an early finding is gone, so what was seen at the time stands in."""
+    found = [finding for finding in current if finding]
+    cut = [steps[0].step for rank in evidence.ranks if not rank.journal.whole and (steps := rank.journal.all(StepEnd))]
+    older: dict[str, Finding] = {}
+    for finding in (sighting.finding for sighting in evidence.sightings):
+        has_healed = finding.kind == "replica_divergence" and finding.kind not in {other.kind for other in found}
+        if (
+            finding.kind in kinds
+            and finding.step is not None
+            and finding.step <= max(cut, default=-1)
+            and not has_healed
+        ):
+            older.setdefault(finding.kind, finding)
+    return [*older.values(), *(finding for finding in found if finding.kind not in older)]
+
+
+def _with_hosts(evidence: Evidence, finding: Finding) -> Finding:
+    hosts = {evidence.ranks[rank].host for rank in finding.ranks if rank < len(evidence.ranks)}
+    return replace(finding, hosts=finding.hosts or sorted(filter(None, hosts)))

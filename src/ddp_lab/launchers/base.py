@@ -1,5 +1,6 @@
 """What a launcher is, and what all of them need to start a rank."""
 
+import json
 import os
 import shutil
 import sys
@@ -15,6 +16,7 @@ from ddp_lab.machine import threads_per_rank
 from ddp_lab.runs.folder import RunFolder
 
 SUPERVISOR_VARIABLE = "DDP_LAB_SUPERVISOR_PID"
+PROGRAM_VARIABLE = "DDP_LAB_PROGRAM"
 # Left by a launcher around this process, these would send the ranks to its rendezvous.
 _STALE_NAMES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 _STALE_PREFIXES = ("TORCHELASTIC_", "PET_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "DDP_LAB_LOOPBACK")
@@ -28,6 +30,7 @@ class Launch:
     folder: RunFolder
     secrets: Mapping[str, str]  # variables that carry what job.json must not hold
     preload: tuple[str, ...] = ()
+    program: tuple[str, ...] | None = None  # the interpreter's arguments, where a rank is a user's own script
 
     def environment(self) -> dict[str, str]:
         """The variables that all ranks share, before the launcher adds its own."""
@@ -37,8 +40,14 @@ class Launch:
             if name not in _STALE_NAMES and not name.startswith(_STALE_PREFIXES)
         }
         merged: dict[str, str | None] = {**inherited, **self.job.env, **self.secrets}
-        if not merged.get("OMP_NUM_THREADS"):
-            merged["OMP_NUM_THREADS"] = str(threads_per_rank(self.job.world_size // self.job.nodes))
+        ranks_on_host, threads = self.job.world_size // self.job.nodes, merged.get("OMP_NUM_THREADS")
+        if self.program is None:
+            merged["OMP_NUM_THREADS"] = threads or str(threads_per_rank(ranks_on_host))
+        else:
+            merged["OMP_NUM_THREADS"] = threads or ("1" if ranks_on_host > 1 else None)  # as torchrun does
+            merged[PROGRAM_VARIABLE] = json.dumps(self.program)
+            if self.job.device == "cpu":
+                merged["CUDA_VISIBLE_DEVICES"] = ""
         merged[SUPERVISOR_VARIABLE] = str(os.getpid())
         return {name: value for name, value in merged.items() if value is not None}
 

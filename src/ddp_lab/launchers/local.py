@@ -23,7 +23,7 @@ _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "JE_ARROW_MALLOC_CONF": "background_
 
 class Local(Launcher):
     def warm_up(self, launch: Launch) -> None:
-        _server_for(interpreter(launch.job), launch.environment()).request(launch.preload, {}, [], "")
+        _server_for(interpreter(launch.job), launch.environment()).request(launch, {}, [], "")
 
     def start(self, launch: Launch) -> Ranks:
         return _LocalRanks(launch)
@@ -43,11 +43,9 @@ class _Server:
             )
         self.connection = Connection(ours.detach())
 
-    def request(
-        self, preload: tuple[str, ...], environment: dict[str, str], ranks: list[dict[str, str]], folder: str
-    ) -> None:
+    def request(self, launch: Launch, environment: dict[str, str], ranks: list[dict[str, str]], folder: str) -> None:
         with suppress(OSError):  # a server that has died is noticed by whoever waits for its ranks
-            self.connection.send((preload, environment, ranks, folder))
+            self.connection.send((launch.job.origin.import_paths, launch.preload, environment, ranks, folder))
 
     def close(self) -> None:
         self.connection.close()
@@ -82,7 +80,7 @@ class _LocalRanks(Ranks):
         self._folder, world_size = launch.folder, launch.job.world_size
         self._running: dict[int, int | None] = dict.fromkeys(range(world_size))  # rank: pid, once forked
         self._error: str | None = None
-        self._stopping = False
+        self._stopped_at: float | None = None
         self._reservation = loopback.reserve_port()
 
         environment = launch.environment()
@@ -90,7 +88,7 @@ class _LocalRanks(Ranks):
         shared = _rendezvous_variables(world_size, self._reservation.getsockname()[1])
         environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **environment, **shared}
         ranks = [dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in range(world_size)]
-        self._server.request(launch.preload, environment, ranks, str(launch.folder.path))
+        self._server.request(launch, environment, ranks, str(launch.folder.path))
 
     def wait(self, timeout_s: float) -> bool:
         deadline = time.monotonic() + timeout_s
@@ -109,14 +107,14 @@ class _LocalRanks(Ranks):
                 del self._running[rank]
                 if self._folder.rank(rank).read(Exit) is None:  # the rank's keeper was killed itself
                     with suppress(OSError):
-                        self._folder.rank(rank).write(Exit(time.time(), value, self._stopping))
+                        self._folder.rank(rank).write(Exit(time.time(), value, self._stopped_at))
             else:
                 self._error = f"The local launcher could not start the ranks. {value}"
                 self._abandon()
         return not self._running
 
     def terminate(self) -> None:
-        self._stopping = True
+        self._stopped_at = time.time()
         if None in self._running.values():  # the server is still importing
             self._abandon()
         for pid in filter(None, self._running.values()):

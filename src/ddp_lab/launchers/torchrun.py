@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,20 +20,23 @@ class Torchrun(Launcher):
             interpreter(launch.job),
             *("-m", "torch.distributed.run"),
             *("--nnodes=1", f"--nproc-per-node={launch.job.world_size}", "--max-restarts=0"),
+            "--monitor-interval=0.5",  # lets the other ranks leave their evidence before torchrun ends them
             # Port 0 takes a free one. The address spares a look-up of this host's name.
             *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
             *self.args,
             *boot_arguments("ddp_lab.rank", launch.folder.path),
         ]
-        return ProgramRanks("torchrun", command, launch.environment(), launch.folder.launcher_log)
+        # A script's output passes through torchrun's.
+        log = None if launch.program else launch.folder.launcher_log
+        return ProgramRanks("torchrun", command, launch.environment(), log)
 
 
 class ProgramRanks(Ranks):
     """Ranks that another program starts, and ends when it is told to."""
 
-    def __init__(self, name: str, command: list[str], environment: dict[str, str], log: Path) -> None:
+    def __init__(self, name: str, command: list[str], environment: dict[str, str], log: Path | None) -> None:
         self._name, self._log = name, log
-        with log.open("ab") as output:
+        with log.open("ab") if log else nullcontext() as output:
             # In a session of its own, so that Ctrl-C reaches only the supervisor.
             self._process = subprocess.Popen(
                 command, env=environment, stdout=output, stderr=output, start_new_session=True
@@ -55,5 +58,5 @@ class ProgramRanks(Ranks):
     def error(self) -> str | None:
         if not self._process.returncode:
             return None
-        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:]
+        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:] if self._log else []
         return "\n".join([f"{self._name} exited with status {self._process.returncode}.", *last_lines])

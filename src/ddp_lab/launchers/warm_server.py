@@ -1,6 +1,6 @@
 """The process that launcher=local forks ranks from. It imports what they need, and never touches CUDA.
 
-It takes (modules to import, variables, each rank's own variables, run folder), and answers with
+It takes (import paths, modules to import, variables, each rank's own variables, run folder), and answers with
 ("forked", rank, pid) and ("exited", rank, status) for each rank, or with ("error", None, text).
 """
 
@@ -20,9 +20,9 @@ def main(descriptor: str, entry_module: str) -> None:
     entry = importlib.import_module(entry_module).main
     with suppress(EOFError, OSError):  # the parent is gone
         while True:
-            modules, environment, ranks, folder = connection.recv()
+            paths, modules, environment, ranks, folder = connection.recv()
             try:
-                _preload(modules)
+                _preload(modules, paths)
             except Exception as error:
                 if ranks:
                     connection.send(("error", None, f"{sys.executable}: {type(error).__name__}: {error}"))
@@ -36,12 +36,17 @@ def main(descriptor: str, entry_module: str) -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _preload(modules: Iterable[str]) -> None:
-    gc.disable()  # imports make next to no garbage, and collecting costs a fifth of their time
-    for module in modules:
-        importlib.import_module(module)
-    gc.freeze()  # a rank's collections would else copy every page that holds an object
-    gc.enable()
+def _preload(modules: Iterable[str], paths: Iterable[str]) -> None:
+    own_paths = sys.path[:]
+    sys.path.extend(paths)
+    gc.disable()  # imports make next to no garbage, so collecting would only slow them
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        gc.freeze()  # a rank's collections would else copy every page that holds an object
+        gc.enable()
+        sys.path[:] = own_paths
 
 
 def _fork(

@@ -1,28 +1,150 @@
 """All that a run folder says about how its ranks fared. The job's config is no part of it."""
 
+import gc
+import re
+import signal
+from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Crash, Ending, Exit, Report
+from ddp_lab.errors import InvalidInput
+from ddp_lab.runs.events import Crash, Joined, Joining, Left, Process, StepEnd
+from ddp_lab.runs.files import read_json
+from ddp_lab.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.runs.journal import Journal, list_journals, read_journal
+from ddp_lab.runs.records import Check, Ending, Exit, Report, Sighting
+
+# How much of each journal's end is read. What lies before was looked at while the job ran.
+_BUDGET_BYTES, _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 64 * 2**20, 64 * 2**10, 8 * 2**20
 
 
 @dataclass
 class RankEvidence:
     rank: int
+    journal: Journal = field(default_factory=Journal)
     env: dict[str, Any] = field(default_factory=dict)
     report: Report | None = None
-    crash: Crash | None = None
     exit: Exit | None = None
+
+    @property
+    def host(self) -> str | None:
+        process = self.journal.last(Process)
+        return process.host if process else self.env.get("host")
+
+    @property
+    def step(self) -> int | None:
+        """The step that it was in, if it got to train."""
+        ended, pulse = self.journal.last(StepEnd), self.journal.pulse
+        if ended is None and (pulse is None or pulse.phase == "setup"):
+            return None
+        return max(ended.step + 1 if ended else 0, pulse.step if pulse else 0)
+
+    @cached_property
+    def is_recorded(self) -> bool:
+        """Whether the absence of a record means anything."""
+        pulse = self.journal.pulse
+        return self.journal.last(Process) is not None and not (pulse and pulse.broken)
+
+    @property
+    def is_joining(self) -> bool:
+        return len(self.journal.all(Joining)) > len(self.journal.all(Joined))
+
+    @property
+    def has_left(self) -> bool:
+        left, joining = self.journal.last(Left), self.journal.last(Joining)
+        return left is not None and (joining is None or left.time >= joining.time)
+
+    @property
+    def succeeded(self) -> bool:
+        return self.exit is not None and self.exit.code == 0 and self.exit.stopped_at is None
+
+    @property
+    def crash(self) -> Crash | None:
+        """The exception that ended it, or that drove it out of the group."""
+        crash = self.journal.last(Crash)
+        return crash if crash and not self.succeeded and (crash.fatal or self.has_left) else None
+
+    @property
+    def died_at(self) -> float | None:
+        """When it failed, unless it was told to stop."""
+        if self.crash and self.crash.fatal:
+            return self.crash.time
+        return self.exit.time if self.exit and self.exit.code and self.exit.stopped_at is None else None
+
+    @property
+    def idle_s(self) -> float:
+        return self.journal.pulse.idle_s if self.journal.pulse else 0.0
 
 
 @dataclass
 class Evidence:
     ranks: list[RankEvidence]
-    ending: Ending | None = None
+    ending: Ending | None = None  # None while the job runs, or if its supervisor was killed
+    sightings: list[Sighting] = field(default_factory=list)
+    spawners: list[RankEvidence] = field(default_factory=list)  # launched, and then spawned the ranks themselves
+
+    @property
+    def launched(self) -> list[RankEvidence]:
+        return self.spawners or self.ranks
+
+    def failed_check(self, name: str) -> Check | None:
+        checks = (check for rank in self.ranks if rank.report for check in rank.report.checks)
+        return next((check for check in checks if check.name == name and check.passed is False), None)
 
 
-def read_evidence(folder: RunFolder) -> Evidence:
-    files = [folder.rank(rank) for rank in range(folder.read_job()["world_size"])]
-    ranks = [RankEvidence(f.rank, f.read_env(), f.read(Report), f.read(Crash), f.read(Exit)) for f in files]
-    return Evidence(ranks, folder.read_ending())
+def read_evidence(folder: RunFolder, window_bytes: int = _MOST_WINDOW_BYTES) -> Evidence:
+    was_enabled = gc.isenabled()
+    gc.disable()  # a million new records would set off collections that find nothing
+    try:
+        return _read(folder, window_bytes)
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _read(folder: RunFolder, window_bytes: int) -> Evidence:
+    listing = list_journals(folder.path)
+    window_bytes = max(_LEAST_WINDOW_BYTES, min(window_bytes, _MOST_WINDOW_BYTES, _BUDGET_BYTES // (len(listing) or 1)))
+    own: dict[int, Journal] = {}
+    spawned: dict[int, list[Journal]] = defaultdict(list)
+    for files, segments in listing.items():
+        journal = read_journal(files, segments, window_bytes)
+        process = journal.last(Process)
+        if process is None or process.launched:
+            own[files.rank] = journal
+        elif journal.last(Joining):
+            spawned[files.rank].append(journal)
+
+    def rank_evidence(rank: int, journal: Journal | None, exit: Exit | None) -> RankEvidence:
+        files, journal = folder.rank(rank), journal or Journal()
+        if exit and exit.stopped_at is not None:
+            journal.forget_after(exit.stopped_at)  # what being stopped caused is no evidence
+        return RankEvidence(rank, journal, files.read_env(), files.read(Report), exit)
+
+    try:
+        world = range(folder.read_job()["world_size"])
+    except InvalidInput:
+        if not own or read_json(folder.path / JOB_FILE):
+            raise
+        world = range(max(own) + 1)  # job.json is torn or missing
+    launched = [rank_evidence(rank, own.get(rank), folder.rank(rank).read(Exit)) for rank in world]
+    if not spawned or any(rank.journal.last(Joining) for rank in launched):
+        return Evidence(launched, folder.read_ending(), folder.read_sightings())
+
+    # A script may spawn several worlds in turn. The last one is the one that matters.
+    newest = {rank: max(journals, key=lambda j: j.all(Joining)[-1].time) for rank, journals in spawned.items()}
+    size = max((journal.all(Joining)[-1] for journal in newest.values()), key=lambda joining: joining.time).world_size
+    ranks = [rank_evidence(rank, newest.get(rank), _spawned_exit(rank, launched[0])) for rank in range(size)]
+    return Evidence(ranks, folder.read_ending(), folder.read_sightings(), spawners=launched)
+
+
+def _spawned_exit(rank: int, spawner: RankEvidence) -> Exit | None:
+    """Such a rank has no keeper. But torch.multiprocessing names the one that died in its exception."""
+    crash = spawner.crash
+    died = crash and re.search(rf"process {rank} terminated with (?:signal (\w+)|exit code (\d+))", crash.error)
+    if crash and died:
+        return Exit(crash.time, int(died[2]) if died[2] else -getattr(signal, died[1], signal.SIGKILL))
+    if spawner.exit is None or spawner.succeeded:
+        return spawner.exit
+    return Exit(spawner.exit.time, -signal.SIGTERM, stopped_at=spawner.exit.stopped_at or spawner.exit.time)

@@ -2,20 +2,25 @@
 
 import csv
 import dataclasses
+import functools
+import os
 import re
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.files import Tail, append_line, read_json, to_json, write_json
-from ddp_lab.runs.records import FORMAT_VERSION, Crash, Ending, Exit, Report, Result, restore
+from ddp_lab.runs.files import Tail, append_line, read_json, to_json, write_atomically, write_json
+from ddp_lab.runs.records import FORMAT_VERSION, Ending, Exit, Firing, Report, Result, Sighting, restore
+from ddp_lab.secrets import Secrets
 
 T = TypeVar("T")
 JOB_FILE = "job.json"
 SWEEP_FILE = "multirun.yaml"
-_RANK_RECORDS: dict[type, str] = {Report: "report", Crash: "crash", Exit: "exit"}
+_RANK_RECORDS: dict[type, str] = {Report: "report", Firing: "fault", Exit: "exit"}
 
 
 @dataclass(frozen=True)
@@ -36,20 +41,22 @@ class RankFiles:
         (self.folder / "traces").mkdir(exist_ok=True)
         return self.folder / "traces" / f"trace_rank{self.rank}.json"
 
-    def write(self, record: Report | Crash | Exit) -> None:
+    def write(self, record: Report | Firing | Exit) -> None:
         self.write_json(_RANK_RECORDS[type(record)], record)
 
     def read(self, kind: type[T]) -> T | None:
         return _read_record(kind, self.path(_RANK_RECORDS[kind], "json"))
 
     def write_json(self, stem: str, data: Any) -> None:
-        write_json(self.path(stem, "json"), data)
+        with _surviving_a_full_disk(self.folder):
+            write_atomically(self.path(stem, "json"), Secrets(os.environ).scrub(to_json(data, indent=2)) + "\n")
 
     def read_env(self) -> dict[str, Any]:
         return read_json(self.path("env", "json")) or {}
 
     def add_step(self, metrics: Mapping[str, Any]) -> None:
-        append_line(self.path("metrics", "jsonl"), to_json(dict(metrics)))
+        with _surviving_a_full_disk(self.folder):
+            append_line(self.path("metrics", "jsonl"), to_json(dict(metrics)))
 
     def follow_steps(self) -> Tail:
         return Tail(self.path("metrics", "jsonl"))
@@ -59,7 +66,10 @@ class RankFiles:
 
     def add_row(self, stem: str, row: Mapping[str, Any]) -> None:
         """Append to a CSV table. Flags become 0 or 1, and None an empty cell."""
-        with self.path(stem, "csv").open("a", encoding="utf-8", newline="") as file:
+        with (
+            _surviving_a_full_disk(self.folder),
+            self.path(stem, "csv").open("a", encoding="utf-8", newline="") as file,
+        ):
             writer = csv.writer(file, lineterminator="\n")
             if file.tell() == 0:
                 writer.writerow(row)
@@ -107,6 +117,19 @@ class RunFolder:
     def read_ending(self) -> Ending | None:
         return _read_record(Ending, self.path / "supervisor.json")
 
+    def count_exits(self) -> int:
+        return sum(1 for _ in self.path.glob("exit_rank*.json"))
+
+    def add_sighting(self, sighting: Sighting) -> None:
+        append_line(self.path / "findings.jsonl", to_json(sighting))
+
+    def read_sightings(self) -> list[Sighting]:
+        sightings = []
+        for line in Tail(self.path / "findings.jsonl").read():
+            with suppress(TypeError):
+                sightings.append(restore(Sighting, line))
+        return sightings
+
     def write_result(self, result: Result) -> None:
         write_json(self.path / "result.json", {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)})
 
@@ -114,19 +137,33 @@ class RunFolder:
         return _read_record(Result, self.path / "result.json")
 
 
-def find_runs(paths: Iterable[str | Path]) -> list[RunFolder]:
+def find_runs(paths: Iterable[str | Path], marks: Iterable[str] = (JOB_FILE,)) -> list[RunFolder]:
     """The runs in and below `paths`, each once, and a sweep's in the order of their numbers."""
     found: dict[Path, RunFolder] = {}
     for path in map(Path, paths):
         path = path.expanduser()
         if not path.is_dir():
             raise InvalidInput(f"{path} is not a folder. Give the folder of a run or of a sweep.")
-        jobs = [path / JOB_FILE] if (path / JOB_FILE).exists() else list(path.rglob(JOB_FILE))
+        jobs = [path / JOB_FILE] if any((path / mark).exists() for mark in marks) else list(path.rglob(JOB_FILE))
         if not jobs:
             raise InvalidInput(f"{path} holds no run: there is no {JOB_FILE} in it or below it.")
         for job in sorted(jobs, key=_natural_order):
             found.setdefault(job.parent.resolve(), RunFolder(job.parent))
     return list(found.values())
+
+
+@contextmanager
+def _surviving_a_full_disk(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        _warn_once(f"ddp_lab: cannot write to {folder} ({error.strerror}). The job goes on, with gaps in its files.")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    with suppress(OSError):
+        print(message, file=sys.stderr)
 
 
 def _natural_order(path: Path) -> str:

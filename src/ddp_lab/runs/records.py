@@ -1,7 +1,7 @@
 """What the JSON files of a run folder hold."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -9,6 +9,7 @@ from ddp_lab.errors import InvalidInput, Unsupported
 
 FORMAT_VERSION = 1
 Status = Literal["passed", "failed", "invalid", "unsupported", "interrupted"]
+Reason = Literal["finished", "failed", "hung", "interrupted"]
 T = TypeVar("T")
 
 
@@ -30,6 +31,7 @@ class Finding:
     hosts: list[str] = field(default_factory=list)
     step: int | None = None
     where: str | None = None  # file:line in the user's code
+    cause: str | None = None  # one of a few names, where a kind has several causes
     evidence: list[str] = field(default_factory=list)
 
 
@@ -67,18 +69,24 @@ class Report:
     error: str | None = None
 
     @classmethod
-    def of_refusal(cls, error: InvalidInput | Unsupported, scrub: Callable[[str], str]) -> "Report":
-        return cls(refusal="unsupported" if isinstance(error, Unsupported) else "invalid", error=scrub(str(error)))
+    def of_refusal(cls, error: InvalidInput | Unsupported) -> "Report":
+        return cls(refusal="unsupported" if isinstance(error, Unsupported) else "invalid", error=str(error))
 
 
 @dataclass(frozen=True)
-class Crash:
-    """crash_rank{r}.json: the exception that ended a rank."""
+class Sighting:
+    """A line of findings.jsonl: what the supervisor saw while the job ran."""
 
     time: float
-    error: str  # "ValueError: ..."
-    traceback: str
-    where: str | None = None
+    finding: Finding
+
+
+@dataclass(frozen=True)
+class Firing:
+    """fault_rank{r}.json: an injected fault struck. Only the drill's scoring reads it."""
+
+    time: float
+    step: int
 
 
 @dataclass(frozen=True)
@@ -87,7 +95,8 @@ class Exit:
 
     time: float
     code: int  # negative: ended by that signal
-    stopped: bool = False  # the supervisor or the launcher had told it to stop
+    stopped_at: float | None = None  # when the supervisor or the launcher told it to stop
+    out_of_memory: bool = False  # the kernel killed a process for memory just then
 
 
 @dataclass(frozen=True)
@@ -95,7 +104,7 @@ class Ending:
     """supervisor.json: why the supervisor let go of the job."""
 
     time: float
-    reason: Literal["finished", "failed", "hung", "interrupted"]
+    reason: Reason
     wall_s: float = 0.0
     launcher_error: str | None = None
 
@@ -109,4 +118,6 @@ def restore(cls: type[T], data: Any) -> T:
     for name, item in (("checks", Check), ("findings", Finding)):
         if name in values:
             values[name] = [restore(item, entry) for entry in values[name]]
+    if "finding" in values:
+        values["finding"] = restore(Finding, values["finding"])
     return cls(**values)

@@ -1,28 +1,11 @@
 """Times a step and its phases: with CUDA events on a GPU, where the host runs ahead of the work."""
 
-import time
 from collections import defaultdict
 from itertools import pairwise
 
 import torch
 
-
-class Instant:
-    """A moment on the host, and on the current CUDA stream."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.host_s = time.perf_counter()
-        self._event = None
-        if device.type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)
-            self._event.record()
-
-    def ms_since(self, earlier: "Instant") -> float:
-        """The time between two moments where the work runs. On a GPU it waits for this one to pass."""
-        if self._event is None or earlier._event is None:
-            return (self.host_s - earlier.host_s) * 1e3
-        self._event.synchronize()
-        return earlier._event.elapsed_time(self._event)
+from ddp_lab.instant import Instant
 
 
 class StepClock:

@@ -32,6 +32,7 @@ class Loop:
     def run(self) -> None:
         job = self.ctx.job
         stream = iter(self.workload.batches(self.ctx))
+        self._forward: Any = torch.compile(self.model) if job.compile else self.model
         self.hooks.emit(Hooks.train_begin, self.model)
         for index in range(job.total_steps):
             step = Step(index, index - job.warmup_steps if index >= job.warmup_steps else None)
@@ -60,7 +61,7 @@ class Loop:
             # DDP decides in the forward pass whether the backward pass reduces.
             with nullcontext() if self._reduces(step, number) else self.model.no_sync():
                 with self.numerics.autocast():
-                    mean = self.workload.loss(self.model, batch.data)
+                    mean = self._loss(batch)
                 mean = self.hooks.thread(Hooks.loss_computed, step, mean)
                 counting.wait()
                 share = mean.float() * (batch.weight / terms.clamp(min=1))
@@ -70,7 +71,7 @@ class Loop:
             loss += share.detach()
 
         clock.enter("optimizer")
-        scaler.unscale_(self.optimizer)
+        self.numerics.unscale(self.model, self.optimizer, loss_scale)
         clock.pause()
         self.hooks.emit(Hooks.gradients_ready, step, loss_scale)
         if job.max_grad_norm is None:
@@ -107,6 +108,15 @@ class Loop:
             )
         return [dataclasses.replace(batch, data=self.numerics.place(batch.data)) for batch in batches]
 
+    def _loss(self, batch: Batch) -> torch.Tensor:
+        loss = self.workload.loss(self._forward, batch.data)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+            raise InvalidInput(
+                f"loss() of workload={self.ctx.job.workload.name} returned {found}. Return the mean, as a tensor."
+            )
+        return loss.reshape(())
+
     def _reduces(self, step: Step, micro_step: int) -> bool:
         job = self.ctx.job
         # Under static_graph, torch fails an internal assertion if the very first backward does not reduce.
@@ -115,6 +125,7 @@ class Loop:
 
     def _grad_norm(self) -> torch.Tensor:
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         if self.ctx.dtype == torch.float32:
             return torch.nn.utils.get_total_norm(gradients)
         # A norm above 65504 would overflow float16.

@@ -6,7 +6,7 @@ import torch
 
 from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
-from ddp_lab.torch_private import map_tensors
+from ddp_lab.nested import map_tensors
 
 
 class Numerics:
@@ -27,6 +27,16 @@ class Numerics:
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None)
+
+    def unscale(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss_scale: float) -> None:
+        if not self.scaler.is_enabled():
+            return
+        self.scaler.unscale_(optimizer)
+        # The scaler knows only the optimizer's parameters, but the gradient's norm is over all.
+        unscaled = {p for group in optimizer.param_groups for p in group["params"]}
+        for p in model.parameters():
+            if p.grad is not None and p not in unscaled:
+                p.grad.div_(loss_scale)
 
     def place_model(self, model: torch.nn.Module) -> torch.nn.Module:
         # A model that was built in the right dtype may keep some buffers in float32 on purpose.

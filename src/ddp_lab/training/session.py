@@ -3,11 +3,13 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP, CommHook, make_comm_hook
 from ddp_lab.context import Context
+from ddp_lab.errors import Unsupported
 from ddp_lab.hooks import AllHooks, Hooks
+from ddp_lab.randomness import seed_everything
 from ddp_lab.training.buckets import BucketLog
 from ddp_lab.training.clock import StepClock
-from ddp_lab.training.comm_hooks import select_comm_hook
 from ddp_lab.training.loop import Loop
 from ddp_lab.training.memory import MemoryGauge
 from ddp_lab.training.numerics import Numerics
@@ -23,15 +25,13 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     job = ctx.job
     # These three refuse what cannot run here, so they come before a model that is slow to load.
     numerics = Numerics(ctx)
-    comm_hook = select_comm_hook(ctx)
+    comm_hook = _select_comm_hook(ctx)
     profiler = select_profiler(ctx)
 
     module = numerics.place_model(workload.build_model(ctx)).train()
-    if job.compile:
-        module.compile()
     model = DistributedDataParallel(module, **job.ddp_arguments)
     optimizer = workload.build_optimizer(ctx, module)
-    torch.manual_seed(job.seed + 1 + ctx.rank)  # from here on, each rank draws its own dropout
+    seed_everything(job.seed + 1 + ctx.rank)  # from here on, each rank draws its own data and dropout
     ctx.add_metrics(parameter_count=sum(p.numel() for p in module.parameters()))
 
     clock = StepClock(ctx.device)
@@ -48,3 +48,16 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     listeners += workload.hooks(ctx)
 
     Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners)).run()
+
+
+def _select_comm_hook(ctx: Context) -> CommHook | None:
+    job = ctx.job
+    if job.comm_hook == "powersgd" and (ctx.precision.loss_scaling or ctx.dtype == torch.float16):
+        raise Unsupported(
+            f"comm_hook=powersgd cannot run with precision={job.precision.name}: one overflow would stay in "
+            "its error feedback for good. Use precision=fp32 or bf16_mixed."
+        )
+    reductions = 1 if job.no_sync else job.grad_accum
+    # Under static_graph, every micro-batch of the first step reduces.
+    first_step = job.grad_accum if job.static_graph else reductions
+    return make_comm_hook(job.comm_hook, None, plain_reductions=first_step + (POWERSGD_FIRST_STEP - 1) * reductions)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
+from ddp_lab.instant import Instant
 from ddp_lab.torch_private import cuda_sleep
-from ddp_lab.training.clock import Instant
 
 
 def slopes(count: int, step: int) -> torch.Tensor:

@@ -2,12 +2,15 @@
 
 import functools
 import os
+import re
+import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from types import FrameType
 
 import ddp_lab
 
-_PACKAGE = os.path.dirname(ddp_lab.__file__) + os.sep
+PACKAGE = os.path.dirname(ddp_lab.__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The lower the number, the better a file serves as the place to look.
 USER, WORKLOAD, LIBRARY, PLUMBING = range(4)
@@ -16,8 +19,8 @@ USER, WORKLOAD, LIBRARY, PLUMBING = range(4)
 @functools.lru_cache(maxsize=4096)
 def distance(filename: str) -> int:
     """How far a source file is from the user."""
-    if filename.startswith(_PACKAGE):
-        part = filename.removeprefix(_PACKAGE).split(os.sep)[0]
+    if filename.startswith(PACKAGE):
+        part = filename.removeprefix(PACKAGE).split(os.sep)[0]
         return WORKLOAD if part in ("workloads", "training", "faults", "ops", "context.py", "runner.py") else PLUMBING
     if f"-packages{os.sep}torch{os.sep}" in filename or filename.startswith("<"):
         return PLUMBING
@@ -39,9 +42,31 @@ def nearest_line(frames: Iterable[tuple[str, int]]) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def shorten(filename: str) -> str:
-    if filename.startswith(_PACKAGE):
-        return os.path.join("ddp_lab", filename.removeprefix(_PACKAGE))
+    if filename.startswith(PACKAGE):
+        return os.path.join("ddp_lab", filename.removeprefix(PACKAGE))
     return filename.rpartition(f"-packages{os.sep}")[2].removeprefix(_START_DIRECTORY)
 
 
 _START_DIRECTORY = os.path.join(os.getcwd(), "")
+
+
+def walk(frame: FrameType | None) -> Iterator[tuple[str, int]]:
+    while frame is not None:
+        yield frame.f_code.co_filename, frame.f_lineno
+        frame = frame.f_back
+
+
+def calling_line() -> str | None:
+    return nearest_line(walk(sys._getframe(1)))
+
+
+def parse_dump(text: str) -> list[tuple[str, int, str]]:
+    """The main thread's frames in faulthandler's last dump, from the innermost. That thread stands last."""
+    thread = re.split(r"^(?:Current thread|Thread|Stack) .*$", text, flags=re.MULTILINE)[-1]
+    return [(file, int(line), name) for file, line, name in re.findall(r'File "(.*)", line (\d+) in (.*)', thread)]
+
+
+def describe_stack(frames: Iterable[tuple[str, int, str]], most: int = 8) -> list[str]:
+    """The innermost frame and those outside torch, innermost last as in a traceback."""
+    kept = [frame for depth, frame in enumerate(frames) if depth == 0 or distance(frame[0]) < PLUMBING]
+    return [f"{shorten(file)}:{line} in {name}" for file, line, name in reversed(kept[:most])]

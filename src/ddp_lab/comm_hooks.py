@@ -6,24 +6,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
 
 CommHook = Callable[[object, dist.GradBucket], torch.futures.Future[torch.Tensor]]
 POWERSGD_FIRST_STEP = 2  # torch's minimum: DDP rebuilds its buckets after the first step
-
-
-def select_comm_hook(ctx: Context) -> CommHook | None:
-    job = ctx.job
-    if job.comm_hook == "powersgd" and (ctx.precision.loss_scaling or ctx.dtype == torch.float16):
-        raise Unsupported(
-            f"comm_hook=powersgd cannot run with precision={job.precision.name}: one overflow would stay in "
-            "its error feedback for good. Use precision=fp32 or bf16_mixed."
-        )
-    reductions = 1 if job.no_sync else job.grad_accum
-    # Under static_graph, every micro-batch of the first step reduces.
-    first_step = job.grad_accum if job.static_graph else reductions
-    return make_comm_hook(job.comm_hook, None, plain_reductions=first_step + (POWERSGD_FIRST_STEP - 1) * reductions)
 
 
 def make_comm_hook(

@@ -1,0 +1,3 @@
+# The rank raises an exception.
+_target_: ddp_lab.faults.process.Raise
+expect: crash

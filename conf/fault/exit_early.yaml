@@ -1,0 +1,3 @@
+# The rank exits with status 0.
+_target_: ddp_lab.faults.process.ExitEarly
+expect: missing_collective

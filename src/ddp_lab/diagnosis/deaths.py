@@ -1,0 +1,111 @@
+"""crash: the rank that failed by itself, as opposed to those that then lost it."""
+
+import re
+import signal
+
+from ddp_lab import frames
+from ddp_lab.diagnosis.scene import Scene
+from ddp_lab.diagnosis.wording import at_line, at_step, fold, singled_out, subject
+from ddp_lab.runs.events import Joining, StepEnd
+from ddp_lab.runs.evidence import RankEvidence
+from ddp_lab.runs.records import Finding
+
+_OUT_OF_MEMORY = re.compile(
+    r"^(OutOfMemoryError|MemoryError|_?ArrayMemoryError)|can't allocate memory|CUDA (error: )?out of memory"
+)
+_LESS_MEMORY = "Lower the batch size or the sequence length and raise the accumulation, or use a shorter precision."
+
+
+def crash(scene: Scene, *, aborts_explained: bool = False) -> Finding | None:
+    """With `aborts_explained`, a mismatch is known, on which gloo aborts a rank."""
+    dead = [
+        rank
+        for rank in scene.ranks
+        if _has_failed(scene, rank)
+        and not scene.is_victim(rank)
+        and not (aborts_explained and rank.exit and rank.exit.code == -signal.SIGABRT)
+    ]
+    return first_death(scene, dead)
+
+
+def first_death(scene: Scene, dead: list[RankEvidence]) -> Finding | None:
+    if not dead:
+        return None
+    first = min(dead, key=lambda rank: rank.crash.time if rank.crash else rank.died_at or 0.0)
+    alike = [rank.rank for rank in dead if _manner(rank) == _manner(first)]
+    ranks = singled_out(alike, len(scene.ranks))
+    step = first.crash.step if first.crash else first.step
+    where, what, advice, cause, details = _from_exception(first) if first.crash else _from_exit(first)
+    others = {rank.rank: "then lost its connection or timed out" for rank in scene.victims if rank.rank not in alike}
+    others |= {rank.rank: f"also failed: {_manner(rank)[0]}" for rank in dead if rank.rank not in alike}
+    message = f"{subject(ranks) if ranks else 'Every rank'} {what[0]}{at_step(step)}{at_line(where)}{what[1]}"
+    return Finding(
+        "crash",
+        "error",
+        message,
+        advice,
+        ranks,
+        step=step,
+        where=where,
+        cause=cause,
+        evidence=[*details, *fold(others)],
+    )
+
+
+def spawner_crash(scene: Scene) -> Finding | None:
+    """The script's own launching process failed, and none of its ranks explains why."""
+    for spawner in scene.evidence.spawners:
+        if spawner.died_at is not None:
+            where, what, advice, cause, details = _from_exception(spawner) if spawner.crash else _from_exit(spawner)
+            message = f"The process that spawned the ranks {what[0]}{at_line(where)}{what[1]}"
+            return Finding("crash", "error", message, advice, where=where, cause=cause, evidence=details)
+    return None
+
+
+def _has_failed(scene: Scene, rank: RankEvidence) -> bool:
+    # An exception on its way through a `finally` counts once the rank is missed.
+    return rank.died_at is not None or (
+        rank.crash is not None and any(rank.rank in wait.absent for wait in scene.waits.values())
+    )
+
+
+def _manner(rank: RankEvidence) -> tuple[str, str | None]:
+    if rank.crash:
+        return rank.crash.error.partition(":")[0], rank.crash.where
+    return _exit_phrase(rank.exit.code if rank.exit else 0), None
+
+
+_Account = tuple[str | None, tuple[str, str], str, str | None, list[str]]  # where, wording, advice, cause, evidence
+
+
+def _from_exception(rank: RankEvidence) -> _Account:
+    assert rank.crash is not None
+    error, where = rank.crash.error, rank.crash.where
+    headline, traceback = error.splitlines()[0][:300], rank.crash.traceback.rstrip().splitlines()
+    if _OUT_OF_MEMORY.search(error):
+        return where, ("ran out of memory", f": {headline}"), _LESS_MEMORY, "out_of_memory", traceback
+    advice = f"Mend the error above; the rank's whole output is in log_rank{rank.rank}.txt."
+    if "EADDRINUSE" in error and rank.journal.last(Joining):
+        advice = "Another process has that port. If the script starts its own ranks, watch it with world_size=1."
+    return where, ("failed", f": {headline}"), advice, "exception", traceback
+
+
+def _from_exit(rank: RankEvidence) -> _Account:
+    assert rank.exit is not None
+    stack = frames.parse_dump(rank.journal.stack) if "Fatal Python error" in rank.journal.stack else []
+    where = frames.nearest_line((file, line) for file, line, _ in stack)
+    details = frames.describe_stack(stack)
+    if last := rank.journal.last(StepEnd):
+        details.append(f"it had {last.memory_mib:,.0f} MiB resident after step {last.step}")
+    if rank.exit.out_of_memory:
+        return where, ("ran out of memory", ": the kernel killed it."), _LESS_MEMORY, "out_of_memory", details
+    advice = f"Read the end of log_rank{rank.rank}.txt."
+    if rank.exit.code == -signal.SIGKILL:
+        advice = "Find who sent it: the scheduler's log and `dmesg` on that host are the places to look."
+    return where, (_exit_phrase(rank.exit.code), "."), advice, "signal" if rank.exit.code < 0 else "exit", details
+
+
+def _exit_phrase(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"

@@ -1,0 +1,159 @@
+"""collective_mismatch: ranks paired collectives that do not belong together."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from ddp_lab.diagnosis.scene import Scene
+from ddp_lab.diagnosis.wording import at_line, collective, fold, minority, subject
+from ddp_lab.phrases import counted
+from ddp_lab.runs.events import Dropped, Issue
+from ddp_lab.runs.records import Finding
+
+_STRAGGLING_S = 1.0  # how long a verdict waits for the ranks that would make a majority
+
+
+@dataclass(frozen=True)
+class Pairing:
+    group: str
+    seq: int
+    issues: dict[int, Issue]
+
+
+def first_mismatch(scene: Scene) -> Pairing | None:
+    """Later ones in its group follow from it."""
+    seen: dict[tuple[str, int], tuple[str, ...]] = {}
+    suspects = set()
+    for rank in scene.ranks:
+        for issue in rank.journal.all(Issue):
+            call = issue[3:7]  # op, shape, dtype and argument
+            if seen.setdefault((issue.group, issue.seq), call) != call:  # type: ignore[arg-type]
+                suspects.add((issue.group, issue.seq))
+    pairings: dict[tuple[str, int], dict[int, Issue]] = defaultdict(dict)
+    for rank in scene.ranks if suspects else ():
+        for issue in rank.journal.all(Issue):
+            # What a dying rank issues on its way out is no mistake of its own.
+            if (issue.group, issue.seq) in suspects and issue.time < (rank.died_at or math.inf):
+                pairings[issue.group, issue.seq][rank.rank] = issue
+    earliest: dict[str, Pairing] = {}
+    for (group, seq), issues in sorted(pairings.items()):
+        if group not in earliest and scene.members(group) and not _agree(list(issues.values())):
+            earliest[group] = Pairing(group, seq, issues)
+    return min(
+        earliest.values(), key=lambda pairing: min(issue.time for issue in pairing.issues.values()), default=None
+    )
+
+
+def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
+    if pairing is None or _awaits_more_ranks(scene, pairing):
+        return None
+    issues = pairing.issues
+    odd = minority({rank: _essence(issue) for rank, issue in issues.items()})
+    handling = [rank for rank, issue in issues.items() if issue.handling]
+    if not odd and 0 < len(handling) < len(issues):
+        odd = handling
+    theirs = issues[odd[0] if odd else min(issues)]
+    other = next(issue for issue in issues.values() if not _agree([issue, theirs]))
+    who, others = (subject(odd), "the others") if odd else ("One rank", "another")
+    difference, advice = _difference(theirs, other)
+    return Finding(
+        "collective_mismatch",
+        "error",
+        f"{who} called {collective(theirs)} where {others} called {collective(other._replace(where=None))}{difference}.",
+        "Handle that exception on all ranks together, or let it end the job." if odd and theirs.handling else advice,
+        ranks=odd,
+        step=theirs.step,
+        where=theirs.where,
+        evidence=fold({rank: _saying(issue) for rank, issue in issues.items()}),
+    )
+
+
+def paired_across_steps(scene: Scene) -> Finding | None:
+    """After a skipped backward pass the all-reduces still look alike, so only the rank's own count shows it."""
+    drops: dict[tuple[str, int], dict[int, Dropped]] = defaultdict(dict)
+    for rank in scene.ranks:
+        for drop in rank.journal.all(Dropped):
+            drops[drop.group, drop.seq][rank.rank] = drop
+    for (group, seq), dropped in sorted(drops.items(), key=lambda item: min(drop.time for drop in item[1].values())):
+        # A rank writes its count after the all-reduce, so its silence counts once it has gone further.
+        witnesses = [rank for rank in scene.members(group) if rank in dropped or _is_past(scene, rank, group, seq)]
+        counts = {rank: dropped[rank].count if rank in dropped else 0 for rank in witnesses}
+        if ahead := [rank for rank, count in counts.items() if count > min(counts.values())]:
+            drop = dropped[ahead[0]]
+            return Finding(
+                "collective_mismatch",
+                "error",
+                f"{subject(ahead)} ran a training forward pass{at_line(drop.where)} and skipped its backward, so from "
+                f"step {drop.step} on gradients of different iterations are averaged together.",
+                "Skip on all ranks together (all-reduce a flag first), or run backward on a loss multiplied by zero.",
+                ranks=ahead,
+                step=drop.step,
+                where=drop.where,
+                evidence=fold(
+                    {rank: f"{counted(count + 1, 'forward')} before this all-reduce" for rank, count in counts.items()}
+                ),
+            )
+    return None
+
+
+def _is_past(scene: Scene, rank: int, group: str, seq: int) -> bool:
+    evidence = scene.ranks[rank]
+    issues = evidence.journal.all(Issue)
+    first = next((issue.seq for issue in issues if issue.group == group), math.inf)
+    stepped = any(issue.group == group and issue.seq > seq for issue in reversed(issues))
+    return evidence.is_recorded and first <= seq and (stepped or evidence.has_left)
+
+
+def _awaits_more_ranks(scene: Scene, pairing: Pairing) -> bool:
+    if scene.evidence.ending is not None or not scene.absent(pairing.group, pairing.seq):
+        return False
+    return all(scene.ranks[rank].idle_s < _STRAGGLING_S and scene.ranks[rank].exit is None for rank in pairing.issues)
+
+
+def _agree(issues: list[Issue]) -> bool:
+    if issues and issues[0].op in ("send", "recv") and len({issue.argument for issue in issues}) > 1:
+        return True  # tags let messages overtake each other, so these two may not be a pair
+    if all(issue.op.startswith("all_to_all") for issue in issues) and any(
+        issue.op != "all_to_all_single" for issue in issues
+    ):
+        return len({issue.dtype for issue in issues}) <= 1  # each pair of ranks has its own size
+    return len({_essence(issue) for issue in issues}) <= 1
+
+
+def _essence(issue: Issue) -> Hashable:
+    """What the ranks of one collective must agree on."""
+    shapes = [[int(size) for size in shape.split("x")] for shape in issue.shape.split(",") if shape]
+    if issue.op in ("all_reduce", "reduce", "all_gather", "gather"):  # these pair elements by position
+        sizes: Hashable = tuple(tuple(size for size in shape if size != 1) for shape in shapes)
+    else:
+        sizes = tuple(math.prod(shape) for shape in shapes)
+    return issue.op.replace("recv", "send"), sizes, issue.dtype, issue.argument
+
+
+def _saying(issue: Issue) -> str:
+    return f"step {issue.step}, {collective(issue)}" + (f", while handling {issue.handling}" if issue.handling else "")
+
+
+def _difference(one: Issue, other: Issue) -> tuple[str, str]:
+    """What follows from the mismatch, and what to change."""
+    roles = {one.role, other.role}
+    if "ddp" in roles and len(roles) > 1:
+        return "", (
+            "DDP's forward pass broadcasts buffers, so all ranks must call it. To evaluate on one rank, call "
+            "model.module instead."
+        )
+    if "gradient" in roles and len(roles) > 1:
+        return "", (
+            "The ranks ran different numbers of backward passes before this. Give each the same number of batches, "
+            "skip a batch on all of them together, or use model.join()."
+        )
+    if roles <= {"gradient", "ddp"}:
+        return "", "Build the same model on every rank, with the same parameters trainable."
+    if one.op.replace("recv", "send") != other.op.replace("recv", "send"):
+        return "", "Call the same collectives in the same order on every rank; look for a branch that only some take."
+    if one.dtype != other.dtype:
+        return ", which gives wrong values if it completes", "Create the tensor with an explicit dtype on every rank."
+    if one.argument != other.argument:
+        return "", "Pass the same reduction and the same root on every rank."
+    return "", "Pad the tensor to one shape on all ranks (exchange the sizes first), or use all_gather_object."

@@ -1,0 +1,258 @@
+"""Why ranks wait: rendezvous_failure, missing_collective, stall, transport_stall, and waits in a circle."""
+
+from dataclasses import replace
+
+from ddp_lab import frames
+from ddp_lab.diagnosis.scene import Scene, is_unresponsive
+from ddp_lab.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
+from ddp_lab.phrases import ranks_phrase
+from ddp_lab.runs.events import Joined, Joining, Left
+from ddp_lab.runs.evidence import RankEvidence
+from ddp_lab.runs.records import Finding
+
+SUSPICIOUS_S = 10.0
+_SUSPICIOUS_WHEN_INTERRUPTED_S = 3.0  # the user has just seen it hang
+_MORE_TIME = "If it was only busy, raise hang_timeout_s, or timeout_s if that ran out."
+
+
+def proved(scene: Scene) -> Finding | None:
+    """A deadlock that no amount of waiting would end."""
+    return _rendezvous(scene, only_if_gone=True) or _missing(scene) or _circle(scene)
+
+
+def unproved(scene: Scene) -> Finding | None:
+    """An error once the job has ended over it. Until then a suspicion, since a long pause can be healthy."""
+    ending = scene.evidence.ending
+    has_ended = bool(scene.victims) or (ending is not None and ending.reason == "hung")
+    if not has_ended and not _seems_stuck(scene):
+        return None
+    finding = (
+        _rendezvous(scene, only_if_gone=False) or _vanished(scene) or _stall(scene) or _transport(scene) or _idle(scene)
+    )
+    if finding is None or has_ended:
+        return finding
+    advice = (
+        "Ignore this if it is a long checkpoint, download, compilation or evaluation. hang_timeout_s stops such a job."
+    )
+    return replace(finding, severity="warning", message=f"Suspected: {finding.message}", advice=advice)
+
+
+def _seems_stuck(scene: Scene) -> bool:
+    ending = scene.evidence.ending
+    if ending is not None and ending.reason != "interrupted":
+        return False
+    limit_s = SUSPICIOUS_S if ending is None else _SUSPICIOUS_WHEN_INTERRUPTED_S
+    pulses = [rank.journal.pulse for rank in _alive(scene) if not is_unresponsive(rank)]
+    return bool(pulses) and all(pulse and pulse.idle_s >= limit_s and not pulse.patient for pulse in pulses)
+
+
+def _alive(scene: Scene) -> list[RankEvidence]:
+    return [rank for rank in scene.ranks if not rank.succeeded and rank.died_at is None]
+
+
+def _rendezvous(scene: Scene, *, only_if_gone: bool) -> Finding | None:
+    arrived = {rank.rank: joining for rank in scene.ranks if (joining := rank.journal.last(Joining))}
+    # NCCL may connect only in the first collective, so a rank can have joined and still wait here.
+    waiting = [rank for rank in scene.ranks if rank.is_joining or (rank.rank in scene.waits and rank.rank in arrived)]
+    forming = any(rank.is_joining for rank in waiting)
+    rounds = max((len(rank.journal.all(Joining)) for rank in waiting), default=0)
+    late = [
+        rank
+        for rank in scene.ranks
+        if len(rank.journal.all(Joining)) < rounds and (rank.is_recorded or (forming and not rank.journal.pulse))
+    ]
+    if only_if_gone:
+        late = [rank for rank in late if rank.succeeded]
+    if not late and (only_if_gone or not forming):
+        return None
+    sayings = {
+        rank.rank: f"waits for {arrived[rank.rank].world_size} ranks at {arrived[rank.rank].address}"
+        for rank in waiting
+    }
+    if not late:
+        odd = minority({rank: (joining.address, joining.world_size) for rank, joining in arrived.items()})
+        message = "Every rank called init_process_group, but the group never formed."
+        advice = "Give all ranks the same address, port and world size, and check that they can reach that port."
+        return Finding(
+            "rendezvous_failure",
+            "error",
+            message,
+            advice,
+            odd,
+            where=arrived[waiting[0].rank].where,
+            evidence=fold(sayings),
+        )
+    ranks = [rank.rank for rank in late]
+    return Finding(
+        "rendezvous_failure",
+        "error",
+        f"The process group never formed: {ranks_phrase(ranks)} did not arrive.",
+        "Every rank must start and call init_process_group. See what their logs end with.",
+        ranks,
+        where=_position(late[0])[0],
+        evidence=fold(sayings | {rank.rank: _doing(scene, rank) for rank in late}),
+    )
+
+
+def _missing(scene: Scene) -> Finding | None:
+    def is_done(member: int) -> bool:
+        return scene.ranks[member].succeeded or scene.ranks[member].has_left
+
+    waits = {rank: wait for rank, wait in scene.waits.items() if wait.blocks}
+    gone = sorted(filter(is_done, {member for absent in {wait.absent for wait in waits.values()} for member in absent}))
+    if not gone:
+        return None
+    issue = next(wait.issue for wait in waits.values() if gone[0] in wait.absent)
+    advice = "Call this collective on every rank of its group, or on none."
+    if issue.role in ("gradient", "ddp") or scene.ranks[gone[0]].step != issue.step:
+        advice = "Give every rank the same number of batches, stop on all of them together, or use model.join()."
+    return Finding(
+        "missing_collective",
+        "error",
+        f"{subject(gone)} finished without entering the {collective(issue)} that the others wait in at step {issue.step}.",
+        advice,
+        gone,
+        step=issue.step,
+        where=issue.where,
+        evidence=_everyone(scene),
+    )
+
+
+def _circle(scene: Scene) -> Finding | None:
+    """Each waits for another that waits too, in different groups or on different channels."""
+    stuck = {rank: wait for rank, wait in scene.waits.items() if wait.blocks and wait.absent}
+    # Journals are read one after another, so a busy job can seem to form a circle. An idle one cannot.
+    stuck = {rank: wait for rank, wait in stuck.items() if scene.ranks[rank].idle_s >= 1 or scene.ranks[rank].died_at}
+    while True:
+        held = {absent for absent in {wait.absent for wait in stuck.values()} if not stuck.keys().isdisjoint(absent)}
+        awaited = {member for absent in held for member in absent}
+        remaining = {rank: wait for rank, wait in stuck.items() if wait.absent in held and rank in awaited}
+        if len(remaining) == len(stuck):
+            break
+        stuck = remaining
+    if not stuck:
+        return None
+    odd = minority({rank: wait.issue.group for rank, wait in stuck.items()})
+    issue = stuck[odd[0] if odd else min(stuck)].issue
+    return Finding(
+        "collective_mismatch",
+        "error",
+        f"{subject(sorted(stuck))} wait for each other in different collectives.",
+        "Issue the collectives of overlapping groups in one order on all ranks, and let one side of an exchange send first.",
+        odd,
+        step=issue.step,
+        where=issue.where,
+        evidence=_everyone(scene),
+    )
+
+
+def _awaited(scene: Scene) -> list[RankEvidence]:
+    """The ranks that others wait for, and that wait for nobody themselves."""
+    absent = {member for absent in {wait.absent for wait in scene.waits.values() if wait.blocks} for member in absent}
+    return [scene.ranks[rank] for rank in sorted(absent) if not (rank in scene.waits and scene.waits[rank].blocks)]
+
+
+def _vanished(scene: Scene) -> Finding | None:
+    """Its peers lost their connection to it, and nothing recorded its end, as when a host goes down."""
+    lost = [rank for rank in _awaited(scene) if rank.exit is None] if scene.peer_was_lost else []
+    if not lost:
+        return None
+    ranks, step = [rank.rank for rank in lost], lost[0].step
+    message = f"{subject(ranks)} disappeared{at_step(step)}, and left no record of why."
+    return Finding(
+        "crash",
+        "error",
+        message,
+        "Check that host's and the scheduler's logs.",
+        ranks,
+        step=step,
+        evidence=_everyone(scene),
+    )
+
+
+def _stall(scene: Scene) -> Finding | None:
+    alive = _alive(scene)
+    culprits = (
+        [rank for rank in alive if rank.journal.paused] or _awaited(scene) or list(filter(is_unresponsive, alive))
+    )
+    return _stall_of(scene, culprits) if culprits else None
+
+
+def _transport(scene: Scene) -> Finding | None:
+    waits = [wait for wait in scene.waits.values() if wait.blocks and not wait.absent]
+    # Where a member's journal is missing, it may as well not have entered.
+    waits = [
+        wait for wait in waits if all(scene.ranks[member].is_recorded for member in scene.members(wait.issue.group))
+    ]
+    if not (waits := [wait for wait in waits[:64] if scene.members(wait.issue.group)]):
+        return None
+    issue = min((wait.issue for wait in waits), key=lambda issue: issue.seq)
+    return Finding(
+        "transport_stall",
+        "error",
+        f"All ranks entered the {collective(issue)} at step {issue.step}, and it never ended.",
+        "Check the network between the hosts (NCCL_DEBUG=INFO, the *_SOCKET_IFNAME variables), and each GPU's health.",
+        step=issue.step,
+        where=issue.where,
+        evidence=_everyone(scene),
+    )
+
+
+def _idle(scene: Scene) -> Finding | None:
+    """No collective is open. Ranks inside torch.distributed, as in new_group, still wait for the others."""
+    alive = [rank for rank in _alive(scene) if rank.is_recorded and not scene.is_victim(rank)]
+    outside = [rank for rank in alive if not (rank.journal.pulse and rank.journal.pulse.blocked)]
+    outside = [rank for rank in outside if not (rank.rank in scene.waits and scene.waits[rank.rank].blocks)]
+    if outside:
+        return _stall_of(scene, outside)
+    if scene.victims:
+        return None
+    message = "Nothing progresses, and the journals do not show who is awaited."
+    return Finding("stall", "error", message, _MORE_TIME, evidence=_everyone(scene))
+
+
+def _stall_of(scene: Scene, culprits: list[RankEvidence]) -> Finding:
+    first = culprits[0]
+    ranks = singled_out([rank.rank for rank in culprits], len(scene.ranks))
+    where, stack = _position(first)
+    what, advice = "stopped making progress", f"Find what that line waits for. {_MORE_TIME}"
+    if first.journal.paused:
+        what, advice = "was stopped by a signal", "Find who sent SIGSTOP, such as a debugger or the scheduler."
+    elif first.has_left:
+        what = "hangs on its way out"
+        advice = "Delete the DDP wrapper before destroy_process_group(), and end the script's threads and workers."
+    message = f"{subject(ranks) if ranks else 'Every rank'} {what}{at_step(first.step)}{at_line(where)}."
+    evidence = _everyone(scene) + (
+        [f"the stack of rank {first.rank}, innermost last:", *(f"  {line}" for line in stack)] if stack else []
+    )
+    return Finding("stall", "error", message, advice, ranks, step=first.step, where=where, evidence=evidence)
+
+
+def _position(rank: RankEvidence) -> tuple[str | None, list[str]]:
+    """The line of the user's code that its main thread stands at, and the stack around that."""
+    if dump := frames.parse_dump(rank.journal.stack):
+        return frames.nearest_line((file, line) for file, line, _ in dump), frames.describe_stack(dump)
+    pulse = rank.journal.pulse
+    return (pulse.where, pulse.stack) if pulse and not rank.journal.paused else (None, [])
+
+
+def _everyone(scene: Scene) -> list[str]:
+    return fold({rank.rank: _doing(scene, rank) for rank in scene.ranks})
+
+
+def _doing(scene: Scene, rank: RankEvidence) -> str:
+    wait, left = scene.waits.get(rank.rank), rank.journal.last(Left)
+    if wait and wait.blocks:
+        return f"in the {collective(wait.issue)}" + (
+            f", waiting for {ranks_phrase(wait.absent)}" if wait.absent else ""
+        )
+    if rank.succeeded or rank.has_left:
+        after = f" after {rank.step} steps" if rank.step else ""
+        return f"{'exited' if rank.succeeded else 'left the group'}{after}{at_line(left.where if left else None)}"
+    if not rank.is_recorded:
+        return "no journal"
+    if rank.journal.paused:
+        return "stopped by a signal"
+    phase = rank.journal.pulse.phase if rank.journal.pulse and rank.journal.last(Joined) else "setup"
+    state = "holds the GIL" if is_unresponsive(rank) else "outside any collective"
+    return f"{state}, in phase '{phase}'{at_line(_position(rank)[0])}"

@@ -1,0 +1,165 @@
+"""straggler: a rank that the others keep waiting for, and why.
+
+The time in a backward pass cannot name one, since the others wait inside theirs. What counts is when
+each rank reaches a collective, measured on its own device from the last moment that all passed
+together. So neither the hosts' clocks nor a host that runs ahead of its GPU matter.
+"""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ddp_lab.diagnosis.wording import subject
+from ddp_lab.phrases import number
+from ddp_lab.runs.events import Done, Issue, StepEnd
+from ddp_lab.runs.evidence import Evidence
+from ddp_lab.runs.records import Finding
+
+_LEAST_MS = 3.0
+_LEAST_SHARE = 0.2  # of the step's time
+_HEAVIER = 1.3
+_CAUSES = {
+    "garbage_collection": (
+        "garbage-collection pauses",
+        "Call gc.freeze() after set-up, or disable the collector and collect on all ranks at the same step.",
+    ),
+    "input": ("slow input", "Give its loader more workers, and check the storage and the rows that it reads."),
+    "heavier_batch": (
+        "a heavier batch",
+        "Balance the batches between ranks by their size, for one by grouping rows by length.",
+    ),
+    "between_steps": (
+        "work between steps",
+        "Move what only this rank does after an update, such as logging, out of the loop.",
+    ),
+    "compute": (
+        "slower compute on the same amount of data",
+        "Check that rank's device and host for throttling and for other load.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Lag:
+    """One rank in one step, beside the typical rank."""
+
+    own: StepEnd
+    typical: StepEnd
+    late_ms: float
+
+    @property
+    def is_late(self) -> bool:
+        # Time spent waiting for a core is the machine's noise, and no trait of the rank.
+        return self.late_ms - self.own.cpu_wait_ms >= max(_LEAST_MS, _LEAST_SHARE * self.own.time_ms)
+
+    def excess(self, measure: Callable[[StepEnd], float]) -> float:
+        return measure(self.own) - measure(self.typical)
+
+
+def straggler(evidence: Evidence) -> Finding | None:
+    found = {rank: verdict for rank, lags in _lags(evidence).items() if (verdict := _judge(lags))}
+    if not found:
+        return None
+    lost_ms = {rank: sum(lag.late_ms for lag in late) for rank, (_, late, _) in found.items()}
+    worst = max(lost_ms, key=lost_ms.__getitem__)
+    cause, late, span = found[worst]
+    ranks = sorted(rank for rank in found if found[rank][0] == cause and lost_ms[rank] >= lost_ms[worst] / 2)
+    words, advice = _CAUSES[cause]
+
+    def describe(steps: list[StepEnd]) -> str:
+        input_ms, forward_ms, gc_ms, elements = (
+            statistics.median(getattr(step, name) for step in steps)
+            for name in ("input_ms", "forward_ms", "gc_ms", "input_elements")
+        )
+        return f"input {input_ms:.1f} ms, forward {forward_ms:.1f} ms, garbage collection {gc_ms:.1f} ms, {elements:,.0f} input elements"
+
+    return Finding(
+        "straggler",
+        "warning",
+        f"{subject(ranks)} kept the others waiting in {len(late)} of {len(span)} steps, because of {words}. That lost "
+        f"{number(lost_ms[worst] / len(late))} ms each time, {number(lost_ms[worst] / 1e3)} s or "
+        f"{min(1.0, lost_ms[worst] / sum(lag.own.time_ms for lag in span)):.0%} of those steps' time.",
+        advice,
+        ranks,
+        step=late[0].own.step,
+        where=late[0].own.where,
+        cause=cause,
+        evidence=[
+            f"rank {worst}: {describe([lag.own for lag in late])}",
+            f"a typical rank: {describe([lag.typical for lag in late])}",
+        ],
+    )
+
+
+def _lags(evidence: Evidence) -> dict[int, list[_Lag]]:
+    arrivals: dict[tuple[int, str, int], list[tuple[float, int]]] = defaultdict(list)
+    for rank in evidence.ranks:
+        # A pipeline's stages wait for each other's sends by design.
+        steps = {(i.group, i.seq): i.step for i in rank.journal.all(Issue) if "/" not in i.group}
+        for done in rank.journal.all(Done):
+            if done.arrival_ms is not None and (step := steps.get((done.group, done.seq))) is not None:
+                arrivals[step, done.group, done.seq].append((done.arrival_ms, rank.rank))
+    # For each step and rank: its greatest delay, and the rank that it is measured against.
+    delays: dict[tuple[int, int], tuple[float, int]] = {}
+    for (step, _, _), ranks in arrivals.items():
+        ranks.sort()
+        typical_ms, typical = ranks[(len(ranks) - 1) // 2]
+        for arrival_ms, member in ranks if len(ranks) > 1 else ():
+            if arrival_ms - typical_ms >= delays.get((step, member), (0.0,))[0] or (step, member) not in delays:
+                delays[step, member] = max(0.0, arrival_ms - typical_ms), typical
+    ended = [{end.step: end for end in rank.journal.all(StepEnd)} for rank in evidence.ranks]
+    lags = defaultdict(list)
+    for (step, member), (late_ms, typical) in sorted(delays.items()):
+        if step in ended[member] and step in ended[typical]:
+            lags[member].append(_Lag(ended[member][step], ended[typical][step], late_ms))
+    return lags
+
+
+def _judge(lags: list[_Lag]) -> tuple[str, list[_Lag], list[_Lag]] | None:
+    """The cause, the late steps, and the steps among which those were counted."""
+    late = [lag for lag in lags if lag.is_late]
+    if len(late) < 2:
+        return None
+    if span := _steadily_late(lags):
+        steady = [lag for lag in span if lag.is_late]
+        cause = _cause(steady)
+        if _is_beyond_chance(cause, len(steady), len(span), len(lags)):
+            return cause, steady, span
+    # Pauses that come now and then count only with their cause measured. A checkpoint has none of these.
+    for cause in ("garbage_collection", "input"):
+        paused = [lag for lag in late if lag.own.step > 0 and _cause([lag]) == cause]
+        if len(paused) >= 4 and sum(lag.late_ms for lag in paused) >= _LEAST_SHARE * sum(
+            lag.own.time_ms for lag in lags[1:]
+        ):
+            return cause, paused, lags
+    return None
+
+
+def _steadily_late(lags: list[_Lag]) -> list[_Lag]:
+    """The longest stretch up to the end that begins with a late step and is mostly late."""
+    count, start = 0, len(lags)
+    for index in reversed(range(len(lags))):
+        count += lags[index].is_late
+        if lags[index].is_late and count >= 0.75 * (len(lags) - index):
+            start = index
+    return lags[start:]
+
+
+def _is_beyond_chance(cause: str, late: int, span: int, steps: int) -> bool:
+    if cause == "heavier_batch":  # among rows of random lengths, any rank draws a few long ones in a row
+        return late >= 12 or late == steps
+    return late >= 8 or late == span >= 4
+
+
+def _cause(late: list[_Lag]) -> str:
+    def explains(measure: Callable[[StepEnd], float]) -> bool:
+        return sum(lag.excess(measure) for lag in late) >= sum(lag.late_ms for lag in late) / 2
+
+    if explains(lambda step: step.gc_ms):
+        return "garbage_collection"
+    if explains(lambda step: step.input_ms):
+        return "input"
+    if sum(lag.own.input_elements for lag in late) >= _HEAVIER * sum(lag.typical.input_elements for lag in late) > 0:
+        return "heavier_batch"
+    return "between_steps" if explains(lambda step: step.between_ms) else "compute"

@@ -1,0 +1,56 @@
+"""How findings speak of ranks and collectives."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping
+
+from ddp_lab.phrases import ranks_phrase
+from ddp_lab.runs.events import Issue
+
+_MAX_LINES = 6
+
+
+def subject(ranks: list[int]) -> str:
+    """`Rank 2` or `Ranks 0, 1`, to begin a sentence."""
+    return ranks_phrase(ranks).capitalize()
+
+
+def at_step(step: int | None) -> str:
+    return "" if step is None else f" at step {step}"
+
+
+def at_line(where: str | None) -> str:
+    return f" at {where}" if where else ""
+
+
+def fold(sayings: Mapping[int, str]) -> list[str]:
+    """One line for all the ranks that say the same, and the rarest first."""
+    ranks = defaultdict(list)
+    for rank, saying in sayings.items():
+        ranks[saying].append(rank)
+    lines = [f"{ranks_phrase(who)}: {saying}" for saying, who in sorted(ranks.items(), key=lambda item: len(item[1]))]
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES - 2 : -1] = [f"... and {len(lines) - _MAX_LINES + 1} more variants"]
+    return lines
+
+
+def minority(values: Mapping[int, Hashable]) -> list[int]:
+    """The ranks that differ from the usual value, or none if no value is the usual one."""
+    counts = Counter(values.values()).most_common(2)
+    if len(counts) < 2 or counts[0][1] == counts[1][1]:
+        return []
+    return sorted(rank for rank, value in values.items() if value != counts[0][0])
+
+
+def singled_out(ranks: list[int], world_size: int) -> list[int]:
+    """What all ranks do singles none of them out."""
+    return [] if len(ranks) == world_size > 1 else sorted(ranks)
+
+
+def collective(issue: Issue) -> str:
+    """As in `all_gather of int64[4, 16] at train.py:37`."""
+    name = {"gradient": f"gradient {issue.op}", "ddp": f"DDP's own {issue.op}"}.get(issue.role, issue.op)
+    if issue.argument not in ("", "sum", "tag 0"):
+        name += f" ({issue.argument})"
+    shapes = issue.shape.split(",")
+    shown = " ".join(f"[{shape.replace('x', ', ')}]" for shape in (shapes[:1] if len(set(shapes)) == 1 else shapes))
+    return f"{name}{f' of {issue.dtype}{shown}' if issue.shape else ''}{at_line(issue.where)}"

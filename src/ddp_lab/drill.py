@@ -1,0 +1,61 @@
+"""Scores a job with an injected fault: did it fire, and did the diagnosis find it without being told?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ddp_lab.job import Job
+from ddp_lab.runs.evidence import Evidence
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.records import Finding, Firing, Result
+
+SURVIVED = "survived"
+# Between two ranks these show that something is wrong, and cannot show with which.
+_NEED_A_MAJORITY = ("collective_mismatch", "replica_divergence", "duplicate_data")
+
+
+def score(result: Result, job: Job, folder: RunFolder, evidence: Evidence) -> Result:
+    fault = job.fault.arguments
+    if "expect" not in fault or result.status in ("invalid", "unsupported", "interrupted"):
+        return result
+    rank, expected = int(fault["rank"]), str(fault["expect"])
+    firing = folder.rank(rank).read(Firing)
+    finding = _verdict(result.findings, expected)
+    drill: dict[str, Any] = {"caught": False, "seconds_to_verdict": None, "fault": job.fault.name, "expected": expected}
+    drill |= {"fired": firing is not None, "found": finding and finding.kind, "right_rank": None}
+    if firing is None:
+        return replace(
+            result, status="failed", error=f"fault={job.fault.name} never fired on rank {rank}.", drill=drill
+        )
+    if expected == SURVIVED:
+        return replace(result, drill=drill | {"caught": result.status == "passed"})
+
+    if finding is not None:
+        drill["right_rank"] = _blames(finding, rank, job.world_size)
+        drill["caught"] = (
+            drill["right_rank"] and finding.kind == expected and fault.get("expect_cause") in (None, finding.cause)
+        )
+        seen = [
+            s.time for s in evidence.sightings if (s.finding.kind, s.finding.ranks) == (finding.kind, finding.ranks)
+        ]
+        seen += [evidence.ending.time] if evidence.ending else []
+        if drill["caught"] and seen:
+            drill["seconds_to_verdict"] = round(min(seen) - firing.time, 2)
+    if drill["caught"]:
+        return replace(result, status="passed", drill=drill)
+    error = f"fault={job.fault.name} fired on rank {rank}, but the diagnosis did not find {expected} there."
+    return replace(result, status="failed", error=error, drill=drill)
+
+
+def _verdict(findings: Sequence[Finding], expected: str) -> Finding | None:
+    """The root cause. Warnings have none, so among those it is the expected one."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    return next(iter(errors or [finding for finding in findings if finding.kind == expected]), None)
+
+
+def _blames(finding: Finding, rank: int, world_size: int) -> bool:
+    if not finding.ranks:
+        return world_size == 2 and finding.kind in _NEED_A_MAJORITY
+    return finding.ranks == [rank] or (
+        finding.kind == "duplicate_data" and len(finding.ranks) == 2 and rank in finding.ranks
+    )

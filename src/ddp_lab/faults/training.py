@@ -1,0 +1,105 @@
+"""Faults in what a rank computes or communicates."""
+
+from __future__ import annotations
+
+import pickle
+import time
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from ddp_lab.faults.base import Fault
+from ddp_lab.hooks import Step
+from ddp_lab.schema import setting
+from ddp_lab.workload import Batch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn.parallel import DistributedDataParallel
+
+
+class _InModel(Fault):
+    def train_begin(self, model: DistributedDataParallel) -> None:
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+
+
+class SkipBackward(_InModel):
+    def loss_computed(self, step: Step, loss: Tensor) -> Tensor:
+        if not self.strikes(step):
+            return loss
+        self.parameters[0].grad = self.parameters[0].detach() * 0  # a loss scaler insists on one gradient
+        return loss.detach().requires_grad_()
+
+
+class CorruptWeights(_InModel):
+    def step_begin(self, step: Step) -> None:
+        if self.strikes(step):
+            weight = self.parameters[-1].detach()
+            weight[(0,) * weight.dim()] += 1
+
+
+class Nan(Fault):
+    needs_peers = False
+    lasting = True  # a loss scaler would rightly skip a single one
+
+    def loss_computed(self, step: Step, loss: Tensor) -> Tensor:
+        return loss * float("nan") if self.strikes(step) else loss
+
+
+@dataclass(kw_only=True)
+class WrongTensor(Fault):
+    """All ranks add up eight float32 statistics, but one of them brings something else."""
+
+    length: int = setting(8, "Of the faulty rank's tensor.", at_least=1)
+    dtype: str = setting("float32", "Of the faulty rank's tensor.")
+
+    def step_begin(self, step: Step) -> None:
+        import torch
+
+        if self.is_due(step):
+            length, dtype = (self.length, self.dtype) if self.strikes(step) else (8, "float32")
+            torch.distributed.all_reduce(torch.ones(length, dtype=getattr(torch, dtype), device=self.ctx.device))
+
+
+class DuplicateData(Fault):
+    """The rank trains on its neighbour's batches. They travel through the store, which is no collective."""
+
+    lasting = True
+    _count = 0
+
+    def batch_loaded(self, step: Step, batch: Batch) -> Batch:
+        from ddp_lab.nested import map_tensors
+
+        if not self.is_due(step):
+            return batch
+        self._count += 1
+        ctx, key = self.ctx, f"duplicate/{self._count}"
+        if ctx.rank == (self.rank - 1) % ctx.world_size:
+            ctx.store.set(key, pickle.dumps(replace(batch, data=map_tensors(lambda t: t.cpu(), batch.data))))  # type: ignore[arg-type]
+        elif self.strikes(step):
+            batch = pickle.loads(ctx.store.get(key))
+            ctx.store.delete_key(key)
+            batch = replace(batch, data=map_tensors(lambda t: t.to(ctx.device), batch.data))
+        return batch
+
+
+@dataclass(kw_only=True)
+class _Delay(Fault):
+    delay_ms: float = setting(300, "Added to every micro-batch from fault.step on.", above=0)
+
+    lasting = True
+
+    def delay(self, step: Step) -> None:
+        if self.strikes(step):
+            time.sleep(self.delay_ms / 1e3)
+
+
+class Slow(_Delay):
+    def loss_computed(self, step: Step, loss: Tensor) -> Tensor:
+        self.delay(step)
+        return loss
+
+
+class SlowInput(_Delay):
+    def batch_loaded(self, step: Step, batch: Batch) -> Batch:
+        self.delay(step)
+        return batch

@@ -1,0 +1,29 @@
+"""Moments that mean the same on a CPU and on a GPU, where the host runs ahead of the work."""
+
+import time
+
+import torch
+
+
+class Instant:
+    """A moment on the host, and on the device's current stream."""
+
+    __slots__ = ("_event", "host_s")
+
+    def __init__(self, device: torch.device) -> None:
+        self.host_s = time.perf_counter()
+        self._event = None
+        if device.type == "cuda":
+            self._event = torch.cuda.Event(enable_timing=True)
+            self._event.record(torch.cuda.current_stream(device))
+
+    def has_passed(self) -> bool:
+        return self._event is None or self._event.query()
+
+    def ms_since(self, earlier: "Instant") -> float:
+        """The time between two moments where the work runs. On a GPU it waits for both to pass."""
+        if self._event is None or earlier._event is None:
+            return (self.host_s - earlier.host_s) * 1e3
+        earlier._event.synchronize()
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event)

@@ -1,0 +1,119 @@
+"""A process's recorder: its journal, its heartbeat, and the rule that recording never harms the job.
+
+This part needs no torch, so a script's heartbeat starts before its first import.
+"""
+
+import faulthandler
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ddp_lab import frames
+from ddp_lab.runs.events import Crash, Joined, Joining, Left, Process, Pulse
+from ddp_lab.runs.journal import STACK_SIGNAL, JournalFiles, JournalWriter
+from ddp_lab.secrets import Secrets
+
+PULSE_S = 0.25
+_MAX_TEXT = 20_000
+
+
+class Recorder:
+    def __init__(self, folder: Path, rank: int, *, launched: bool = True, patient: bool = False) -> None:
+        self.rank, self.journal = rank, JournalWriter(JournalFiles(folder, rank, os.getpid()))
+        self.step, self.phase, self._patient = 0, "setup", patient
+        self.waiting = False  # for a work
+        self._beating = threading.RLock()
+        self.progress = 0  # whoever sees the rank get something done adds to this
+        self.issued: dict[str, int] = {}
+        self.on_pulse: Callable[[], None] = lambda: None
+        self._seen, self._seen_at = 0, time.monotonic()
+        self._has_left = False
+        self._closed = threading.Event()
+        self.journal.fact(Process(time.time(), socket.gethostname(), os.getpid(), launched))
+        if self.journal.stack >= 0:
+            # A rank that is stuck with the GIL held has no heartbeat. Its keeper then asks for the stack.
+            faulthandler.register(STACK_SIGNAL, self.journal.stack, chain=False)
+            if not faulthandler.is_enabled():
+                faulthandler.enable(self.journal.stack)
+        self._beat()
+        self._heart = threading.Thread(target=self._keep_beating, name="ddp_lab heartbeat", daemon=True)
+        self._heart.start()
+
+    def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Call `action`. If that fails, the recording ends and the job goes on."""
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self.journal.give_up(f"{type(error).__name__} in {action.__qualname__}: {error}")
+            return None
+
+    def set_patient(self, patient: bool) -> None:
+        """While any rank is patient, the job is not stopped for lack of progress."""
+        if patient != self._patient:
+            self._patient = patient
+            self.safely(self._beat)  # at once, since the rank may be frozen before the next beat
+
+    def joining(self, world_size: int, address: str) -> None:
+        self._has_left, self.progress = False, self.progress + 1
+        self.journal.fact(Joining(time.time(), world_size, address, frames.calling_line()))
+
+    def joined(self) -> None:
+        self.progress += 1
+        self.journal.fact(Joined(time.time()))
+
+    def left(self) -> None:
+        if not self._has_left:
+            self._has_left, self.progress = True, self.progress + 1
+            self.journal.fact(Left(time.time(), self.step, frames.calling_line()))
+
+    def crashed(self, error: BaseException, *, fatal: bool = True) -> None:
+        now, scrub = time.time(), Secrets(os.environ).scrub
+        lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+        text = scrub("".join(traceback.format_exception(error)))[-_MAX_TEXT:]
+        step = None if self.phase == "setup" else self.step
+        self.journal.fact(Crash(now, step, describe_error(error), text, frames.nearest_line(reversed(lines)), fatal))
+
+    def close(self) -> None:
+        """Stop the heartbeat. A daemon thread that is inside torch when Python exits aborts the process."""
+        self._closed.set()
+        self._heart.join(1.0)
+        self._beat()
+
+    def _keep_beating(self) -> None:
+        while not self._closed.wait(PULSE_S):
+            self.safely(self.on_pulse)
+            self.safely(self._beat)
+
+    def _beat(self) -> None:
+        with self._beating:
+            now, progress = time.monotonic(), self.progress + len(sys.modules)  # importing is progress too
+            if progress != self._seen:
+                self._seen, self._seen_at = progress, now
+            state = (self.step, self.phase, self._patient, dict(self.issued), self.journal.broken, self.waiting)
+            pulse = Pulse(time.time(), progress, round(now - self._seen_at, 2), *state)
+            self.journal.pulse(_with_stack(pulse) if pulse.idle_s else pulse)
+        with suppress(OSError):
+            if os.fstat(self.journal.stack).st_size:  # from a pause that is over
+                os.ftruncate(self.journal.stack, 0)
+
+
+def describe_error(error: BaseException) -> str:
+    return Secrets(os.environ).scrub(f"{type(error).__name__}: {error}".removesuffix(": "))[:_MAX_TEXT]
+
+
+def _with_stack(pulse: Pulse) -> Pulse:
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in traceback.walk_stack(main)]
+    outside = next((file for file, _, _ in stack if not file.startswith(frames.PACKAGE)), "")
+    return pulse._replace(
+        blocked=pulse.blocked or f"{os.sep}torch{os.sep}distributed{os.sep}" in outside,
+        where=frames.nearest_line((file, line) for file, line, _ in stack),
+        stack=frames.describe_stack(stack),
+    )

@@ -1,0 +1,29 @@
+"""Tells the recorder where the steps of the lab's own loop begin and end."""
+
+from typing import Any
+
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_lab.hooks import Hooks, Step
+from ddp_lab.recorder.observer import Observer
+
+
+class LoopHooks(Hooks):
+    def __init__(self, observer: Observer, compiles: bool) -> None:
+        self._observer, self._recorder, self._compiles = observer, observer.recorder, compiles
+
+    def step_begin(self, step: Step) -> None:
+        self._recorder.set_patient(self._compiles and step.index < 2)  # the second may compile for dynamic shapes
+        self._recorder.step = step.index
+        self._recorder.safely(self._begin)
+
+    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        self._recorder.safely(self._observer.end_step)
+
+    def train_end(self, model: DistributedDataParallel) -> None:
+        self._recorder.set_patient(True)
+        self._recorder.safely(self._observer.drain)
+
+    def _begin(self) -> None:
+        # The ranks come from the all-reduce of the last loss, but have since done unequal work off the clock.
+        self._observer.collectives.anchor = self._observer.begin_step("input").began

@@ -1,0 +1,232 @@
+"""Turns what the taps see of a rank's training into steps and phases, and feeds the other parts."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_lab.frames import calling_line
+from ddp_lab.instant import Instant
+from ddp_lab.nested import tensors_in
+from ddp_lab.recorder.collectives import Call, Collectives, Signature
+from ddp_lab.recorder.core import Recorder
+from ddp_lab.recorder.device import Device
+from ddp_lab.recorder.finiteness import Finiteness
+from ddp_lab.recorder.gauges import Gauges
+from ddp_lab.recorder.inputs import Epochs, StepInputs
+from ddp_lab.recorder.reductions import Reductions
+from ddp_lab.recorder.weights import Weights
+from ddp_lab.runs.events import StepEnd
+
+
+@dataclass
+class _Step:
+    began: Instant
+    gc_ms: float  # the gauges' readings at its beginning
+    cpu_wait_ms: float
+    inputs: StepInputs = field(default_factory=StepInputs)
+    host_ms: dict[str, float] = field(
+        default_factory=lambda: dict.fromkeys(("input", "forward", "backward", "between steps"), 0.0)
+    )
+    backwards: int = 0
+    reduced: bool = False
+
+
+class Observer:
+    def __init__(self, recorder: Recorder, on_step: Callable[[StepEnd, int, bool], None] | None = None) -> None:
+        """With `on_step(record, samples, skipped)`, optimizers end the steps. Without it, the lab's loop does."""
+        self.recorder, self._on_step = recorder, on_step
+        self.device, self._gauges = Device(), Gauges()
+        self.collectives = Collectives(recorder, self.device)
+        self.epochs = Epochs(recorder)
+        self._reductions = Reductions(recorder)
+        self._weights = Weights(recorder, self.device, self.collectives, self._reductions)
+        self._finiteness = Finiteness(recorder, self.device, self._weights)
+        self._step: _Step | None = None
+        self._phase_began = 0.0
+        self._backward_depth = 0  # reentrant checkpointing calls backward inside backward
+        self._backward_line: str | None = None
+        self._inside_ddp = False
+        self._stepping: int | None = None  # the id of the outermost optimizer whose step runs
+        self._last_stepper: int | None = None
+        recorder.on_pulse = self.poll
+
+    def poll(self) -> None:
+        self.collectives.poll()
+        self.device.poll()
+
+    def drain(self) -> None:
+        """Write what a GPU has yet to hand over, unless it is stuck."""
+        self._reductions.moving_on()
+        deadline = time.monotonic() + 1.0
+        self.poll()
+        while not self.device.is_idle and time.monotonic() < deadline:
+            time.sleep(0.002)
+            self.poll()
+            if self.device.is_idle:
+                self._finiteness.step_ended()
+
+    # Collectives
+
+    def collective_begins(self, signature: Signature, arguments: Sequence[Any]) -> Call | None:
+        in_backward = self._backward_depth > 0
+        is_gradient = in_backward and signature.op == "all_reduce" and self._reductions.are_due
+        role = "gradient" if is_gradient else "ddp" if self._inside_ddp else ""
+        if not in_backward:
+            self._reductions.moving_on()
+            self.collectives.poll()
+        # A GPU's backward pass runs on a thread of its own, which has no Python frames.
+        call = self.collectives.issuing(
+            signature, arguments, role, self._backward_line if in_backward else calling_line()
+        )
+        if call is not None and is_gradient:
+            self._reductions.gradient_issued(call.issue.group, call.issue.seq)
+            self._finiteness.look_at("gradient", call.tensors[0])
+        elif call is not None and self.recorder.step and self._step and not self._step.backwards:
+            self._weights.between_steps(call)
+        return call
+
+    # DDP
+
+    def ddp_enters(self) -> None:
+        self._inside_ddp = True
+
+    def ddp_leaves(self) -> None:
+        self._inside_ddp = False
+
+    def wrapped(self, model: DistributedDataParallel) -> None:
+        self.device.adopt(next(model.parameters()).device)
+        self._reductions.wrapped(model, self.collectives.name_of(model.process_group))
+
+    def forward_begins(self, model: DistributedDataParallel, inputs: Any) -> None:
+        self.recorder.progress += 1
+        if torch.is_grad_enabled() and not self._backward_depth and (wrapper := self._reductions.wrappers.get(model)):
+            self._reductions.moving_on()
+            self._enter("forward").inputs.add(inputs, wrapper.group, self.device)
+
+    def forward_ended(self, model: DistributedDataParallel, output: Any) -> None:
+        if torch.is_grad_enabled() and not self._backward_depth:
+            self._reductions.forward_ended(model, output, calling_line())
+
+    def backward_begins(self, roots: Any) -> None:
+        self._backward_depth += 1
+        if self._backward_depth == 1:
+            self._backward_line = calling_line()
+            self._enter("backward")
+            self.epochs.trained()
+            for root in tensors_in(roots):
+                self.device.adopt(root.device)
+                if root.numel() == 1:
+                    self._finiteness.look_at("loss", root)
+
+    def backward_ended(self, roots: Any, succeeded: bool) -> None:
+        self._backward_depth -= 1
+        if self._backward_depth:
+            return
+        step = self._enter("optimizer")
+        self._finiteness.backward_ended(step.backwards, self._backward_line)
+        step.backwards += 1
+        # An optimizer that runs several backward passes itself, as L-BFGS does, needs each reduced.
+        if succeeded and self._reductions.backward_ended(
+            list(tensors_in(roots)), self._backward_line, counts=self._stepping is None
+        ):
+            step.reduced = True
+            if not self.device.capturing:
+                self.collectives.anchor = self.device.now()
+        self.poll()
+
+    # Input
+
+    def loading_begins(self) -> str | None:
+        """Returns the phase to go back to."""
+        self.recorder.progress += 1
+        phase = self.recorder.phase
+        if phase == "input" or threading.current_thread() is not threading.main_thread():  # a thread only prefetches
+            return None
+        if self._step is None:
+            self.recorder.phase = "input"
+        else:
+            self._enter("input")
+        return phase
+
+    def loading_ended(self, phase: str | None) -> None:
+        if phase is not None and self._step is None:
+            self.recorder.phase = phase
+        elif phase is not None:
+            self._enter(phase)
+
+    # Steps
+
+    def optimizer_begins(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._stepping is None and not self._backward_depth:
+            self._stepping = id(optimizer)
+            if optimizer not in self._weights.optimizers:
+                self._weights.optimizers[optimizer] = None
+                if self._on_step:
+                    self._weights.take(-1, None)
+
+    def optimizer_ended(self, optimizer: torch.optim.Optimizer) -> None:
+        if self._stepping != id(optimizer):
+            return
+        self._stepping = None
+        # Of several optimizers after one backward pass, the first ends the step.
+        if self._on_step and ((self._step and self._step.backwards) or self._last_stepper in (None, id(optimizer))):
+            self._last_stepper = id(optimizer)
+            self.end_step()
+
+    def scaler_updated(self) -> None:
+        if self._on_step and self._step and self._step.backwards:  # no optimizer ran: the gradients overflowed
+            self.end_step(skipped=True)
+
+    def begin_step(self, phase: str) -> _Step:
+        began = Instant(torch.device("cpu")) if self.device.capturing else self.device.now()
+        self._step = _Step(began, self._gauges.gc_ms, self._gauges.cpu_wait_ms())
+        self.recorder.phase, self._phase_began = phase, began.host_s
+        return self._step
+
+    def end_step(self, skipped: bool = False) -> None:
+        recorder, step, index = self.recorder, self._enter("between steps"), self.recorder.step
+        following = self.begin_step("between steps")
+        if not step.reduced:
+            self.collectives.anchor = following.began
+        times = [
+            round(ms, 3)
+            for ms in (*step.host_ms.values(), following.gc_ms - step.gc_ms, following.cpu_wait_ms - step.cpu_wait_ms)
+        ]
+        now, memory, reductions, where = (
+            time.time(),
+            self._gauges.resident_mib(),
+            self._reductions.step_ended(),
+            self._backward_line,
+        )
+
+        def write() -> None:
+            inputs, time_ms = step.inputs, round(following.began.ms_since(step.began), 4)
+            record = StepEnd(
+                now, index, time_ms, *times, memory, reductions, inputs.group, inputs.elements, inputs.hash, where
+            )  # type: ignore[call-arg, arg-type]
+            recorder.journal.event(record)
+            if self._on_step:
+                self._on_step(record, inputs.samples, skipped)
+
+        if not self.device.capturing:
+            self.device.later(write)
+        self.poll()
+        self._finiteness.step_ended()
+        self._weights.step_ended(index, calling_line() if self._on_step else None)
+        recorder.step += 1
+
+    def _enter(self, phase: str) -> _Step:
+        """Book the time since the last call on the phase that ends. The first training begins the first step."""
+        recorder, now = self.recorder, time.perf_counter()
+        recorder.progress += 1
+        if self._step is None:
+            return self.begin_step(phase)
+        if recorder.phase in self._step.host_ms:
+            self._step.host_ms[recorder.phase] += (now - self._phase_began) * 1e3
+        recorder.phase, self._phase_began = phase, now
+        return self._step

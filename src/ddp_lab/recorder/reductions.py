@@ -1,0 +1,132 @@
+"""Follows each DDP wrapper from its forward passes to the reduction of its gradients."""
+
+import time
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_lab import torch_private
+from ddp_lab.nested import tensors_in
+from ddp_lab.recorder.core import Recorder
+from ddp_lab.runs.events import Dropped, Unreduced
+
+_MAX_NAMES = 32
+_MAX_FORWARDS = 256
+
+
+@dataclass
+class _Forward:
+    """A training forward pass whose backward should reduce."""
+
+    where: str | None
+    used: bool = False
+
+    def mark(self, _gradients: object) -> None:
+        self.used = True
+
+
+@dataclass
+class Wrapper:
+    group: str
+    bucketed: set[str]
+    forwards: list[_Forward] = field(default_factory=list)  # since the last reduction
+    reductions: int = 0  # in this step
+    last_seq: int = 0  # of the last gradient all-reduce
+    updates_since: int = 0
+    unreduced: Unreduced | None = None  # another backward pass may yet complete it
+
+
+class Reductions:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        # Weak, since a wrapper that outlives its process group can deadlock.
+        self.wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, Wrapper] = weakref.WeakKeyDictionary()
+        self._seqs: dict[str, int] = {}  # of this backward pass's gradient all-reduces
+
+    @property
+    def are_due(self) -> bool:
+        return any(wrapper.forwards for wrapper in self.wrappers.values())
+
+    def wrapped(self, model: DistributedDataParallel, group: str) -> None:
+        self.wrappers[model] = Wrapper(group, {name for name, p in model.module.named_parameters() if p.requires_grad})
+
+    def forward_ended(self, model: DistributedDataParallel, output: Any, where: str | None) -> None:
+        wrapper = self.wrappers.get(model)
+        if wrapper is None or not model.require_backward_grad_sync:
+            return
+        forward = _Forward(where)
+        nodes = [tensor.grad_fn for tensor in islice(tensors_in(output), 8) if tensor.grad_fn is not None]
+        for node in nodes:
+            node.register_prehook(forward.mark)
+        forward.used = not nodes or not model.training  # then there is no telling, or no backward is meant
+        wrapper.forwards = [*wrapper.forwards[-_MAX_FORWARDS:], forward]
+
+    def gradient_issued(self, group: str, seq: int) -> None:
+        self._seqs[group] = seq
+
+    def backward_ended(self, roots: Iterable[torch.Tensor], where: str | None, counts: bool) -> bool:
+        """Returns whether gradients were reduced."""
+        seqs, self._seqs, step = self._seqs, {}, self._recorder.step
+        for model, wrapper in self.wrappers.items():
+            if not wrapper.forwards:
+                continue
+            if torch_private.has_incomplete_reduction(model):
+                names = _without_gradient(model, wrapper, roots)
+                wrapper.unreduced = Unreduced(time.time(), step, names[:_MAX_NAMES], len(names), where)
+                if not any(forward.used for forward in wrapper.forwards) or not names:
+                    wrapper.unreduced = None
+                continue
+            wrapper.unreduced, last = None, wrapper.forwards[-1]
+            if wrapper.group not in seqs or not any(forward.used for forward in wrapper.forwards):
+                continue
+            wrapper.last_seq, wrapper.updates_since = seqs[wrapper.group], 0
+            wrapper.reductions += counts
+            # A forward pass from another line is for logging or the like, and was never meant for training.
+            dropped = sum(not forward.used and forward.where == last.where for forward in wrapper.forwards)
+            if dropped and last.used:
+                self._recorder.journal.event(
+                    Dropped(time.time(), step, wrapper.group, wrapper.last_seq, dropped, last.where)
+                )
+            wrapper.forwards = []
+        return bool(seqs)
+
+    def moving_on(self) -> None:
+        """The rank does something other than a backward pass, so an incomplete bucket will stay so."""
+        for wrapper in self.wrappers.values():
+            if wrapper.unreduced is not None:
+                self._recorder.journal.event(wrapper.unreduced)
+                wrapper.unreduced = None
+
+    def step_ended(self) -> int:
+        """Returns how often the most reduced model was reduced in the step."""
+        self.moving_on()
+        most = max((wrapper.reductions for wrapper in self.wrappers.values()), default=0)
+        for wrapper in self.wrappers.values():
+            wrapper.reductions, wrapper.updates_since = 0, wrapper.updates_since + 1
+        return most
+
+
+def _without_gradient(model: DistributedDataParallel, wrapper: Wrapper, roots: Iterable[torch.Tensor]) -> list[str]:
+    """The bucketed parameters that the graph of this backward pass does not reach."""
+    reached, seen = set(), set()
+    frontier: list[Any] = [root.grad_fn for root in roots]
+    while frontier:
+        node = frontier.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            reached.add(id(getattr(node, "variable", None)))
+            frontier += [successor for successor, _ in node.next_functions]
+    missed = {
+        name: p
+        for name, p in model.module.named_parameters()
+        if name in wrapper.bucketed
+        and name not in model.parameters_to_ignore
+        and not (id(p) in reached and p.requires_grad)
+    }
+    # Reentrant checkpointing hides parameters from the graph, but they do get a gradient.
+    return [name for name, p in missed.items() if p.grad is None] or list(missed)

@@ -1,0 +1,159 @@
+"""Connects torch to the process's Observer. Each tap calls the original as it was called, whatever happens."""
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from ddp_lab import torch_private
+from ddp_lab.frames import calling_line
+from ddp_lab.recorder.collectives import Signature
+from ddp_lab.recorder.observer import Observer
+from ddp_lab.torch_private import hidden_from_compiler
+
+_FAILED = object()
+_observer: Observer | None = None
+
+
+def attach(observer: Observer | None) -> None:
+    global _observer
+    _observer = observer
+    _install()
+
+
+def _tell(action: Callable[..., Any], *arguments: Any) -> Any:
+    """Call `action(observer, *arguments)`, if anything is being recorded."""
+    observer = _observer
+    if observer is None:
+        return None
+    if observer.recorder.journal.broken:
+        observer.recorder.progress += 1  # the heartbeat must still show that the job is alive
+        return None
+    return observer.recorder.safely(action, observer, *arguments)
+
+
+def _tap(
+    owner: Any, name: str, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
+) -> None:
+    """Around each call, run `before(observer, args, kwargs)` and `after(observer, args, before's value, result)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def tapped(*args: Any, **kwargs: Any) -> Any:
+        value, result = _tell(before, args, kwargs) if before else None, _FAILED
+        try:
+            result = original(*args, **kwargs)
+            return result
+        finally:
+            if after:
+                _tell(after, args, value, result)
+
+    setattr(owner, name, hidden_from_compiler(tapped, with_callees=False))
+
+
+@functools.cache
+def _install() -> None:
+    hidden_from_compiler(_tell, with_callees=True)
+    os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
+    for name, arguments in torch_private.collective_operators():
+        torch_private.intercept_collective(name, functools.partial(_collective, Signature(name, arguments)))
+    _tap(dist.Work, "wait", _waiting, _waited)
+
+    _tap(DistributedDataParallel, "__init__", lambda observer, *_: observer.ddp_enters(), _wrapped)
+    _tap(*torch_private.DDP_BEFORE_FORWARD, _forward_begins, lambda observer, *_: observer.ddp_leaves())
+    _tap(*torch_private.DDP_AFTER_FORWARD, after=_forward_ended)
+    _tap(torch.autograd, "backward", _backward_begins, _backward_ended)
+
+    register_optimizer_step_pre_hook(hidden_from_compiler(_optimizer_begins, with_callees=True))
+    register_optimizer_step_post_hook(hidden_from_compiler(_optimizer_ended, with_callees=True))
+    _tap(torch.amp.GradScaler, "update", after=_scaler_updated)
+
+    _tap(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))
+    _tap(*torch_private.LOADER_NEXT, lambda observer, *_: observer.loading_begins(), _batch_loaded)
+    _tap(*torch_private.LOADER_NEXT_INDICES, after=_indices_drawn)
+
+    _tap(torch.cuda.CUDAGraph, "capture_begin", before=lambda observer, *_: _set_capturing(observer, True))
+    _tap(torch.cuda.CUDAGraph, "capture_end", after=lambda observer, *_: _set_capturing(observer, False))
+
+
+def _collective(signature: Signature, proceed: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+    call = _tell(Observer.collective_begins, signature, arguments)
+    result = proceed()
+    if call is not None:
+        _tell(lambda observer: observer.collectives.issued(call, result))
+    return result
+
+
+def _waiting(observer: Observer, _args: Any, _kwargs: Any) -> None:
+    observer.recorder.waiting = threading.current_thread() is threading.main_thread()
+
+
+def _waited(observer: Observer, args: Any, _value: None, result: Any) -> None:
+    observer.recorder.waiting = False
+    if result is not _FAILED:
+        observer.collectives.waited(args[0])
+
+
+def _wrapped(observer: Observer, args: Any, _value: None, result: Any) -> None:
+    observer.ddp_leaves()
+    if result is not _FAILED:
+        observer.wrapped(args[0])
+
+
+def _forward_begins(observer: Observer, args: Any, kwargs: Any) -> None:
+    observer.forward_begins(args[0], (*args[1:], *kwargs.values()))
+    observer.ddp_enters()
+
+
+def _forward_ended(observer: Observer, args: Any, _value: None, result: Any) -> None:
+    observer.forward_ended(args[0], result)
+
+
+def _backward_begins(observer: Observer, args: Any, kwargs: Any) -> Any:
+    roots = args[0] if args else kwargs.get("tensors")
+    observer.backward_begins(roots)
+    return roots
+
+
+def _backward_ended(observer: Observer, _args: Any, roots: Any, result: Any) -> None:
+    observer.backward_ended(roots, result is not _FAILED)
+
+
+def _optimizer_begins(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    _tell(Observer.optimizer_begins, optimizer)
+
+
+def _optimizer_ended(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    _tell(Observer.optimizer_ended, optimizer)
+
+
+def _scaler_updated(observer: Observer, args: Any, _value: None, _result: Any) -> None:
+    if args[0].is_enabled():
+        observer.scaler_updated()
+
+
+def _epoch_begins(observer: Observer, args: Any, _kwargs: Any) -> str | None:
+    observer.epochs.began(args[0], calling_line())
+    return observer.loading_begins()
+
+
+def _batch_loaded(observer: Observer, args: Any, phase: str | None, result: Any) -> None:
+    observer.loading_ended(phase)
+    if result is not _FAILED:
+        observer.epochs.served(torch_private.loader_dataset(args[0]))
+
+
+def _indices_drawn(observer: Observer, args: Any, _value: None, result: Any) -> None:
+    observer.epochs.drew(torch_private.loader_dataset(args[0]), result)
+
+
+def _set_capturing(observer: Observer, capturing: bool) -> None:
+    with observer.device.lock:
+        observer.device.capturing = capturing

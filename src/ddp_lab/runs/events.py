@@ -1,0 +1,191 @@
+"""The records of a rank's journal. On disk each is one JSON line: its class's name, then its fields.
+
+Released journals must stay readable, so a field is never removed or moved, and a new one has a default.
+Times are the host's own clock, and so are not comparable between hosts.
+"""
+
+from typing import NamedTuple
+
+# Facts: few, and kept for good.
+
+
+class Process(NamedTuple):
+    time: float
+    host: str
+    pid: int
+    launched: bool  # False for a rank that the user's script spawned itself
+
+
+class Joining(NamedTuple):
+    """init_process_group was called."""
+
+    time: float
+    world_size: int
+    address: str
+    where: str | None
+
+
+class Joined(NamedTuple):
+    time: float
+
+
+class Left(NamedTuple):
+    """The rank will issue no more collectives: it destroys the default group, or its program has ended."""
+
+    time: float
+    step: int
+    where: str | None
+
+
+class Crash(NamedTuple):
+    time: float
+    step: int | None
+    error: str  # "ValueError: ..."
+    traceback: str
+    where: str | None
+    fatal: bool = True  # False: it was in flight when the rank left the group, and may yet be caught
+
+
+class Group(NamedTuple):
+    name: str
+    ranks: list[int] | None  # None: the whole world
+
+
+class Layout(NamedTuple):
+    """Names the checksums of a Digest."""
+
+    id: int
+    names: list[str]
+    loose: list[str]  # those that DDP has in no bucket
+    wrapped: bool  # False: an optimizer's parameters outside any DDP wrapper
+
+
+class Averaging(NamedTuple):
+    """The script all-reduces its weights themselves, so its replicas are meant to drift in between."""
+
+    step: int
+
+
+# Events: many, and the oldest are dropped.
+
+
+class Issue(NamedTuple):
+    """Written before a collective is issued.
+
+    A send and its receive are a collective of two, on the channel `GROUP/SOURCE>DESTINATION`.
+    """
+
+    time: float
+    group: str
+    seq: int  # from 1 in each group
+    op: str
+    shape: str  # "4x16", and commas between several tensors
+    dtype: str
+    argument: str  # the reduction, root or tag
+    role: str  # "gradient", "ddp" for DDP's other ones, "async" if its caller need not wait, or ""
+    step: int
+    where: str | None
+    handling: str | None = None  # the exception that was in flight
+
+
+class Done(NamedTuple):
+    """Written when a collective is seen to have succeeded, which may be a little after it did."""
+
+    time: float
+    group: str
+    seq: int
+    arrival_ms: float | None  # when the rank's device reached it, since the ranks last moved in step
+
+
+class StepEnd(NamedTuple):
+    time: float
+    step: int
+    time_ms: float
+    input_ms: float
+    forward_ms: float
+    backward_ms: float
+    between_ms: float  # after the last update and before this one, but for input
+    gc_ms: float
+    cpu_wait_ms: float  # runnable, but waiting for a core
+    memory_mib: float
+    reductions: int  # backward passes that reduced one model's gradients
+    group: str | None  # of the DDP wrapper that took the inputs
+    input_elements: int
+    input_hash: int | None
+    where: str | None  # of the backward pass
+
+
+class Digest(NamedTuple):
+    """A checksum of each parameter. Replicas with the same `reduced` and `updates_since` must agree."""
+
+    time: float
+    step: int  # -1: before the first update
+    group: str
+    reduced: int  # the seq of the last gradient all-reduce
+    updates_since: int
+    layout: int
+    checksums: str  # eight hexadecimal digits each
+    learning_rates: list[float]
+    joining: bool  # under DDP's join()
+    where: str | None
+
+
+class NonFinite(NamedTuple):
+    time: float
+    step: int
+    backward: int  # which of the step's backward passes
+    source: str  # "loss", "gradient" before its all-reduce, or "weights" after the update
+    names: list[str]
+    where: str | None
+
+
+class Unreduced(NamedTuple):
+    """A backward pass left a bucket incomplete, and the rank went on."""
+
+    time: float
+    step: int
+    names: list[str]
+    count: int
+    where: str | None
+
+
+class Dropped(NamedTuple):
+    """Training forward passes whose backward never ran, before the gradient all-reduce `seq`."""
+
+    time: float
+    step: int
+    group: str
+    seq: int
+    count: int
+    where: str | None
+
+
+class Epoch(NamedTuple):
+    """A pass over a shuffling loader that is trained on."""
+
+    time: float
+    step: int
+    dataset: int
+    order: int  # a hash of its first indices
+    previous_order: int | None
+    where: str | None
+
+
+class Pulse(NamedTuple):
+    """The heartbeat. Only the last one is kept."""
+
+    time: float
+    progress: int  # changes whenever the rank gets anything done
+    idle_s: float
+    step: int
+    phase: str
+    patient: bool  # it is setting up or checking, which may take any time
+    issued: dict[str, int]  # the last seq in each group
+    broken: bool  # the journal could not be written in full
+    blocked: bool = False  # it waits for a work, or stands inside torch.distributed
+    where: str | None = None  # this and the stack only when it is idle
+    stack: list[str] = []  # noqa: RUF012  innermost last
+
+
+Fact = Process | Joining | Joined | Left | Crash | Group | Layout | Averaging
+Event = Issue | Done | StepEnd | Digest | NonFinite | Unreduced | Dropped | Epoch

@@ -1,0 +1,204 @@
+"""Writes and reads the journals, which stand in journal/ as rank{r}.{pid}.PART.
+
+    facts.jsonl      what is kept for good
+    {n}.jsonl        the events, in segments of which only the newest are kept
+    pulse.json       the last heartbeat
+    stack.txt        what faulthandler wrote at a fatal signal, or while the heartbeat stood still
+    paused           exists while the process is stopped by a signal
+
+Each record is one write(2), so it is in the kernel's cache before the next line of Python runs, and
+SIGKILL cannot lose it.
+"""
+
+import json
+import os
+import re
+import signal
+import sys
+import threading
+import typing
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ddp_lab.runs.events import Event, Fact, Pulse
+from ddp_lab.runs.files import parse_lines
+
+T = TypeVar("T")
+SEGMENT_BYTES, SEGMENTS, FACT_BYTES = 8 * 2**20, 4, 8 * 2**20
+STACK_SIGNAL = signal.SIGURG  # asks a rank for its stack; ignored by default, so harmless wherever it arrives
+_PULSE_BYTES = 4096  # always written whole, so that it still fits when the disk has filled up
+_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*typing.get_args(Fact), *typing.get_args(Event), Pulse)}
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+@dataclass(frozen=True)
+class JournalFiles:
+    folder: Path  # the run's
+    rank: int
+    pid: int
+
+    def path(self, part: str) -> Path:
+        return self.folder / "journal" / f"rank{self.rank}.{self.pid}.{part}"
+
+    @property
+    def pulse(self) -> Path:
+        return self.path("pulse.json")
+
+    @property
+    def paused(self) -> Path:
+        return self.path("paused")
+
+    def mark_paused(self, paused: bool) -> None:
+        with suppress(OSError):
+            self.paused.parent.mkdir(exist_ok=True)
+            self.paused.touch() if paused else self.paused.unlink()
+
+    def read_pulse(self) -> Pulse | None:
+        return next(iter(_records(_read(self.pulse).strip()).get(Pulse, ())), None)
+
+
+class JournalWriter:
+    """Never raises: after the first failure it warns, and from then on only the pulse is tried."""
+
+    def __init__(self, files: JournalFiles) -> None:
+        self.files, self.broken = files, False
+        self._lock = threading.RLock()
+        self._segment = self._segment_bytes = self._fact_bytes = 0
+        self._facts = self._events = self._pulse = self.stack = -1
+        try:
+            files.pulse.parent.mkdir(exist_ok=True)
+            self._pulse = os.open(files.pulse, os.O_WRONLY | os.O_CREAT, 0o666)
+            self._facts, self._events, self.stack = map(self._open, ("facts.jsonl", "0.jsonl", "stack.txt"))
+        except OSError as error:
+            self.give_up(error)
+
+    def fact(self, record: Fact) -> None:
+        if self._fact_bytes < FACT_BYTES:
+            self._fact_bytes += self._append(self._facts, record)
+        else:
+            self.give_up("the job has too many groups or models")
+
+    def event(self, record: Event) -> None:
+        with self._lock:
+            self._segment_bytes += self._append(self._events, record)
+            if self._segment_bytes >= SEGMENT_BYTES:
+                self._rotate()
+
+    def pulse(self, record: Pulse) -> None:
+        line = _encode(["Pulse", *record]).encode().ljust(_PULSE_BYTES)
+        with suppress(OSError):
+            os.pwrite(self._pulse, line, 0)
+            os.ftruncate(self._pulse, len(line))
+
+    def give_up(self, reason: object) -> None:
+        if not self.broken:
+            self.broken = True
+            with suppress(OSError, ValueError):
+                print(
+                    f"ddp_lab: rank {self.files.rank} stops recording, and the job goes on: {reason}", file=sys.stderr
+                )
+
+    def _append(self, descriptor: int, record: Fact | Event) -> int:
+        if self.broken:
+            return 0
+        try:
+            return os.write(descriptor, f"{_encode([type(record).__name__, *record])}\n".encode())
+        except OSError as error:
+            self.give_up(error)
+            return 0
+
+    def _rotate(self) -> None:
+        self._segment, self._segment_bytes = self._segment + 1, 0
+        try:
+            self.files.path(f"{self._segment - SEGMENTS}.jsonl").unlink(missing_ok=True)
+            previous, self._events = self._events, self._open(f"{self._segment}.jsonl")
+            os.close(previous)
+        except OSError as error:
+            self.give_up(error)
+
+    def _open(self, part: str) -> int:
+        return os.open(self.files.path(part), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+@dataclass
+class Journal:
+    """One process's facts, and its newest events."""
+
+    records: dict[type, list[Any]] = field(default_factory=dict)
+    pulse: Pulse | None = None
+    stack: str = ""
+    paused: bool = False
+    whole: bool = True  # no older events were dropped or left unread
+
+    def all(self, kind: type[T]) -> list[T]:
+        return self.records.get(kind, [])
+
+    def last(self, kind: type[T]) -> T | None:
+        records = self.records.get(kind)
+        return records[-1] if records else None
+
+    def forget_after(self, time: float) -> None:
+        for records in self.records.values():
+            while records and getattr(records[-1], "time", 0.0) > time:
+                records.pop()
+
+
+def list_journals(folder: Path) -> dict[JournalFiles, list[int]]:
+    """Each journal of a run, with the numbers of its segments in order."""
+    found: dict[JournalFiles, list[int]] = defaultdict(list)
+    with suppress(OSError):
+        for name in os.listdir(folder / "journal"):
+            if match := re.fullmatch(r"rank(\d+)\.(\d+)\.(?:(\d+)\.jsonl|.+)", name):
+                found[JournalFiles(folder, int(match[1]), int(match[2]))] += [int(match[3])] if match[3] else []
+    return {files: sorted(segments) for files, segments in found.items()}
+
+
+def bytes_written(files: JournalFiles, segments: list[int]) -> int:
+    """Of events, since the start. It is exact to a line a segment."""
+    with suppress(OSError, IndexError):
+        return segments[-1] * SEGMENT_BYTES + files.path(f"{segments[-1]}.jsonl").stat().st_size
+    return 0
+
+
+def read_journal(files: JournalFiles, segments: Iterable[int], window_bytes: int) -> Journal:
+    """The facts, and the events in the last `window_bytes`."""
+    chunks, whole = [], False
+    for number in sorted(segments, reverse=True):
+        data = _read(files.path(f"{number}.jsonl"), last=window_bytes)
+        window_bytes -= len(data)
+        whole = number == 0 and window_bytes > 0
+        chunks.append(_whole_lines(data if window_bytes > 0 else data.partition(b"\n")[2]))
+        if window_bytes <= 0:
+            break
+    chunks.append(_whole_lines(_read(files.path("facts.jsonl"))))
+    stack = _read(files.path("stack.txt"), last=2**16).decode(errors="replace")
+    return Journal(_records(b"".join(reversed(chunks))), files.read_pulse(), stack, files.paused.exists(), whole)
+
+
+def _read(path: Path, last: int | None = None) -> bytes:
+    try:
+        with path.open("rb") as file:
+            if last is not None:
+                file.seek(max(0, file.seek(0, os.SEEK_END) - last))
+            return file.read(last)
+    except OSError:
+        return b""
+
+
+def _whole_lines(data: bytes) -> bytes:
+    return data[: data.rfind(b"\n") + 1]
+
+
+def _records(data: bytes) -> dict[type, list[Any]]:
+    records = defaultdict(list)
+    for line in parse_lines(data):
+        try:
+            kind = _KINDS[line[0]]
+            records[kind].append(kind(*line[1:]))
+        except (TypeError, LookupError):
+            continue
+    return dict(records)

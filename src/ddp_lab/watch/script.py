@@ -1,0 +1,161 @@
+"""What the runner does for the lab's own ranks, done from inside a user's calls to torch."""
+
+import functools
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+from urllib.parse import parse_qs, urlparse
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_lab import machine, torch_private
+from ddp_lab.backends.base import Place
+from ddp_lab.backends.builtin import share_gpus
+from ddp_lab.backends.loopback import meet_on_loopback
+from ddp_lab.comm_hooks import make_comm_hook
+from ddp_lab.errors import Unsupported
+from ddp_lab.job import Job
+from ddp_lab.recorder import taps
+from ddp_lab.recorder.observer import Observer
+from ddp_lab.runs.events import StepEnd
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.records import Report
+from ddp_lab.watch.process import Watched
+
+
+def attach(watched: Watched) -> None:
+    script = _Script(watched)
+    _replace("init_process_group", script.init_process_group)
+    _replace("destroy_process_group", script.destroy_process_group)
+    if script.job.ddp_arguments or script.job.comm_hook is not None:
+        DistributedDataParallel.__init__ = _around(DistributedDataParallel.__init__, script.wrap_in_ddp)  # type: ignore[method-assign]
+    taps.attach(None)
+    if watched.recorder is not None:
+        script.observe(Place.from_environ(os.environ))
+
+
+def _around(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    """`handler(call, arguments)` may change the arguments, which it gets by name, and must return `call()`."""
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError:  # the script's mistake, for torch to report
+            return original(*args, **kwargs)
+        return handler(lambda: original(*bound.args, **bound.kwargs), bound.arguments)
+
+    return wrapper
+
+
+def _replace(name: str, handler: Callable[..., Any]) -> None:
+    original = getattr(distributed_c10d, name)
+    wrapper = _around(original, handler)
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
+            setattr(module, name, wrapper)
+
+
+class _Script:
+    def __init__(self, watched: Watched) -> None:
+        self._watched, self._folder = watched, RunFolder(watched.folder)
+        self.job = Job.from_dict(self._folder.read_job())
+        self._observer: Observer | None = None
+        self._backend: str | None = None
+
+    def observe(self, place: Place) -> None:
+        assert self._watched.recorder is not None
+        self._place, self._files = place, self._folder.rank(place.rank)
+        self._observer = Observer(self._watched.recorder, self._write_step)
+        self._watched.before_end = self._observer.drain
+        taps.attach(self._observer)
+
+    def init_process_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        place, method = _place_in(arguments), arguments.get("init_method") or "env://"
+        if place is None or arguments.get("backend") == "fake" or dist.is_initialized():
+            return call()
+        recorder = self._watched.recorder
+        if recorder is None:
+            recorder = self._watched.become_rank(place.rank, launched=False)
+            self.observe(place)
+        if self.job.timeout_s is not None:
+            arguments["timeout"] = timedelta(seconds=self.job.timeout_s)
+        if "nccl" in str(arguments.get("backend") or "nccl") and dist.is_nccl_available():
+            share_gpus(place)
+
+        from_environment = method.startswith("env://") and arguments.get("store") is None
+        address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}" if from_environment else method
+        recorder.joining(place.world_size, address.partition("?")[0])
+        if from_environment:
+            with suppress(OSError):  # torch will meet the same obstacle, and say so in its own words
+                meet_on_loopback(place.rank, arguments.get("timeout") or timedelta(minutes=30))
+        result = call()
+        recorder.joined()
+        self._backend = dist.get_backend()
+        recorder.safely(self._describe)
+        return result
+
+    def destroy_process_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        recorder, observer = self._watched.recorder, self._observer
+        if recorder and observer and arguments.get("group") in (None, dist.group.WORLD):
+            self._watched.crashed(sys.exc_info()[1], fatal=False)  # from a `finally`
+            recorder.left()
+            recorder.safely(observer.drain)
+            recorder.safely(observer.collectives.forget)
+            # gloo's threads need the GIL to let go of tensors that Python has seen, which now is all of
+            # them. A DDP wrapper that is freed later would join those threads while holding it.
+            time.sleep(0.02)
+        return call()
+
+    def wrap_in_ddp(self, call: Callable[[], Any], arguments: dict[str, Any]) -> None:
+        arguments.update(self.job.ddp_arguments)
+        if self.job.bucket_cap_mb is not None:
+            arguments.pop("bucket_cap_mb_list", None)  # it would win
+        call()
+        if self.job.comm_hook is None:
+            return
+        model = arguments["self"]
+        try:
+            hook = make_comm_hook(self.job.comm_hook, model.process_group)
+        except Unsupported as error:
+            self._files.write(Report.of_refusal(error))
+            raise SystemExit(2) from None
+        if hook is not None:
+            model.register_comm_hook(None, hook)
+        torch_private.keep_own_comm_hook(model)
+
+    def _write_step(self, step: StepEnd, samples: int, skipped: bool) -> None:
+        if step.step == 0:
+            self._describe()  # now with the script's device and threads
+        line = {"step": step.step, "warmup": step.step < self.job.warmup_steps, "step_time_ms": step.time_ms}
+        line |= {"input_ms": step.input_ms, "memory_resident_mib": step.memory_mib}
+        self._files.add_step(line | ({"samples": samples} if samples else {}) | ({"skipped": True} if skipped else {}))
+
+    def _describe(self) -> None:
+        device = self._observer.device.current if self._observer else torch.device("cpu")
+        env = machine.describe(self._place, device, launcher=self.job.launcher.name, backend=self._backend)
+        self._files.write_json("env", env)
+
+
+def _place_in(arguments: dict[str, Any]) -> Place | None:
+    """Where init_process_group will find the rank and the world size: its arguments, its URL, or the variables."""
+    query = parse_qs(urlparse(arguments.get("init_method") or "").query)
+
+    def find(name: str) -> int:
+        given = arguments.get(name, -1)
+        return int(given if given not in (None, -1) else query.get(name, [os.environ.get(name.upper(), "")])[0])
+
+    try:
+        rank, world_size = find("rank"), find("world_size")
+    except (TypeError, ValueError):
+        return None
+    return Place(rank, world_size, rank, world_size)

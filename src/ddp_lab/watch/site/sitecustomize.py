@@ -1,0 +1,26 @@
+"""Imported at the start of a watched script's interpreter, and of any that it starts. It hides its own traces."""
+
+import importlib.util
+import os
+import runpy
+import sys
+
+
+def _start() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [path for path in sys.path if os.path.abspath(path) != here]
+
+    # The environment may have a sitecustomize of its own, which this one has shadowed.
+    ours = sys.modules.pop("sitecustomize")
+    if importlib.util.find_spec("sitecustomize") is None:
+        sys.modules["sitecustomize"] = ours
+    else:
+        importlib.import_module("sitecustomize")
+
+    # The script may start tools in any other Python.
+    if "DDP_LAB_WATCH" in os.environ and sys.version_info >= (3, 10):
+        runpy.run_path(os.path.join(here, os.pardir, os.pardir, "boot.py"))["load_package"]()
+        importlib.import_module("ddp_lab.watch.process").start()
+
+
+_start()
