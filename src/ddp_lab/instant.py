@@ -10,10 +10,10 @@ class Instant:
 
     __slots__ = ("_event", "host_s")
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device | None) -> None:
         self.host_s = time.perf_counter()
         self._event = None
-        if device.type == "cuda":
+        if device is not None and device.type == "cuda":
             self._event = torch.cuda.Event(enable_timing=True)
             self._event.record(torch.cuda.current_stream(device))
 

@@ -11,11 +11,12 @@ from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.journal import bytes_written, list_journals
 from ddp_lab.runs.records import Finding, Sighting
 
-_GLANCE_S = 0.25
-_BUSY_SHARE = 0.005  # of a core, while the ranks work
+_GLANCE_S = 0.4
+_BUSY_SHARE = 0.002  # of a core, while the ranks work
 _IDLE_SHARE = 0.2
-_LONGEST_PAUSE_S = 10.0
-_OVERLAP_BYTES = 2**16  # of what was read before, so that collectives in flight are seen whole
+_PROMPT_S = 1.2  # the longest pause between looks, unless that would take more than the next share
+_PROMPT_SHARE = 0.05
+_OVERLAP_BYTES = 2**15  # of what was read before, so that collectives in flight are seen whole
 
 
 class Lookout:
@@ -38,7 +39,9 @@ class Lookout:
         is_overdue = self._hang_timeout_s is not None and idle_s >= self._hang_timeout_s
         # A long step looks idle too, so the longer nothing happens, the less often it is looked into.
         pause_s = self._look_s / _BUSY_SHARE if idle_s < 2 * _GLANCE_S else max(self._look_s / _IDLE_SHARE, idle_s / 8)
-        if not (now or is_overdue) and moment - self._looked_at < min(pause_s, _LONGEST_PAUSE_S):
+        if not (now or is_overdue) and moment - self._looked_at < min(
+            pause_s, max(_PROMPT_S, self._look_s / _PROMPT_SHARE)
+        ):
             return None
         evidence, is_hopeless = self._look()
         if is_hopeless:

@@ -14,7 +14,7 @@ from ddp_lab.lookout import Lookout
 from ddp_lab.runs.records import Ending, Finding, Reason, Report, Result
 from ddp_lab.secrets import Secrets
 
-_TICK_S = 0.1
+_TICK_S = 0.2
 _SETTLE_S = 0.5  # for the other ranks to meet the same failure, so that the first is not blamed for it
 
 

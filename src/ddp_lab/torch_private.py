@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import dataloader
 
 F = TypeVar("F", bound=Callable[..., Any])
+_REDUCTIONS = {int(kind): name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 # Methods that the recorder wraps, as (class, name).
 DDP_BEFORE_FORWARD = DistributedDataParallel, "_pre_forward"
@@ -104,6 +105,11 @@ def intercept_collective(name: str, kernel: Callable[..., Any]) -> None:
     _library.impl(name, hidden_from_compiler(intercept, with_callees=True), "BackendSelect", with_keyset=True)
 
 
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether a compiler is only tracing with it."""
+    return tensor.is_meta or (type(tensor) is not torch.Tensor and hasattr(tensor, "fake_mode"))
+
+
 def unbox_group(boxed: Any) -> dist.ProcessGroup:
     return dist.ProcessGroup.unbox(boxed)
 
@@ -114,4 +120,4 @@ def unbox_work(boxed: Any) -> dist.Work | None:
 
 
 def reduction_name(boxed: Any) -> str:
-    return dist.ReduceOp.RedOpType(boxed.op()).name.lower()
+    return _REDUCTIONS.get(boxed._get_method("op")(), "")

@@ -19,7 +19,7 @@ from ddp_lab.runs.journal import STACK_SIGNAL, JournalFiles
 from ddp_lab.runs.records import Exit
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
-_ROUND_S = 0.25
+_ROUND_S = 0.5
 _SILENT_S = 1.5  # without a heartbeat
 
 
@@ -74,7 +74,7 @@ class _Keeper:
         self._stopped_at: float | None = None
         self._kill_at = float("inf")
         self._next_round = 0.0
-        self._memory_kills = [_memory_kills()] * 4  # of the last rounds: a large process takes a while to die
+        self._memory_kills = [_memory_kills()] * 2  # of the last rounds: a large process takes a while to die
         self._pulse: tuple[int, float] = (0, float("inf"))  # its last change, and when that was noticed
 
     def watch(self, streams: list[Stream]) -> int:

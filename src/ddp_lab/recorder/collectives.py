@@ -1,5 +1,6 @@
 """Writes down each collective before it is issued, and later that it ended."""
 
+import functools
 import sys
 import time
 import weakref
@@ -12,10 +13,9 @@ import torch.distributed as dist
 
 from ddp_lab import torch_private
 from ddp_lab.instant import Instant
-from ddp_lab.nested import tensors_in
 from ddp_lab.recorder.core import Recorder, describe_error
 from ddp_lab.recorder.device import Device
-from ddp_lab.runs.events import Done, Group, Issue
+from ddp_lab.runs.events import Group
 
 # An operator's everyday name, and which argument has the tensors that all ranks must agree on.
 _OPERATORS = {
@@ -48,14 +48,26 @@ class Signature:
         self.peer, self.async_op = position("dst", position("src")), position("async_op")
         self.splits = position("input_split_sizes")
 
+    def particulars(self, arguments: Sequence[Any]) -> tuple[str, str]:
+        """The operation's name, and its reduction, root or tag."""
+        words = [] if self.reduction is None else [torch_private.reduction_name(arguments[self.reduction])]
+        words += [f"{name} {arguments[at]}" for name, at in (("root", self.root), ("tag", self.tag)) if at is not None]
+        is_uneven = self.splits is not None and (arguments[self.splits] or arguments[self.splits - 1])
+        return f"{self.op}_uneven" if is_uneven else self.op, " ".join(words)
+
     def is_async(self, arguments: Sequence[Any]) -> bool:
+        if self.op == "monitored_barrier":
+            return False
         # The dispatcher leaves out trailing arguments that have their default, which here is True.
         return self.async_op is None or len(arguments) <= self.async_op or arguments[self.async_op]
 
 
-@dataclass
+@dataclass(slots=True)
 class Call:
-    issue: Issue
+    group: str
+    seq: int
+    op: str
+    is_gradient: bool
     tensors: list[torch.Tensor]
     arrival: Instant
     anchor: Instant | None
@@ -89,50 +101,37 @@ class Collectives:
         return name
 
     def issuing(self, signature: Signature, arguments: Sequence[Any], role: str, where: str | None) -> Call | None:
-        recorder, op = self._recorder, signature.op
-        tensors = list(tensors_in(arguments[signature.tensors]))
-        if self._device.capturing or any(tensor.is_meta or hasattr(tensor, "fake_mode") for tensor in tensors):
+        recorder, op, tensors = self._recorder, signature.op, arguments[signature.tensors]
+        while isinstance(tensors, list) and tensors and isinstance(tensors[0], list):
+            tensors = tensors[0]
+        tensors = tensors if isinstance(tensors, list) else [tensors]
+        first = tensors[0] if tensors else None
+        if self._device.capturing or (first is not None and torch_private.is_fake(first)):
             return None
         group = torch_private.unbox_group(arguments[signature.group])
-        name, details = self.name_of(group), []
-        if signature.tag is not None:
-            peer = "*" if signature.peer is None else arguments[signature.peer]
-            name += f"/{group.rank()}>{peer}" if op == "send" else f"/{peer}>{group.rank()}"
-            details.append(f"tag {arguments[signature.tag]}")
-        if signature.reduction is not None:
-            details.append(torch_private.reduction_name(arguments[signature.reduction]))
-        if signature.root is not None:
-            details.append(f"root {arguments[signature.root]}")
-        if signature.splits is not None and (arguments[signature.splits] or arguments[signature.splits - 1]):
-            op += "_uneven"
-        if tensors:
-            self._device.adopt(tensors[0].device)
-        shown = [] if "barrier" in op else tensors[:_MAX_SHAPES]
-        shape = ",".join("x".join(map(str, tensor.shape)) or "1" for tensor in shown)
-        dtype = str(shown[0].dtype).removeprefix("torch.") if shown else ""
-        if not role and op != "monitored_barrier" and signature.is_async(arguments):
-            role = "async"
+        name, argument = self.name_of(group), ""
+        if role == "gradient":
+            argument = "sum"  # asking is slow, and all ranks have the same comm hook
+        else:
+            if signature.tag is not None:
+                peer = "*" if signature.peer is None else arguments[signature.peer]
+                name += f"/{group.rank()}>{peer}" if op == "send" else f"/{peer}>{group.rank()}"
+            op, argument = signature.particulars(arguments)
+            role = role or ("async" if signature.is_async(arguments) else "")
+            if first is not None:
+                self._device.adopt(first.device)
+        shape = dtype = ""
+        if first is not None and "barrier" not in op:
+            shape, dtype = _describe(tuple([tensor.shape for tensor in tensors[:_MAX_SHAPES]]), first.dtype)
         error = sys.exc_info()[1]
         handling = describe_error(error)[:200] if isinstance(error, Exception) else None
 
         with self._device.lock:
             seq = recorder.issued[name] = recorder.issued.get(name, 0) + 1
-            issue = Issue(
-                round(time.time(), 6),
-                name,
-                seq,
-                op,
-                shape,
-                dtype,
-                " ".join(details),
-                role,
-                recorder.step,
-                where,
-                handling,
-            )
-            recorder.journal.event(issue)
+            call = (op, shape, dtype, argument, role)
+            recorder.journal.issue(time.time(), name, seq, call, recorder.step, (where, handling))
         recorder.progress += 1
-        return Call(issue, tensors, self._device.now(), self.anchor)
+        return Call(name, seq, op, role == "gradient", tensors, self._device.now(), self.anchor)
 
     def issued(self, call: Call, result: Any) -> None:
         # The work is held and asked later. A callback that is still pending at exit would abort the rank.
@@ -153,25 +152,26 @@ class Collectives:
                     call.work, call.end = None, self._device.now()
             self.poll()
 
-    def poll(self) -> None:
+    def poll(self, reduced: bool = False) -> None:
+        """With `reduced`, a backward pass has just returned, so on a CPU its all-reduces are known to be done."""
+        if not self._open:
+            return
         with self._device.lock:
-            if self._device.capturing or not self._open:
+            if self._device.capturing:
                 return
             # Oldest first, and no further in a group than its first that still runs: a GPU's host is far ahead.
             running: set[str] = set()
             remaining = []
             for call in self._open:
-                if call.issue.group in running or not _has_succeeded(call):
+                if not (reduced and call.is_gradient) and (call.group in running or not _has_succeeded(call)):
                     remaining.append(call)
-                    if "reduce_scatter" not in call.issue.op:
-                        running.add(call.issue.group)
+                    if "reduce_scatter" not in call.op:
+                        running.add(call.group)
                     continue
-                arrival_ms = (
-                    round(call.arrival.ms_since(call.anchor), 3) if call.anchor and call.anchor.has_passed() else None
-                )
-                self._recorder.journal.event(Done(round(time.time(), 6), call.issue.group, call.issue.seq, arrival_ms))
+                arrival_ms = call.arrival.ms_since(call.anchor) if call.anchor and call.anchor.has_passed() else None
+                self._recorder.journal.done(time.time(), call.group, call.seq, arrival_ms)
                 self._recorder.progress += 1
-                remaining = [other for other in remaining if other.issue.group != call.issue.group]  # overtaken
+                remaining = [other for other in remaining if other.group != call.group]  # overtaken
             self._open = remaining
 
     def forget(self) -> None:
@@ -181,6 +181,11 @@ class Collectives:
             self._open, self.anchor = [], None
             self._names.clear()
             self._generation += 1
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(shapes: tuple[torch.Size, ...], dtype: torch.dtype) -> tuple[str, str]:
+    return ",".join("x".join(map(str, shape)) or "1" for shape in shapes), str(dtype).removeprefix("torch.")
 
 
 def _has_succeeded(call: Call) -> bool:

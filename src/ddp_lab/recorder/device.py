@@ -4,17 +4,21 @@ import ctypes
 import threading
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from ddp_lab.instant import Instant
+
+_ALL_MEMORY = ctypes.c_char * 2**46  # one type for every size, since ctypes builds a class for each
+_WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}
 
 
 class Device:
     """The device that the rank trains on, and the work that waits for it."""
 
     def __init__(self) -> None:
-        self.current = torch.device("cpu")
+        self.current, self.is_cpu = torch.device("cpu"), True
         # While a CUDA graph is captured, even asking whether an event has passed would break the capture.
         self.capturing = False
         self.lock = threading.RLock()
@@ -25,18 +29,18 @@ class Device:
         return not self._waiting
 
     def adopt(self, device: torch.device) -> None:
-        if device.type == "cuda" and self.current.type != "cuda":
-            self.current = device
+        if self.is_cpu and device.type == "cuda":
+            self.current, self.is_cpu = device, False
 
     def now(self) -> Instant:
-        return Instant(self.current)
+        return Instant(None if self.is_cpu else self.current)
 
     def later(self, action: Callable[[], None]) -> None:
         """Call `action` once the device has done all that is queued now, and after earlier actions."""
-        if self.current.type == "cuda":
-            self._waiting.append((self.now(), action))
-        else:
+        if self.is_cpu:
             action()
+        else:
+            self._waiting.append((self.now(), action))
 
     def fetch(self, tensor: torch.Tensor, use: Callable[[torch.Tensor], None]) -> None:
         """Call `use` with the tensor's present values on the CPU."""
@@ -47,6 +51,8 @@ class Device:
             self.later(lambda: use(copy))
 
     def poll(self) -> None:
+        if not self._waiting:
+            return
         with self.lock:
             while self._waiting and not self.capturing and self._waiting[0][0].has_passed():
                 self._waiting.popleft()[1]()
@@ -65,15 +71,28 @@ def is_plain(tensor: object) -> bool:
 
 def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
     """About `most` evenly spread elements, as a view of one dimension where possible."""
-    tensor = tensor.detach()
-    if not tensor.is_contiguous():  # as for channels_last, where this spares a copy
-        tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
-    flat = tensor.reshape(-1)
-    # An odd stride does not fall on the same column of every row.
-    return flat if len(flat) <= most else flat[:: len(flat) // most | 1]
+    return _in_memory_order(tensor.detach()).reshape(-1)[:: _stride(tensor.numel(), most)]
 
 
-def to_bytes(tensor: torch.Tensor) -> bytes:
-    """A CPU tensor's memory, without NumPy, which the user's environment may lack."""
-    tensor = tensor.contiguous()
-    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+def sample_bytes(tensor: torch.Tensor, most: int) -> bytes:
+    """The same for a CPU tensor, read straight from its memory: with cold caches a torch operator takes far longer."""
+    if not tensor.is_contiguous():
+        tensor = _in_memory_order(tensor.detach()).contiguous()
+    start, size = tensor.data_ptr(), tensor.element_size()
+    if not start:  # empty, or its storage was freed
+        return b""
+    elements = memoryview(_ALL_MEMORY.from_address(start)).cast("B")[: tensor.nbytes].cast(_WORDS.get(size, "Q"))
+    return elements[:: _stride(len(elements), most)].tobytes()
+
+
+def _stride(elements: int, most: int) -> int:
+    return 1 if elements <= most else elements // most | 1  # an odd one does not fall on one column of every row
+
+
+def _in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """For channels_last, this spares a copy."""
+    return (
+        tensor
+        if tensor.is_contiguous()
+        else tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+    )

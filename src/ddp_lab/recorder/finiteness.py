@@ -1,47 +1,67 @@
 """Notes NaN and infinity where they arise, before an all-reduce gives them to every rank."""
 
 import math
+import re
 import time
 
 import torch
 
 from ddp_lab.recorder.core import Recorder
-from ddp_lab.recorder.device import Device, is_plain, sample
+from ddp_lab.recorder.device import Device, is_plain, sample, sample_bytes
 from ddp_lab.recorder.weights import Weights
 from ddp_lab.runs.events import NonFinite
 
-_READ_WHOLE = 2**18  # elements; of a larger bucket only a sample is read, since NaN seldom comes alone
-_SAMPLED = 2**11
+_READ_WHOLE = 2**16  # elements; of a larger bucket only a sample is read, since NaN seldom comes alone
+_SAMPLED = 2**9
+# An element's last byte has its sign and the top of its exponent, which is all ones in NaN and infinity.
+# Finite numbers share that only above 1e38, where training is lost too.
+_OVERFLOWED = {
+    torch.float16: re.compile(rb"[\x7c-\x7f\xfc-\xff]"),
+    **dict.fromkeys((torch.bfloat16, torch.float32, torch.float64), re.compile(rb"[\x7f\xff]")),
+}
 
 
 class Finiteness:
     def __init__(self, recorder: Recorder, device: Device, weights: Weights) -> None:
         self._recorder, self._device, self._weights = recorder, device, weights
-        self._sums: dict[str, list[torch.Tensor]] = {}
+        self._found: str | None = None  # in this backward pass, on a CPU
+        self._sums: list[tuple[str, torch.Tensor]] = []  # of this backward pass, on a GPU
         self._suspect: NonFinite | None = None
         self._poisoned = False
 
     def look_at(self, source: str, tensor: torch.Tensor) -> None:
-        if is_plain(tensor) and tensor.is_floating_point() and not (self._poisoned or self._device.capturing):
-            values = tensor.detach() if tensor.numel() <= _READ_WHOLE else sample(tensor, _SAMPLED)
-            self._sums.setdefault(source, []).append(values.sum(dtype=torch.float32))
+        pattern = _OVERFLOWED.get(tensor.dtype)
+        if pattern is None or self._poisoned or self._device.capturing or not is_plain(tensor):
+            return
+        most = _READ_WHOLE if tensor.numel() <= _READ_WHOLE else _SAMPLED
+        if tensor.is_cpu:
+            size = tensor.element_size()
+            if self._found is None and pattern.search(sample_bytes(tensor, most)[size - 1 :: size]):
+                self._found = source
+        elif tensor.device == self._device.current:
+            self._sums.append((source, sample(tensor, most).sum(dtype=torch.float32)))
 
     def backward_ended(self, backward: int, where: str | None) -> None:
-        sums, self._sums = self._sums, {}
-        sources = [source for source, values in sums.items() for _ in values]
-        values = [value for values in sums.values() for value in values]
-        if len({value.device for value in values}) != 1:
+        if self._found is None and not self._sums:
             return
-        step = self._recorder.step
+        record = NonFinite(time.time(), self._recorder.step, backward, "", [], where)
+        found, sums, self._found, self._sums = self._found, self._sums, None, []
 
-        def judge(fetched: torch.Tensor) -> None:
-            bad = [source for source, value in zip(sources, fetched.tolist(), strict=True) if not math.isfinite(value)]
-            if bad and not self._poisoned:
-                record = NonFinite(time.time(), step, backward, bad[0], [], where)
-                self._recorder.journal.event(record)
-                self._suspect = self._suspect or record
+        def judge(values: torch.Tensor) -> None:
+            for (source, _), value in zip(sums, values.tolist(), strict=True):
+                if not math.isfinite(value):
+                    self._note(record._replace(source=source))
+                    break
 
-        self._device.fetch(torch.stack(values), judge)
+        if found is not None:
+            self._note(record._replace(source=found))
+        else:
+            self._device.fetch(torch.stack([value for _, value in sums]), judge)
+
+    def _note(self, record: NonFinite) -> None:
+        if not self._poisoned:
+            self._recorder.journal.event(record)
+            self._suspect = self._suspect or record
 
     def step_ended(self) -> None:
         """It matters only if it got into the weights: a loss scaler or the script may have skipped the update."""

@@ -12,11 +12,11 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, Wei
 
 from ddp_lab.nested import tensors_in
 from ddp_lab.recorder.core import Recorder
-from ddp_lab.recorder.device import Device, is_plain, sample, to_bytes
+from ddp_lab.recorder.device import Device, is_plain, sample, sample_bytes
 from ddp_lab.runs.events import Epoch
 
 _HASHED_TENSORS = 3  # of a step
-_HASHED_ELEMENTS = 2048
+_HASHED_ELEMENTS = 512
 # Fewer could come in the same order by chance.
 _ORDER_INDICES = 12
 
@@ -36,10 +36,13 @@ class StepInputs:
         self.samples += len(tensors[0]) if tensors else 0
         for tensor in [] if device.capturing else tensors[: max(0, _HASHED_TENSORS - self.hashed)]:
             self.hashed += 1
-            device.fetch(sample(tensor, _HASHED_ELEMENTS), self._mix)
+            if tensor.is_cpu:
+                self._mix(tensor)
+            else:
+                device.fetch(sample(tensor, _HASHED_ELEMENTS), self._mix)
 
     def _mix(self, values: torch.Tensor) -> None:
-        self.hash = zlib.crc32(to_bytes(values), self.hash or 0)
+        self.hash = zlib.crc32(sample_bytes(values, _HASHED_ELEMENTS), self.hash or 0)
 
 
 @dataclass

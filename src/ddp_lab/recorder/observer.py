@@ -84,7 +84,7 @@ class Observer:
             signature, arguments, role, self._backward_line if in_backward else calling_line()
         )
         if call is not None and is_gradient:
-            self._reductions.gradient_issued(call.issue.group, call.issue.seq)
+            self._reductions.gradient_issued(call.group, call.seq)
             self._finiteness.look_at("gradient", call.tensors[0])
         elif call is not None and self.recorder.step and self._step and not self._step.backwards:
             self._weights.between_steps(call)
@@ -104,7 +104,11 @@ class Observer:
 
     def forward_begins(self, model: DistributedDataParallel, inputs: Any) -> None:
         self.recorder.progress += 1
-        if torch.is_grad_enabled() and not self._backward_depth and (wrapper := self._reductions.wrappers.get(model)):
+        if (
+            torch.is_grad_enabled()
+            and not self._backward_depth
+            and (wrapper := self._reductions.wrappers.get(id(model)))
+        ):
             self._reductions.moving_on()
             self._enter("forward").inputs.add(inputs, wrapper.group, self.device)
 
@@ -119,7 +123,8 @@ class Observer:
             self._enter("backward")
             self.epochs.trained()
             for root in tensors_in(roots):
-                self.device.adopt(root.device)
+                if root.is_cuda:
+                    self.device.adopt(root.device)
                 if root.numel() == 1:
                     self._finiteness.look_at("loss", root)
 
@@ -137,6 +142,8 @@ class Observer:
             step.reduced = True
             if not self.device.capturing:
                 self.collectives.anchor = self.device.now()
+            if self.device.is_cpu:
+                self.collectives.poll(reduced=True)
         self.poll()
 
     # Input
@@ -183,7 +190,7 @@ class Observer:
             self.end_step(skipped=True)
 
     def begin_step(self, phase: str) -> _Step:
-        began = Instant(torch.device("cpu")) if self.device.capturing else self.device.now()
+        began = Instant(None) if self.device.capturing else self.device.now()
         self._step = _Step(began, self._gauges.gc_ms, self._gauges.cpu_wait_ms())
         self.recorder.phase, self._phase_began = phase, began.host_s
         return self._step
@@ -217,7 +224,8 @@ class Observer:
             self.device.later(write)
         self.poll()
         self._finiteness.step_ended()
-        self._weights.step_ended(index, calling_line() if self._on_step else None)
+        if self._weights.is_due(index):
+            self._weights.take(index, calling_line() if self._on_step else None)
         recorder.step += 1
 
     def _enter(self, phase: str) -> _Step:

@@ -32,6 +32,7 @@ class _Forward:
 
 @dataclass
 class Wrapper:
+    model: "weakref.ref[DistributedDataParallel]"  # weak, since one that outlives its process group can deadlock
     group: str
     bucketed: set[str]
     forwards: list[_Forward] = field(default_factory=list)  # since the last reduction
@@ -44,8 +45,9 @@ class Wrapper:
 class Reductions:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        # Weak, since a wrapper that outlives its process group can deadlock.
-        self.wrappers: weakref.WeakKeyDictionary[DistributedDataParallel, Wrapper] = weakref.WeakKeyDictionary()
+        self.wrappers: dict[
+            int, Wrapper
+        ] = {}  # by id; replaced and never changed, since a collection can run at any time
         self._seqs: dict[str, int] = {}  # of this backward pass's gradient all-reduces
 
     @property
@@ -53,10 +55,19 @@ class Reductions:
         return any(wrapper.forwards for wrapper in self.wrappers.values())
 
     def wrapped(self, model: DistributedDataParallel, group: str) -> None:
-        self.wrappers[model] = Wrapper(group, {name for name, p in model.module.named_parameters() if p.requires_grad})
+        key = id(model)
+
+        def forget(_model: object) -> None:
+            self.wrappers = {other: wrapper for other, wrapper in self.wrappers.items() if other != key}
+
+        bucketed = {name for name, p in model.module.named_parameters() if p.requires_grad}
+        self.wrappers = self.wrappers | {key: Wrapper(weakref.ref(model, forget), group, bucketed)}
+
+    def alive(self) -> list[tuple[DistributedDataParallel, Wrapper]]:
+        return [(model, wrapper) for wrapper in self.wrappers.values() if (model := wrapper.model()) is not None]
 
     def forward_ended(self, model: DistributedDataParallel, output: Any, where: str | None) -> None:
-        wrapper = self.wrappers.get(model)
+        wrapper = self.wrappers.get(id(model))
         if wrapper is None or not model.require_backward_grad_sync:
             return
         forward = _Forward(where)
@@ -72,7 +83,7 @@ class Reductions:
     def backward_ended(self, roots: Iterable[torch.Tensor], where: str | None, counts: bool) -> bool:
         """Returns whether gradients were reduced."""
         seqs, self._seqs, step = self._seqs, {}, self._recorder.step
-        for model, wrapper in self.wrappers.items():
+        for model, wrapper in self.alive():
             if not wrapper.forwards:
                 continue
             if torch_private.has_incomplete_reduction(model):

@@ -15,7 +15,7 @@ from ddp_lab.recorder.reductions import Reductions
 from ddp_lab.runs.events import Averaging, Digest, Layout
 
 _Named = dict[str, torch.Tensor]
-_SHARE = 0.004  # of the rank's time
+_SHARE = 0.002  # of the rank's time
 _FREE_S = 0.05  # enough for every step of a short job with a small model
 _GPU_BYTES_PER_S = 1e12  # a guess, since the host does not wait to see
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16}
@@ -33,17 +33,16 @@ class Weights:
 
     def named(self) -> _Named:
         """Every parameter that is trained."""
-        wrapped = [dict(model.module.named_parameters()) for model in self._reductions.wrappers]
+        wrapped = [dict(model.module.named_parameters()) for model, _ in self._reductions.alive()]
         merged = {name: p for parameters in wrapped for name, p in parameters.items()} | self._outside_ddp()
         return {name: p for name, p in merged.items() if _is_trained(p)}
 
-    def step_ended(self, step: int, where: str | None) -> None:
+    def is_due(self, step: int) -> bool:
         # Ranks cannot confer, so each picks a power of two by its own costs. Their steps then still meet.
         elapsed_s = time.perf_counter() - self._started
         wanted = self._cost_s / (_SHARE * elapsed_s / (step + 1))
         period = 1 if self._spent_s < _FREE_S else 1 << int(wanted).bit_length()
-        if step % period == 0:
-            self.take(step, where)
+        return step % period == 0
 
     def take(self, step: int, where: str | None) -> None:
         """Step -1 is before the first update, and matters only for parameters that DDP did not make equal."""
@@ -51,7 +50,7 @@ class Weights:
             return
         started, gpu_bytes = time.perf_counter(), 0
         self._addresses, self._elements = set(), 0
-        for model, wrapper in self._reductions.wrappers.items() if step >= 0 else ():
+        for model, wrapper in self._reductions.alive() if step >= 0 else ():
             own = model.module.named_parameters()
             parameters: _Named = {
                 name: p for name, p in own if name not in model.parameters_to_ignore and _is_trained(p)
@@ -81,14 +80,14 @@ class Weights:
 
     def between_steps(self, call: Call) -> None:
         """Notices local SGD and its kin."""
-        if not self._averages and call.issue.op == "all_reduce" and call.tensors and is_plain(call.tensors[0]):
+        if not self._averages and call.op == "all_reduce" and call.tensors and is_plain(call.tensors[0]):
             tensor = call.tensors[0]
             if tensor.data_ptr() in self._addresses or tensor.numel() == self._elements > 1:
                 self._averages = True
                 self._recorder.journal.fact(Averaging(self._recorder.step))
 
     def _outside_ddp(self) -> _Named:
-        inside = {id(p) for model in self._reductions.wrappers for p in model.module.parameters()}
+        inside = {id(p) for model, _ in self._reductions.alive() for p in model.module.parameters()}
         outside = {}
         for optimizer in self.optimizers:
             for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):

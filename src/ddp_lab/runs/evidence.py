@@ -105,7 +105,7 @@ def read_evidence(folder: RunFolder, window_bytes: int = _MOST_WINDOW_BYTES) -> 
 
 def _read(folder: RunFolder, window_bytes: int) -> Evidence:
     listing = list_journals(folder.path)
-    window_bytes = max(_LEAST_WINDOW_BYTES, min(window_bytes, _MOST_WINDOW_BYTES, _BUDGET_BYTES // (len(listing) or 1)))
+    window_bytes = min(window_bytes, _MOST_WINDOW_BYTES, max(_LEAST_WINDOW_BYTES, _BUDGET_BYTES // (len(listing) or 1)))
     own: dict[int, Journal] = {}
     spawned: dict[int, list[Journal]] = defaultdict(list)
     for files, segments in listing.items():

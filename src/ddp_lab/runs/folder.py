@@ -6,7 +6,7 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +57,20 @@ class RankFiles:
     def add_step(self, metrics: Mapping[str, Any]) -> None:
         with _surviving_a_full_disk(self.folder):
             append_line(self.path("metrics", "jsonl"), to_json(dict(metrics)))
+
+    def open_steps(self) -> Callable[[str], None]:
+        """A faster add_step for where it runs on the clock. It takes the line as JSON."""
+        descriptor = -1
+        with _surviving_a_full_disk(self.folder):
+            descriptor = os.open(self.path("metrics", "jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+        def add(line: str) -> None:
+            try:
+                os.write(descriptor, f"{line}\n".encode())
+            except OSError as error:
+                _warn_of_gaps(self.folder, error.strerror)
+
+        return add
 
     def follow_steps(self) -> Tail:
         return Tail(self.path("metrics", "jsonl"))
@@ -118,7 +132,7 @@ class RunFolder:
         return _read_record(Ending, self.path / "supervisor.json")
 
     def count_exits(self) -> int:
-        return sum(1 for _ in self.path.glob("exit_rank*.json"))
+        return sum(name.startswith("exit_rank") for name in os.listdir(self.path))
 
     def add_sighting(self, sighting: Sighting) -> None:
         append_line(self.path / "findings.jsonl", to_json(sighting))
@@ -157,13 +171,15 @@ def _surviving_a_full_disk(folder: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        _warn_once(f"ddp_lab: cannot write to {folder} ({error.strerror}). The job goes on, with gaps in its files.")
+        _warn_of_gaps(folder, error.strerror)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
+@functools.cache  # so it warns once
+def _warn_of_gaps(folder: Path, reason: str | None) -> None:
     with suppress(OSError):
-        print(message, file=sys.stderr)
+        print(
+            f"ddp_lab: cannot write to {folder} ({reason}). The job goes on, with gaps in its files.", file=sys.stderr
+        )
 
 
 def _natural_order(path: Path) -> str:

@@ -6,10 +6,10 @@
     stack.txt        what faulthandler wrote at a fatal signal, or while the heartbeat stood still
     paused           exists while the process is stopped by a signal
 
-Each record is one write(2), so it is in the kernel's cache before the next line of Python runs, and
-SIGKILL cannot lose it.
+A record is handed to the kernel before the next line of Python runs, so SIGKILL cannot lose it.
 """
 
+import functools
 import json
 import os
 import re
@@ -67,6 +67,7 @@ class JournalWriter:
     def __init__(self, files: JournalFiles) -> None:
         self.files, self.broken = files, False
         self._lock = threading.RLock()
+        self._unwritten = ""
         self._segment = self._segment_bytes = self._fact_bytes = 0
         self._facts = self._events = self._pulse = self.stack = -1
         try:
@@ -77,19 +78,43 @@ class JournalWriter:
             self.give_up(error)
 
     def fact(self, record: Fact) -> None:
+        self.flush()
         if self._fact_bytes < FACT_BYTES:
-            self._fact_bytes += self._append(self._facts, record)
+            self._fact_bytes += self._append(self._facts, _line(record))
         else:
             self.give_up("the job has too many groups or models")
 
     def event(self, record: Event) -> None:
+        self._write_events(_line(record))
+
+    # Between two matrix products the caches are cold, and every call counts. So the two most frequent
+    # records are formatted by hand, and a completion travels with the next write or heartbeat.
+
+    def issue(
+        self, time: float, group: str, seq: int, call: tuple[str, ...], step: int, origin: tuple[str | None, ...]
+    ) -> None:
+        """Write an Issue: `call` is its fields from `op` to `role`, and `origin` those after `step`."""
+        self._write_events(f'["Issue",{time:.6f},{_fields((group,))},{seq},{_fields(call)},{step},{_fields(origin)}]\n')
+
+    def done(self, time: float, group: str, seq: int, arrival_ms: float | None) -> None:
+        arrival = "null" if arrival_ms is None else f"{arrival_ms:.3f}"
         with self._lock:
-            self._segment_bytes += self._append(self._events, record)
+            self._unwritten += f'["Done",{time:.6f},{_fields((group,))},{seq},{arrival}]\n'
+
+    def flush(self) -> None:
+        if self._unwritten:
+            self._write_events("")
+
+    def _write_events(self, lines: str) -> None:
+        with self._lock:
+            lines, self._unwritten = self._unwritten + lines, ""
+            self._segment_bytes += self._append(self._events, lines)
             if self._segment_bytes >= SEGMENT_BYTES:
                 self._rotate()
 
     def pulse(self, record: Pulse) -> None:
-        line = _encode(["Pulse", *record]).encode().ljust(_PULSE_BYTES)
+        self.flush()
+        line = _line(record).encode().ljust(_PULSE_BYTES)
         with suppress(OSError):
             os.pwrite(self._pulse, line, 0)
             os.ftruncate(self._pulse, len(line))
@@ -102,11 +127,11 @@ class JournalWriter:
                     f"ddp_lab: rank {self.files.rank} stops recording, and the job goes on: {reason}", file=sys.stderr
                 )
 
-    def _append(self, descriptor: int, record: Fact | Event) -> int:
+    def _append(self, descriptor: int, lines: str) -> int:
         if self.broken:
             return 0
         try:
-            return os.write(descriptor, f"{_encode([type(record).__name__, *record])}\n".encode())
+            return os.write(descriptor, lines.encode())
         except OSError as error:
             self.give_up(error)
             return 0
@@ -122,6 +147,15 @@ class JournalWriter:
 
     def _open(self, part: str) -> int:
         return os.open(self.files.path(part), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+
+
+def _line(record: Fact | Event | Pulse) -> str:
+    return _encode([type(record).__name__, *record]) + "\n"
+
+
+@functools.lru_cache(maxsize=4096)
+def _fields(values: tuple[str | None, ...]) -> str:
+    return _encode(values)[1:-1]
 
 
 @dataclass

@@ -75,6 +75,7 @@ class _Script:
     def observe(self, place: Place) -> None:
         assert self._watched.recorder is not None
         self._place, self._files = place, self._folder.rank(place.rank)
+        self._add_step: Callable[[str], None] | None = None
         self._observer = Observer(self._watched.recorder, self._write_step)
         self._watched.before_end = self._observer.drain
         taps.attach(self._observer)
@@ -134,11 +135,15 @@ class _Script:
         torch_private.keep_own_comm_hook(model)
 
     def _write_step(self, step: StepEnd, samples: int, skipped: bool) -> None:
-        if step.step == 0:
+        if self._add_step is None:
             self._describe()  # now with the script's device and threads
-        line = {"step": step.step, "warmup": step.step < self.job.warmup_steps, "step_time_ms": step.time_ms}
-        line |= {"input_ms": step.input_ms, "memory_resident_mib": step.memory_mib}
-        self._files.add_step(line | ({"samples": samples} if samples else {}) | ({"skipped": True} if skipped else {}))
+            self._add_step = self._files.open_steps()
+        warmup = "true" if step.step < self.job.warmup_steps else "false"
+        extras = (f', "samples": {samples}' if samples else "") + (', "skipped": true' if skipped else "")
+        self._add_step(
+            f'{{"step": {step.step}, "warmup": {warmup}, "step_time_ms": {step.time_ms:.4f}, '
+            f'"input_ms": {step.input_ms:.4f}, "memory_resident_mib": {step.memory_mib:.1f}{extras}}}'
+        )
 
     def _describe(self) -> None:
         device = self._observer.device.current if self._observer else torch.device("cpu")
