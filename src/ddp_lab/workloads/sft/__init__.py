@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from ddp_lab.data.conversations import check_source
 from ddp_lab.schema import setting
 from ddp_lab.workload import Batch, TrainingWorkload
-from ddp_lab.workloads.sft.shapes import check_model
+from ddp_lab.workloads.huggingface.names import check_model
 
 if TYPE_CHECKING:
     import torch
@@ -61,12 +61,9 @@ class Sft(TrainingWorkload):
         return load_model(self, ctx)
 
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
-        import torch
+        from ddp_lab.training.optimizers import adamw
 
-        # In float16 the second moment of a gradient below 0.008 rounds to zero. Epsilon must stand in
-        # for it, or the update is many times the learning rate, and at the default epsilon infinite.
-        epsilon = 1e-2 if ctx.dtype == torch.float16 else 1e-8
-        return torch.optim.AdamW(model.parameters(), lr=self.learning_rate, eps=epsilon)
+        return adamw(model, self.learning_rate, ctx.dtype)
 
     def batches(self, ctx: Context) -> Iterable[Batch]:
         from ddp_lab.workloads.sft.batches import load_batches

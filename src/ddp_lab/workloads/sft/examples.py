@@ -1,6 +1,5 @@
 """From conversations to tokens, with only the assistant's turns labelled."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +10,7 @@ from numpy.typing import NDArray
 
 from ddp_lab.data.conversations import Conversation
 from ddp_lab.errors import InvalidInput
-
-IGNORED = -100
-_Span = tuple[int, int]  # of characters
+from ddp_lab.workloads.huggingface.chat import IGNORED, Span, answer_span, special_tokens
 
 
 @dataclass(frozen=True)
@@ -32,7 +29,7 @@ def tokenize(conversations: Sequence[Conversation], tokenizer: Any, max_length: 
     if not tokenizer.is_fast:
         raise InvalidInput("The tokenizer gives no character offsets. Name a fast one with workload.tokenizer.")
     render = _with_template if tokenizer.chat_template else _without_template
-    endings = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+    endings = special_tokens(tokenizer)
     examples = []
     for start in range(0, len(conversations), 1024):  # offsets take much memory
         rendered = [render(conversation, tokenizer, endings) for conversation in conversations[start : start + 1024]]
@@ -53,9 +50,7 @@ def tokenize(conversations: Sequence[Conversation], tokenizer: Any, max_length: 
     return examples
 
 
-def _with_template(conversation: Conversation, tokenizer: Any, endings: list[str]) -> tuple[str, list[_Span]]:
-    """Each span runs from an assistant's first character to the end of the special token that closes its turn."""
-
+def _with_template(conversation: Conversation, tokenizer: Any, endings: list[str]) -> tuple[str, list[Span]]:
     def render(messages: Sequence[dict[str, str]], prompt: bool = False) -> str:
         try:
             return tokenizer.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=prompt)
@@ -63,22 +58,15 @@ def _with_template(conversation: Conversation, tokenizer: Any, endings: list[str
             raise InvalidInput(f"{conversation.where}: the model's chat template refuses this row: {error}") from None
 
     messages = conversation.messages
-    text, spans = render(messages), []
-    for index, message in enumerate(messages):
-        if message["role"] != "assistant":
-            continue
-        # Some templates render a turn differently once another follows it, so the prompt may not be a prefix.
-        after = len(os.path.commonprefix([text, render(messages[:index], prompt=True)]))
-        found = text.find(message["content"], after)
-        begin, end = (found, found + len(message["content"])) if found >= 0 else (after, after)
-        closings = [(at, at + len(token)) for token in endings if (at := text.find(token, end)) >= 0]
-        if closings and (found < 0 or not text[end : min(closings)[0]].strip()):
-            end = min(closings)[1]
-        spans.append((begin, end))
-    return text, spans
+    text = render(messages)
+    return text, [
+        answer_span(text, render(messages[:index], prompt=True), message["content"], endings)
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+    ]
 
 
-def _without_template(conversation: Conversation, tokenizer: Any, endings: list[str]) -> tuple[str, list[_Span]]:
+def _without_template(conversation: Conversation, tokenizer: Any, endings: list[str]) -> tuple[str, list[Span]]:
     text, spans = "", []
     for message in conversation.messages:
         text += f"{message['role'].capitalize()}:\n"

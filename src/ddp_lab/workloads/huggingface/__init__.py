@@ -1,0 +1,1 @@
+"""What the workloads on transformers' models share. It is no workload itself."""

@@ -1,0 +1,41 @@
+"""Builds a model on every rank, and words transformers' errors for the user."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+import transformers
+
+from ddp_lab.context import Context
+from ddp_lab.errors import InvalidInput
+
+
+def follow_log_level(ctx: Context) -> None:
+    transformers.logging.set_verbosity(max(ctx.log.level, transformers.logging.WARNING))
+
+
+def build_everywhere(
+    ctx: Context, build: Callable[[], torch.nn.Module], *, may_download: bool, on_device: bool
+) -> torch.nn.Module:
+    """Random weights are drawn much faster `on_device`, but are then not the same on a CPU and a GPU."""
+    built: list[torch.nn.Module] = []
+    if may_download:
+        ctx.once_per_node(lambda: built.append(build()))  # the others then find the files in the cache
+    if built:
+        return built[0]
+    with torch.device(ctx.device if on_device else "cpu"):
+        return build()
+
+
+@contextmanager
+def explaining(setting: str, kind: str, shapes: Iterable[str], local_files_only: bool) -> Iterator[None]:
+    """`setting` is key=value, and `kind` what it should name, such as "a causal language model"."""
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        cached = " With workload.local_files_only=true it must be in the cache." if local_files_only else ""
+        raise InvalidInput(
+            f"{setting} cannot be loaded: {cause}\nGive {kind}'s hub name or folder, or one "
+            f"of the shapes that need no download: {', '.join(shapes)}.{cached}"
+        ) from error
