@@ -41,6 +41,16 @@ def local_path(source: str) -> Path | None:
     raise InvalidInput(f"{setting} does not exist (looked for {os.path.abspath(path)}). {_way_out(path)}")
 
 
+def local_file(source: str, key: str) -> Path:
+    """The data file that the config `key` names."""
+    path = Path(os.path.expanduser(source))
+    if not os.path.exists(path):
+        raise InvalidInput(f"{key}={source} does not exist (looked for {os.path.abspath(path)}). {_way_out(path)}")
+    if os.path.isdir(path) or path.suffix.lower() not in SUFFIXES:
+        raise InvalidInput(f"{key}={source} is no data file. Give one that ends in one of: {', '.join(SUFFIXES)}.")
+    return path
+
+
 def _way_out(missing: Path) -> str:
     try:
         neighbours = [path.name for path in missing.parent.iterdir() if path.suffix.lower() in SUFFIXES]

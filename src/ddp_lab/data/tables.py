@@ -28,16 +28,20 @@ def load_table(
     if path is None:
         rows = hub.read_dataset(source, config, split, offline=local_files_only)
     elif not path.is_dir():
-        rows = _read_file(path, layouts)
+        rows = read_file(path, layouts)
     elif files := hub.text_files(path, config, split):
         # `datasets` would guess the types, and turn 007 into 7 and NA into nothing.
-        rows = [row for file in files for row in _read_file(file, layouts)]
+        rows = [row for file in files for row in read_file(file, layouts)]
     else:
         rows = hub.read_dataset(str(path), config, split, offline=True)
+    return table_of(rows, layouts, source, "workload.dataset")
 
+
+def table_of(rows: Sequence[Row], layouts: Sequence[Layout], source: str, key: str) -> Table:
+    """`source` and the config `key` that named it are for the errors."""
     rows = [row for row in rows if not all(map(is_blank, row.cells.values()))]
     if not rows:
-        raise InvalidInput(f"{source} has no rows. Add some, or set workload.dataset to other data.")
+        raise InvalidInput(f"{source} has no rows. Add some, or set {key} to other data.")
     names = dict.fromkeys(name for row in rows for name in row.cells)
     for layout in layouts:
         if has_layout(names, layout):
@@ -45,7 +49,7 @@ def load_table(
     raise missing_columns(rows[0].where, names, layouts)
 
 
-def _read_file(path: Path, layouts: Sequence[Layout]) -> list[Row]:
+def read_file(path: Path, layouts: Sequence[Layout]) -> list[Row]:
     suffix = path.suffix.lower()
     if suffix in CSV_SUFFIXES:
         return read_csv(path, layouts)
