@@ -121,3 +121,13 @@ def unbox_work(boxed: Any) -> dist.Work | None:
 
 def reduction_name(boxed: Any) -> str:
     return _REDUCTIONS.get(boxed._get_method("op")(), "")
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call this once its graph has run, and before the callbacks queued later."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Rises with each change in place. An inference tensor has no counter, and cannot be changed in training."""
+    return 0 if tensor.is_inference() else tensor._version

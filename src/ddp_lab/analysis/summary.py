@@ -32,6 +32,8 @@ def summarise(ranks: Sequence[Sequence[StepLine]]) -> dict[str, float]:
     ):
         if sizes := [line[source] for lines in steps for line in lines if source in line]:
             metrics[name] = max(sizes)
+    if reporting == len(ranks):
+        metrics |= _imbalance(measured, len(ranks))
     return {name: value if isinstance(value, int) else float(f"{value:.8g}") for name, value in metrics.items()}
 
 
@@ -61,6 +63,21 @@ def _times(steps: Sequence[Sequence[StepLine]]) -> dict[str, float]:
         metrics["comm_hidden_percent"] = 100 * hidden / (hidden + exposed)
     if "bucket_count" in slowest[-1]:
         metrics["bucket_count"] = slowest[-1]["bucket_count"]
+    return metrics
+
+
+def _imbalance(steps: Sequence[Sequence[StepLine]], ranks: int) -> dict[str, float]:
+    """Where ranks give their own `compute_ms`: each waits for as long as the busiest computes beyond it."""
+    if not steps or not all(len(lines) == ranks and "compute_ms" in line for lines in steps for line in lines):
+        return {}
+    waits = [[max(line["compute_ms"] for line in lines) - own["compute_ms"] for own in lines] for lines in steps]
+    metrics: dict[str, float] = {}
+    if total_ms := ranks * sum(_slowest(lines)["step_time_ms"] for lines in steps):
+        metrics["wait_percent"] = 100 * sum(map(sum, waits)) / total_ms
+    for rank in range(ranks):
+        metrics[f"compute_ms_rank{rank}"] = statistics.median(lines[rank]["compute_ms"] for lines in steps)
+        metrics[f"wait_ms_rank{rank}"] = statistics.median(step[rank] for step in waits)
+        metrics[f"memory_peak_mib_rank{rank}"] = max(lines[rank].get("memory_peak_mib", 0.0) for lines in steps)
     return metrics
 
 

@@ -19,14 +19,21 @@ class MemoryGauge(Hooks):
             torch.cuda.reset_peak_memory_stats(self._device)
 
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
-        with open("/proc/self/statm") as file:
-            resident = int(file.read().split()[1]) * resource.getpagesize()
-        sizes = {"memory_resident_mib": resident, "memory_peak_mib": resident}
-        if self._device.type == "cuda":
-            statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
-            sizes["memory_allocated_mib"] = statistics["allocated_bytes"]["all"]["current"]
-            sizes["memory_reserved_mib"] = statistics["reserved_bytes"]["all"]["current"]
-            sizes["memory_peak_mib"] = statistics["allocated_bytes"]["all"]["peak"]
-        else:
-            sizes["memory_peak_mib"] = max(resident, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
-        metrics.update({name: round(size / _MIB, 1) for name, size in sizes.items()})
+        metrics.update(memory_now(self._device))
+
+
+def memory_now(device: torch.device, *, whole_device: bool = False) -> dict[str, float]:
+    """This rank's memory. `whole_device` adds what the driver says of a GPU, which takes longer to ask."""
+    with open("/proc/self/statm") as file:
+        resident = int(file.read().split()[1]) * resource.getpagesize()
+    sizes = {"memory_resident_mib": resident, "memory_peak_mib": resident}
+    if device.type == "cuda":
+        statistics = torch.cuda.memory_stats_as_nested_dict(device)
+        sizes["memory_allocated_mib"] = statistics["allocated_bytes"]["all"]["current"]
+        sizes["memory_reserved_mib"] = statistics["reserved_bytes"]["all"]["current"]
+        sizes["memory_peak_mib"] = statistics["allocated_bytes"]["all"]["peak"]
+        if whole_device:
+            sizes["memory_free_mib"], sizes["memory_total_mib"] = torch.cuda.mem_get_info(device)
+    else:
+        sizes["memory_peak_mib"] = max(resident, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    return {name: round(size / _MIB, 1) for name, size in sizes.items()}

@@ -15,10 +15,8 @@ from ddp_lab.training.memory import MemoryGauge
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.profiling import select_profiler
 from ddp_lab.training.replicas import ReplicaCheck
-from ddp_lab.training.verify import GradientCheck
+from ddp_lab.training.verify import GradientCheck, is_verified
 from ddp_lab.workload import TrainingWorkload
-
-_VERIFIED_BY_DEFAULT_BYTES = 256 * 2**20
 
 
 def train(workload: TrainingWorkload, ctx: Context) -> None:
@@ -42,8 +40,7 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
         model.register_comm_hook(None, buckets.reduce)
     elif comm_hook is not None:
         model.register_comm_hook(None, comm_hook)
-    is_small = sum(p.nbytes for p in module.parameters()) <= _VERIFIED_BY_DEFAULT_BYTES
-    if is_small if job.verify is None else job.verify:
+    if is_verified(ctx, module):
         listeners.append(GradientCheck(ctx, workload, numerics))
     listeners += workload.hooks(ctx)
 

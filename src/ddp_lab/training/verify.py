@@ -5,6 +5,7 @@ The step only sets things aside; the replay waits until the training is over.
 
 import math
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,11 +17,19 @@ from ddp_lab.context import Context
 from ddp_lab.hooks import Hooks, Step
 from ddp_lab.nested import map_tensors
 from ddp_lab.randomness import random_state
+from ddp_lab.torch_private import version_of
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.replay import MicroStep, Shelf, Snapshot, Tensors, gradients_of, norm
 from ddp_lab.workload import Batch, TrainingWorkload
 
 NAME = "gradient_matches"
+_VERIFIED_BY_DEFAULT_BYTES = 256 * 2**20
+_Copy = Callable[[torch.Tensor], torch.Tensor]
+
+
+def is_verified(ctx: Context, module: torch.nn.Module) -> bool:
+    is_small = sum(p.nbytes for p in module.parameters()) <= _VERIFIED_BY_DEFAULT_BYTES
+    return is_small if ctx.job.verify is None else ctx.job.verify
 
 
 class GradientCheck(Hooks):
@@ -37,6 +46,7 @@ class GradientCheck(Hooks):
         self._step = POWERSGD_FIRST_STEP if self._projected else min(1, job.total_steps - 1)
         self._micro_steps: list[MicroStep] = []
         self._obstacle: str | None = None
+        self._clone: _Copy = torch.clone
 
     def train_begin(self, model: DistributedDataParallel) -> None:
         self._module = model.module
@@ -44,7 +54,7 @@ class GradientCheck(Hooks):
     def step_begin(self, step: Step) -> None:
         if step.index != self._step:
             return
-        self._micro_steps = []
+        self._micro_steps, self._clone = [], _once_a_tensor(torch.clone)
         if self._ctx.rank == 0:
             try:
                 self._snapshot = Snapshot(self._workload, self._module)
@@ -54,7 +64,7 @@ class GradientCheck(Hooks):
 
     def forward_begin(self, step: Step, batch: Batch) -> None:
         if step.index == self._step:
-            data = map_tensors(torch.clone, batch.data)  # the forward pass may change it in place
+            data = map_tensors(self._clone, batch.data)  # the forward pass may change it in place
             self._micro_steps.append(MicroStep(data, batch.weight, random_state(self._ctx.device)))
 
     def gradients_ready(self, step: Step, loss_scale: float) -> None:
@@ -65,13 +75,14 @@ class GradientCheck(Hooks):
                 self._obstacle = f"the gradient cannot be set aside ({error})"
 
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        self._clone = torch.clone  # lets go of the step's batches
         if step.index == self._step and metrics.get("skipped"):  # an overflow under loss scaling: try the next
             self._step += 1
 
     def train_end(self, model: DistributedDataParallel) -> None:
         ctx = self._ctx
         try:
-            message: bytes | str = pickle.dumps(map_tensors(lambda tensor: tensor.cpu(), self._micro_steps))
+            message: bytes | str = pickle.dumps(map_tensors(_once_a_tensor(torch.Tensor.cpu), self._micro_steps))
         except Exception as error:
             message = f"a batch cannot be pickled ({error})"
         messages: list[Any] = [None] * ctx.world_size
@@ -124,6 +135,19 @@ class GradientCheck(Hooks):
         if self._ctx.job.comm_hook != "fp16" and self._ctx.dtype != torch.float16:
             return 0.0
         return 2.0**-24 * math.sqrt(parts) / self._loss_scale
+
+
+def _once_a_tensor(copy: _Copy) -> _Copy:
+    """A batch that serves in every micro-step is copied, and later sent, only once."""
+    copies: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def copy_once(tensor: torch.Tensor) -> torch.Tensor:
+        key = id(tensor), version_of(tensor)
+        if key not in copies:
+            copies[key] = tensor, copy(tensor)  # holding the original keeps its id from being used again
+        return copies[key][1]
+
+    return copy_once
 
 
 def rounding_error(ctx: Context, parts: int) -> float:
