@@ -36,7 +36,9 @@ def run_rank(path: Path, recorder: Recorder) -> int:
         _run(Job.from_dict(Secrets(os.environ).reveal(written) | naming), place, files, recorder)
     except (InvalidInput, Unsupported) as error:
         print(error, file=sys.stderr)
-        files.write(Report.of_refusal(error))
+        refusal = Report.of_refusal(error)
+        refusal.checks = (files.read(Report) or refusal).checks  # one of them may be the reason
+        files.write(refusal)
         return 2
     except BaseException as error:
         recorder.crashed(error)
