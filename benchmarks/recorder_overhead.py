@@ -1,83 +1,79 @@
-"""The same script under torchrun and under `ddp-lab watch`, taking turns in short rounds.
+"""What recording costs a plain DDP script's step. Run it as: python -m ddp_lab watch -- benchmarks/recorder_overhead.py
 
-Two processes differ by a percent or so through their memory layout alone, so several pairs are
-started. The recorded side's time includes its keepers and its supervisor, which share the cores.
+Two processes running the same bare script differ by several percent, which would drown the answer. So
+one process takes turns, in short rounds of random order, between the recorder and torch exactly as
+it was before the recorder came. The heartbeat, the keepers and the supervisor run through both, so
+their CPU time is measured apart.
 """
 
 import argparse
-import json
-import os
-import socket
+import random
 import statistics
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+import threading
+import time
 
-SCRIPT = str(Path(__file__).resolve().with_name("timed_training.py"))
-SIZES = {"cpu": ("384", "192"), "cuda": ("2048", "8192")}  # width and batch, for a step of a little over 50 ms
-STEPS_A_ROUND, WARM_UP_ROUNDS = 8, 3
+import psutil
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.data import DataLoader
 
+from ddp_lab.recorder import taps
 
-class Side:
-    def __init__(self, launcher: list[str], address: str, device: str, ranks: int) -> None:
-        with socket.socket(socket.AF_UNIX) as listener:
-            listener.bind(address)
-            listener.listen()
-            listener.settimeout(120)
-            command = [sys.executable, "-m", *launcher, SCRIPT, address, device, *SIZES[device], str(STEPS_A_ROUND)]
-            environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-            self._process = subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
-            self._ranks = [listener.accept()[0] for _ in range(ranks)]
+SIZES = {"cpu": (384, 208), "cuda": (2048, 4096)}  # width and batch, for a step of a little over 50 ms
+STEPS_A_ROUND, WARM_UP_STEPS = 4, 70
 
-    def round(self) -> tuple[float, float]:
-        """Rank 0's time a step, and its last loss."""
-        for rank in self._ranks:
-            rank.sendall(b".")
-        _, step_ms, loss = min(json.loads(rank.recv(256)) for rank in self._ranks)
-        return step_ms, loss
-
-    def finish(self) -> None:
-        for rank in self._ranks:
-            rank.close()
-        output = self._process.communicate(timeout=60)[1]
-        if self._process.returncode or "stops recording" in output:
-            sys.exit(output)
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--rounds", type=int, default=300, help="of each kind")
+rounds = parser.parse_args().rounds
+device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+width, batch_size = SIZES[device.type]
+layers = [nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width), nn.GELU()) for _ in range(12)]
+model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+pattern = torch.randn(width, device=device)
+torch.manual_seed(dist.get_rank())
+batches = iter(DataLoader(range(10**9), batch_size=batch_size, collate_fn=lambda rows: torch.randn(len(rows), 1)))
 
 
-def measure_pair(device: str, ranks: int, rounds: int) -> tuple[float, float]:
-    """The bare step's time, and the median ratio of the recorded one to it."""
-    with tempfile.TemporaryDirectory() as folder:
-        torchrun = ["torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-        watch = ["ddp_lab", "watch", f"world_size={ranks}", f"output_root={folder}", "--"]
-        sides = [Side(torchrun, f"{folder}/bare", device, ranks), Side(watch, f"{folder}/watched", device, ranks)]
-        times = []
-        for number in range(WARM_UP_ROUNDS + rounds):
-            results = {side: side.round() for side in (sides if number % 2 else sides[::-1])}
-            (bare_ms, bare_loss), (watched_ms, watched_loss) = (results[side] for side in sides)
-            if device == "cpu" and bare_loss != watched_loss:
-                sys.exit(f"the losses differ: {bare_loss} and {watched_loss}")
-            times.append((bare_ms, watched_ms / bare_ms))
-        for side in sides:
-            side.finish()
-    bare, ratios = zip(*times[WARM_UP_ROUNDS:], strict=True)
-    return statistics.median(bare), statistics.median(ratios)
+def step_ms(steps: int) -> float:
+    started = time.perf_counter()
+    for _ in range(steps):
+        inputs = next(batches).to(device) * pattern
+        loss = (model(inputs) - inputs).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    loss.item()  # waits for a GPU
+    return (time.perf_counter() - started) / steps * 1e3
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=SIZES, default="cpu")
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=20)
-    options = parser.parse_args()
-    ratios = []
-    for _ in range(options.pairs):
-        bare_ms, ratio = measure_pair(options.device, options.ranks, options.rounds)
-        ratios.append(ratio)
-        print(f"bare step {bare_ms:.1f} ms, recorded {ratio - 1:+.2%}", flush=True)
-    print(f"mean of {len(ratios)} pairs: {statistics.fmean(ratios) - 1:+.2%}")
+def background_s() -> float:
+    """The CPU time of this rank's heartbeat, its keeper and the supervisor."""
+    keeper, _server, supervisor = psutil.Process().parents()[:3]
+    heart = next(thread for thread in threading.enumerate() if "heartbeat" in thread.name)
+    others = sum(sum(process.cpu_times()[:2]) for process in (keeper, supervisor))
+    return others + time.clock_gettime(time.pthread_getcpuclockid(heart.ident))
 
 
-if __name__ == "__main__":
-    main()
+step_ms(WARM_UP_STEPS)
+order, bare, recorded = random.Random(0), [], []
+started, background_before = time.perf_counter(), background_s()
+for _ in range(rounds):
+    for times in order.sample([bare, recorded], 2):
+        if times is bare:
+            with taps.removed():
+                times.append(step_ms(STEPS_A_ROUND))
+        else:
+            times.append(step_ms(STEPS_A_ROUND))
+background = (background_s() - background_before) / (time.perf_counter() - started)
+
+if dist.get_rank() == 0:
+    ratios = [with_it / without - 1 for with_it, without in zip(recorded, bare, strict=True)]
+    medians = sorted(statistics.median(order.choices(ratios, k=rounds)) for _ in range(1000))
+    print(f"{dist.get_world_size()} ranks on {device.type}, bare step {statistics.median(bare):.1f} ms")
+    print(f"recorded: {statistics.median(ratios):+.2%} (95% interval {medians[25]:+.2%} to {medians[-25]:+.2%})")
+    print(f"heartbeat, keeper and supervisor: {background:.2%} of one core")
+del model
+dist.destroy_process_group()

@@ -12,11 +12,11 @@ from ddp_lab.runs.journal import bytes_written, list_journals
 from ddp_lab.runs.records import Finding, Sighting
 
 _GLANCE_S = 0.4
-_BUSY_SHARE = 0.002  # of a core, while the ranks work
-_IDLE_SHARE = 0.2
-_PROMPT_S = 1.2  # the longest pause between looks, unless that would take more than the next share
-_PROMPT_SHARE = 0.05
-_OVERLAP_BYTES = 2**15  # of what was read before, so that collectives in flight are seen whole
+_BUSY_PAUSE_S = 1.2  # between looks while the ranks work
+# The most of a core that looking may take, while the ranks work and while they do not.
+_BUSY_SHARE, _IDLE_SHARE = 0.01, 0.2
+# A look reads what is new and this much before it. Most are shallow, and every so many is deep.
+_SHALLOW_BYTES, _DEEP_BYTES, _DEEP_EVERY = 2**12, 2**18, 50
 
 
 class Lookout:
@@ -26,6 +26,7 @@ class Lookout:
         self._written = self._read = 0
         self._progressed_at = self._looked_at = time.monotonic()
         self._next_glance = self._look_s = 0.0
+        self._looks = 0
         self._told: set[tuple[object, ...]] = set()
 
     def verdict(self, *, now: bool = False) -> Literal["failed", "hung"] | None:
@@ -37,39 +38,51 @@ class Lookout:
         self._next_glance = moment + max(_GLANCE_S, (time.monotonic() - moment) / _IDLE_SHARE)
         idle_s = moment - self._progressed_at
         is_overdue = self._hang_timeout_s is not None and idle_s >= self._hang_timeout_s
+        is_busy = idle_s < _GLANCE_S and not now
         # A long step looks idle too, so the longer nothing happens, the less often it is looked into.
-        pause_s = self._look_s / _BUSY_SHARE if idle_s < 2 * _GLANCE_S else max(self._look_s / _IDLE_SHARE, idle_s / 8)
-        if not (now or is_overdue) and moment - self._looked_at < min(
-            pause_s, max(_PROMPT_S, self._look_s / _PROMPT_SHARE)
-        ):
+        pause_s = (
+            max(_BUSY_PAUSE_S, self._look_s / _BUSY_SHARE) if is_busy else max(idle_s / 8, self._look_s / _IDLE_SHARE)
+        )
+        if not (now or is_overdue) and moment - self._looked_at < pause_s:
             return None
-        evidence, is_hopeless = self._look()
+        evidence, is_hopeless = self._look(deep=not is_busy)
         if is_hopeless:
             return "failed"
         return "hung" if is_overdue and _shows_a_hang(evidence, self._hang_timeout_s or 0.0) else None
 
     def _glance(self) -> None:
-        journals = list_journals(self._folder.path)
+        journals, before = list_journals(self._folder.path), self._written
         self._written = max((bytes_written(files, segments) for files, segments in journals.items()), default=0)
-        pulses = {files: pulse for files in journals if (pulse := files.read_pulse())}
-        marks = self._marks | {files: pulse.progress for files, pulse in pulses.items()}
-        if marks != self._marks or not marks or any(pulse.patient for pulse in pulses.values()):
-            self._marks, self._progressed_at = marks, time.monotonic()
+        if self._written == before:
+            pulses = {files: pulse for files in journals if (pulse := files.read_pulse())}
+            marks, self._marks = self._marks, self._marks | {files: pulse.progress for files, pulse in pulses.items()}
+            if marks == self._marks and marks and not any(pulse.patient for pulse in pulses.values()):
+                return
+        self._progressed_at = time.monotonic()
 
-    def _look(self) -> tuple[Evidence, bool]:
-        started = time.process_time()
-        evidence = read_evidence(self._folder, window_bytes=self._written - self._read + _OVERLAP_BYTES)
+    def _look(self, deep: bool) -> tuple[Evidence, bool]:
+        self._looks += 1
+        started, new_bytes = time.process_time(), max(0, self._written - self._read)
+        # A short job is read whole, since some findings need many steps.
+        deep = deep or self._looks % _DEEP_EVERY == 0 or self._written < 2**15
+        evidence = read_evidence(self._folder, new_bytes + (_DEEP_BYTES if deep else _SHALLOW_BYTES))
         findings, is_hopeless = assess(evidence)
-        self._read, self._looked_at, self._look_s = self._written, time.monotonic(), time.process_time() - started
-        for finding in findings:
-            key = (finding.kind, finding.severity, *finding.ranks)
-            if key not in self._told and finding.kind != "oversubscribed":
-                self._told.add(key)
-                with suppress(OSError):
-                    self._folder.add_sighting(Sighting(time.time(), finding))
-                if not is_hopeless:  # else the summary is about to say it
-                    self._on_finding(finding)
+        news = [finding for finding in findings if _key(finding) not in self._told and finding.kind != "oversubscribed"]
+        if not deep and (news or is_hopeless):  # the beginning of it may have been cut off
+            return self._look(deep=True)
+        self._read, self._looked_at = self._written, time.monotonic()
+        self._look_s = min(time.process_time() - started, 2 * self._look_s + 0.005)  # one deep look sets no pace
+        for finding in news:
+            self._told.add(_key(finding))
+            with suppress(OSError):
+                self._folder.add_sighting(Sighting(time.time(), finding))
+            if not is_hopeless:  # else the summary is about to say it
+                self._on_finding(finding)
         return evidence, is_hopeless
+
+
+def _key(finding: Finding) -> tuple[object, ...]:
+    return finding.kind, finding.severity, *finding.ranks
 
 
 def _shows_a_hang(evidence: Evidence, timeout_s: float) -> bool:

@@ -14,7 +14,7 @@ from ddp_lab.lookout import Lookout
 from ddp_lab.runs.records import Ending, Finding, Reason, Report, Result
 from ddp_lab.secrets import Secrets
 
-_TICK_S = 0.2
+_TICK_S, _QUIET_TICK_S = 0.2, 0.4  # a script has no progress line
 _SETTLE_S = 0.5  # for the other ranks to meet the same failure, so that the first is not blamed for it
 
 
@@ -48,7 +48,7 @@ def refuse(launch: Launch, error: InvalidInput | Unsupported) -> Result:
 
 def _watch(launch: Launch, ranks: Ranks, lookout: Lookout, signals: list[int], on_tick: Callable[[], None]) -> Reason:
     exited = 0
-    while not ranks.wait(_TICK_S):
+    while not ranks.wait(_QUIET_TICK_S if launch.program else _TICK_S):
         on_tick()
         if signals:
             return "interrupted"

@@ -1,6 +1,6 @@
 """Every use of torch's private API, so that an upgrade of torch has one file to check."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -86,23 +86,23 @@ def collective_operators() -> Iterator[tuple[str, list[str]]]:
                 yield name, arguments
 
 
-_library = None
-
-
-def intercept_collective(name: str, kernel: Callable[..., Any]) -> None:
-    """Route an operator through `kernel(proceed, arguments)`, which must return `proceed()`.
+def intercept_collectives(kernels: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
+    """Route operators through `kernel(proceed, arguments)`, which must return `proceed()`. Returns the undoing.
 
     Every call passes BackendSelect, also those that DDP makes from C++.
     """
-    global _library
-    _library = _library or torch.library.Library("c10d", "IMPL")
-    operator = getattr(torch.ops.c10d, name).default
+    library = torch.library.Library("c10d", "IMPL")
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def intercept(keys: Any, *arguments: Any, **options: Any) -> Any:
-        return kernel(lambda: operator.redispatch(keys & below, *arguments, **options), arguments)
+    def route(operator: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        def intercept(keys: Any, *arguments: Any, **options: Any) -> Any:
+            return kernel(lambda: operator.redispatch(keys & below, *arguments, **options), arguments)
 
-    _library.impl(name, hidden_from_compiler(intercept, with_callees=True), "BackendSelect", with_keyset=True)
+        return hidden_from_compiler(intercept, with_callees=True)
+
+    for name, kernel in kernels.items():
+        library.impl(name, route(getattr(torch.ops.c10d, name).default, kernel), "BackendSelect", with_keyset=True)
+    return library._destroy
 
 
 def is_fake(tensor: torch.Tensor) -> bool:

@@ -1,6 +1,7 @@
 """Jobs that run, but waste data or hardware: duplicate_data, redundant_sync and oversubscribed."""
 
 import statistics
+from bisect import bisect_left
 from collections import defaultdict
 
 from ddp_lab.diagnosis.wording import fold, singled_out, subject
@@ -28,12 +29,12 @@ def _same_batches(evidence: Evidence) -> Finding | None:
         if len(ranks) > 1:
             shared[tuple(ranks)][index] = batch
     # With few distinct batches, ranks meet by chance. So it must hold in nearly every step since it began.
+    hashed = sorted({index for index, _, _ in holders})
     twins = {
         ranks: batches
         for ranks, batches in shared.items()
         if len(set(batches.values())) >= _DISTINCT_BATCHES
-        and len(batches)
-        >= 0.8 * (min(evidence.ranks[rank].journal.all(StepEnd)[-1].step for rank in ranks) - min(batches) + 1)
+        and len(batches) >= 0.8 * (bisect_left(hashed, _reached(evidence, ranks)) - bisect_left(hashed, min(batches)))
     }
     if not twins:
         return None
@@ -55,6 +56,10 @@ def _same_batches(evidence: Evidence) -> Finding | None:
             }
         ),
     )
+
+
+def _reached(evidence: Evidence, ranks: tuple[int, ...]) -> int:
+    return min(evidence.ranks[rank].journal.all(StepEnd)[-1].step for rank in ranks) + 1
 
 
 def _same_order(evidence: Evidence) -> Finding | None:

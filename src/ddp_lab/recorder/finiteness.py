@@ -12,7 +12,7 @@ from ddp_lab.recorder.weights import Weights
 from ddp_lab.runs.events import NonFinite
 
 _READ_WHOLE = 2**16  # elements; of a larger bucket only a sample is read, since NaN seldom comes alone
-_SAMPLED = 2**9
+_SAMPLED = 2**8
 # An element's last byte has its sign and the top of its exponent, which is all ones in NaN and infinity.
 # Finite numbers share that only above 1e38, where training is lost too.
 _OVERFLOWED = {

@@ -29,17 +29,19 @@ class StepInputs:
     hash: int | None = None  # on a GPU it is filled in later
     hashed: int = 0
 
-    def add(self, data: Any, group: str, device: Device) -> None:
-        tensors = [tensor for tensor in tensors_in(data) if is_plain(tensor) and tensor.dim() and tensor.numel()]
-        self.group = self.group or group
-        self.elements += sum(tensor.numel() for tensor in tensors)
-        self.samples += len(tensors[0]) if tensors else 0
-        for tensor in [] if device.capturing else tensors[: max(0, _HASHED_TENSORS - self.hashed)]:
-            self.hashed += 1
-            if tensor.is_cpu:
-                self._mix(tensor)
-            else:
-                device.fetch(sample(tensor, _HASHED_ELEMENTS), self._mix)
+    def add(self, data: Any, group: str, step: int, device: Device) -> None:
+        self.group, is_first = self.group or group, True
+        # The same steps on every rank. Duplicated data lasts, so a long job need not be hashed throughout.
+        hashes = (step < 64 or step % 16 == 0) and not device.capturing
+        for tensor in tensors_in(data):
+            if type(tensor) is not torch.Tensor or tensor.is_nested or not tensor.dim():
+                continue
+            self.elements += tensor.numel()
+            self.samples += tensor.size(0) if is_first else 0
+            is_first = False
+            if hashes and self.hashed < _HASHED_TENSORS and is_plain(tensor):
+                self.hashed += 1
+                device.fetch(tensor if tensor.is_cpu else sample(tensor, _HASHED_ELEMENTS), self._mix)
 
     def _mix(self, values: torch.Tensor) -> None:
         self.hash = zlib.crc32(sample_bytes(values, _HASHED_ELEMENTS), self.hash or 0)

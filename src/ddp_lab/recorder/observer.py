@@ -104,13 +104,11 @@ class Observer:
 
     def forward_begins(self, model: DistributedDataParallel, inputs: Any) -> None:
         self.recorder.progress += 1
-        if (
-            torch.is_grad_enabled()
-            and not self._backward_depth
-            and (wrapper := self._reductions.wrappers.get(id(model)))
-        ):
+        wrapper = self._reductions.wrappers.get(id(model))
+        if wrapper is not None and not self._backward_depth:
             self._reductions.moving_on()
-            self._enter("forward").inputs.add(inputs, wrapper.group, self.device)
+            if torch.is_grad_enabled():
+                self._enter("forward").inputs.add(inputs, wrapper.group, self.recorder.step, self.device)
 
     def forward_ended(self, model: DistributedDataParallel, output: Any) -> None:
         if torch.is_grad_enabled() and not self._backward_depth:
@@ -136,9 +134,7 @@ class Observer:
         self._finiteness.backward_ended(step.backwards, self._backward_line)
         step.backwards += 1
         # An optimizer that runs several backward passes itself, as L-BFGS does, needs each reduced.
-        if succeeded and self._reductions.backward_ended(
-            list(tensors_in(roots)), self._backward_line, counts=self._stepping is None
-        ):
+        if succeeded and self._reductions.backward_ended(roots, self._backward_line, counts=self._stepping is None):
             step.reduced = True
             if not self.device.capturing:
                 self.collectives.anchor = self.device.now()
@@ -200,23 +196,13 @@ class Observer:
         following = self.begin_step("between steps")
         if not step.reduced:
             self.collectives.anchor = following.began
-        times = [
-            round(ms, 3)
-            for ms in (*step.host_ms.values(), following.gc_ms - step.gc_ms, following.cpu_wait_ms - step.cpu_wait_ms)
-        ]
-        now, memory, reductions, where = (
-            time.time(),
-            self._gauges.resident_mib(),
-            self._reductions.step_ended(),
-            self._backward_line,
-        )
+        now, reductions, where = time.time(), self._reductions.step_ended(), self._backward_line
+        gauges = (following.gc_ms - step.gc_ms, following.cpu_wait_ms - step.cpu_wait_ms, self._gauges.resident_mib())
 
         def write() -> None:
-            inputs, time_ms = step.inputs, round(following.began.ms_since(step.began), 4)
-            record = StepEnd(
-                now, index, time_ms, *times, memory, reductions, inputs.group, inputs.elements, inputs.hash, where
-            )  # type: ignore[call-arg, arg-type]
-            recorder.journal.event(record)
+            inputs, times = step.inputs, (following.began.ms_since(step.began), *step.host_ms.values(), *gauges)
+            record = StepEnd._make((now, index, *times, reductions, inputs.group, inputs.elements, inputs.hash, where))
+            recorder.journal.step(record)
             if self._on_step:
                 self._on_step(record, inputs.samples, skipped)
 

@@ -2,7 +2,6 @@
 
 import time
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -19,14 +18,19 @@ _MAX_NAMES = 32
 _MAX_FORWARDS = 256
 
 
-@dataclass
+@dataclass(slots=True)
 class _Forward:
     """A training forward pass whose backward should reduce."""
 
     where: str | None
-    used: bool = False
+    used: bool = True  # unless it is being followed, and no gradient has come
 
-    def mark(self, _gradients: object) -> None:
+    def follow(self, nodes: list[Any]) -> None:
+        self.used = not nodes
+        for node in nodes:
+            node.register_prehook(self._mark)
+
+    def _mark(self, _gradients: object) -> None:
         self.used = True
 
 
@@ -36,6 +40,7 @@ class Wrapper:
     group: str
     bucketed: set[str]
     forwards: list[_Forward] = field(default_factory=list)  # since the last reduction
+    nodes: list[Any] = field(default_factory=list)  # of the only one so far, until a backward or another comes
     reductions: int = 0  # in this step
     last_seq: int = 0  # of the last gradient all-reduce
     updates_since: int = 0
@@ -71,16 +76,19 @@ class Reductions:
         if wrapper is None or not model.require_backward_grad_sync:
             return
         forward = _Forward(where)
-        nodes = [tensor.grad_fn for tensor in islice(tensors_in(output), 8) if tensor.grad_fn is not None]
-        for node in nodes:
-            node.register_prehook(forward.mark)
-        forward.used = not nodes or not model.training  # then there is no telling, or no backward is meant
+        outputs = (output,) if isinstance(output, torch.Tensor) else islice(tensors_in(output), 8)
+        nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None] if model.training else []
+        # Hooks are slow, and needed only to tell several forward passes apart.
+        if wrapper.forwards:
+            forward.follow(nodes)
+        else:
+            wrapper.nodes = nodes
         wrapper.forwards = [*wrapper.forwards[-_MAX_FORWARDS:], forward]
 
     def gradient_issued(self, group: str, seq: int) -> None:
         self._seqs[group] = seq
 
-    def backward_ended(self, roots: Iterable[torch.Tensor], where: str | None, counts: bool) -> bool:
+    def backward_ended(self, roots: Any, where: str | None, counts: bool) -> bool:
         """Returns whether gradients were reduced."""
         seqs, self._seqs, step = self._seqs, {}, self._recorder.step
         for model, wrapper in self.alive():
@@ -89,7 +97,7 @@ class Reductions:
             if torch_private.has_incomplete_reduction(model):
                 names = _without_gradient(model, wrapper, roots)
                 wrapper.unreduced = Unreduced(time.time(), step, names[:_MAX_NAMES], len(names), where)
-                if not any(forward.used for forward in wrapper.forwards) or not names:
+                if not names:
                     wrapper.unreduced = None
                 continue
             wrapper.unreduced, last = None, wrapper.forwards[-1]
@@ -103,12 +111,15 @@ class Reductions:
                 self._recorder.journal.event(
                     Dropped(time.time(), step, wrapper.group, wrapper.last_seq, dropped, last.where)
                 )
-            wrapper.forwards = []
+            wrapper.forwards, wrapper.nodes = [], []
         return bool(seqs)
 
     def moving_on(self) -> None:
         """The rank does something other than a backward pass, so an incomplete bucket will stay so."""
         for wrapper in self.wrappers.values():
+            if wrapper.nodes:  # holding them longer would keep an abandoned graph's memory
+                wrapper.forwards[0].follow(wrapper.nodes)
+                wrapper.nodes = []
             if wrapper.unreduced is not None:
                 self._recorder.journal.event(wrapper.unreduced)
                 wrapper.unreduced = None
@@ -122,10 +133,10 @@ class Reductions:
         return most
 
 
-def _without_gradient(model: DistributedDataParallel, wrapper: Wrapper, roots: Iterable[torch.Tensor]) -> list[str]:
+def _without_gradient(model: DistributedDataParallel, wrapper: Wrapper, roots: Any) -> list[str]:
     """The bucketed parameters that the graph of this backward pass does not reach."""
     reached, seen = set(), set()
-    frontier: list[Any] = [root.grad_fn for root in roots]
+    frontier: list[Any] = [root.grad_fn for root in tensors_in(roots)]
     while frontier:
         node = frontier.pop()
         if node is not None and node not in seen:

@@ -3,7 +3,8 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -20,12 +21,27 @@ from ddp_lab.torch_private import hidden_from_compiler
 
 _FAILED = object()
 _observer: Observer | None = None
+_installed: ExitStack | None = None  # undoes the taps
 
 
 def attach(observer: Observer | None) -> None:
     global _observer
     _observer = observer
-    _install()
+    if _installed is None:
+        hidden_from_compiler(_tell, with_callees=True)
+        os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
+        _install()
+
+
+@contextmanager
+def removed() -> Iterator[None]:
+    """Leave torch exactly as it was for a while, to measure what recording costs."""
+    assert _installed is not None
+    _installed.close()
+    try:
+        yield
+    finally:
+        _install()
 
 
 def _tell(action: Callable[..., Any], *arguments: Any) -> Any:
@@ -56,14 +72,18 @@ def _tap(
                 _tell(after, args, value, result)
 
     setattr(owner, name, hidden_from_compiler(tapped, with_callees=False))
+    assert _installed is not None
+    _installed.callback(setattr, owner, name, original)
 
 
-@functools.cache
 def _install() -> None:
-    hidden_from_compiler(_tell, with_callees=True)
-    os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
-    for name, arguments in torch_private.collective_operators():
-        torch_private.intercept_collective(name, functools.partial(_collective, Signature(name, arguments)))
+    global _installed
+    _installed = ExitStack()
+    kernels = {
+        name: functools.partial(_collective, Signature(name, arguments))
+        for name, arguments in torch_private.collective_operators()
+    }
+    _installed.callback(torch_private.intercept_collectives(kernels))
     _tap(dist.Work, "wait", _waiting, _waited)
 
     _tap(DistributedDataParallel, "__init__", lambda observer, *_: observer.ddp_enters(), _wrapped)
@@ -71,8 +91,12 @@ def _install() -> None:
     _tap(*torch_private.DDP_AFTER_FORWARD, after=_forward_ended)
     _tap(torch.autograd, "backward", _backward_begins, _backward_ended)
 
-    register_optimizer_step_pre_hook(hidden_from_compiler(_optimizer_begins, with_callees=True))
-    register_optimizer_step_post_hook(hidden_from_compiler(_optimizer_ended, with_callees=True))
+    _installed.enter_context(
+        register_optimizer_step_pre_hook(hidden_from_compiler(_optimizer_begins, with_callees=True))
+    )
+    _installed.enter_context(
+        register_optimizer_step_post_hook(hidden_from_compiler(_optimizer_ended, with_callees=True))
+    )
     _tap(torch.amp.GradScaler, "update", after=_scaler_updated)
 
     _tap(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))

@@ -15,7 +15,7 @@ from ddp_lab.recorder.reductions import Reductions
 from ddp_lab.runs.events import Averaging, Digest, Layout
 
 _Named = dict[str, torch.Tensor]
-_SHARE = 0.002  # of the rank's time
+_SHARE = 0.001  # of the rank's time
 _FREE_S = 0.05  # enough for every step of a short job with a small model
 _GPU_BYTES_PER_S = 1e12  # a guess, since the host does not wait to see
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16}

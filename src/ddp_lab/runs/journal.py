@@ -24,7 +24,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ddp_lab.runs.events import Event, Fact, Pulse
+from ddp_lab.runs.events import Event, Fact, Pulse, StepEnd
 from ddp_lab.runs.files import parse_lines
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class JournalWriter:
     def event(self, record: Event) -> None:
         self._write_events(_line(record))
 
-    # Between two matrix products the caches are cold, and every call counts. So the two most frequent
+    # Between two matrix products the caches are cold, and every call counts. So the most frequent
     # records are formatted by hand, and a completion travels with the next write or heartbeat.
 
     def issue(
@@ -100,6 +100,11 @@ class JournalWriter:
         arrival = "null" if arrival_ms is None else f"{arrival_ms:.3f}"
         with self._lock:
             self._unwritten += f'["Done",{time:.6f},{_fields((group,))},{seq},{arrival}]\n'
+
+    def step(self, record: StepEnd) -> None:
+        numbers = '["StepEnd",%.6f,%d,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.1f,%d' % record[:11]  # noqa: UP031
+        group, elements, fingerprint, where = record[11:]
+        self._write_events(f"{numbers},{_fields((group,))},{elements},{fingerprint or 'null'},{_fields((where,))}]\n")
 
     def flush(self) -> None:
         if self._unwritten:
