@@ -51,7 +51,11 @@ class _Lag:
     @property
     def is_late(self) -> bool:
         # Time spent waiting for a core is the machine's noise, and no trait of the rank.
-        return self.late_ms - self.own.cpu_wait_ms >= max(_LEAST_MS, _LEAST_SHARE * self.own.time_ms)
+        noise_ms, time_ms = self.own.cpu_wait_ms, self.own.time_ms
+        if self.own.input_elements >= _HEAVIER * self.typical.input_elements > 0:
+            # More work also waits longer for a core, so compare the time that the two had on one.
+            noise_ms, time_ms = max(0.0, self.excess(lambda step: step.cpu_wait_ms)), time_ms - noise_ms
+        return self.late_ms - noise_ms >= max(_LEAST_MS, _LEAST_SHARE * time_ms)
 
     def excess(self, measure: Callable[[StepEnd], float]) -> float:
         return measure(self.own) - measure(self.typical)
