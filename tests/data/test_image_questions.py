@@ -61,7 +61,7 @@ def test_a_data_set_in_the_hubs_layout_keeps_its_images_inside(tmp_path):
         ({"image": "gone.png"}, r"row 1: the image .*gone\.png does not exist"),
         ({"image": "set"}, "cannot be read: Is a directory"),
         ({"image": "a.png", "answer": []}, "column 'answer' is empty"),
-        ({"file": "a.png"}, "no column 'image'.*set workload.image_column"),
+        ({"file": "a.png"}, r"no column 'image'\. .*set workload\.image_column\.$"),
     ],
 )
 def test_a_bad_row_is_named(write, row, message):

@@ -98,8 +98,11 @@ def as_text(value: object, subject: str) -> str:
 def missing_columns(where: str, found: Iterable[str], layouts: Sequence[Layout]) -> InvalidInput:
     names = list(found)
     absent = [[column for column in layout if not has_layout(names, (column,))] for layout in layouts]
+    # A layout that lacks all that another lacks, and more, is not what the user was aiming at.
+    keys = [{column.setting for column in columns} for columns in absent]
+    absent = [columns for columns, own in zip(absent, keys, strict=True) if not any(other < own for other in keys)]
     wanted = ", nor ".join(" or ".join(repr(column.name) for column in columns) for columns in absent)
-    settings = ", or ".join(" and ".join(column.setting for column in columns) for columns in absent)
+    settings = ", or ".join(dict.fromkeys(" and ".join(column.setting for column in columns) for columns in absent))
     return InvalidInput(
         f"{where}: there is no column {wanted}. The columns found are: {listed(names) or 'none'}. "
         f"Name the columns in the data, or set {settings}."
