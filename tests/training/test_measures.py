@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_lab.training.buckets import split_overlap
-from ddp_lab.training.verify import projection_error, worst_error
+from ddp_lab.training.verify import once_a_tensor, projection_error, worst_error
 
 moments = st.integers(0, 40)
 
@@ -36,3 +36,11 @@ def test_nan_is_the_worst_error():
 @pytest.mark.parametrize(("reduced", "error"), [([3.0, 0.0], 0.0), ([6.0, 0.0], 0.5), ([0.0, 0.0], math.inf)])
 def test_only_a_true_projection_passes(reduced, error):
     assert projection_error({"a": torch.tensor(reduced)}, {"a": torch.tensor([3.0, 4.0])}) == error
+
+
+def test_a_repeated_batch_is_copied_once_unless_it_has_changed():
+    clone, batch = once_a_tensor(torch.clone), torch.zeros(2)
+    first = clone(batch)
+    assert clone(batch) is first is not batch
+    batch += 1
+    assert (first.tolist(), clone(batch).tolist()) == ([0, 0], [1, 1])

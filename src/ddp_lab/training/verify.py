@@ -54,7 +54,7 @@ class GradientCheck(Hooks):
     def step_begin(self, step: Step) -> None:
         if step.index != self._step:
             return
-        self._micro_steps, self._clone = [], _once_a_tensor(torch.clone)
+        self._micro_steps, self._clone = [], once_a_tensor(torch.clone)
         if self._ctx.rank == 0:
             try:
                 self._snapshot = Snapshot(self._workload, self._module)
@@ -82,7 +82,7 @@ class GradientCheck(Hooks):
     def train_end(self, model: DistributedDataParallel) -> None:
         ctx = self._ctx
         try:
-            message: bytes | str = pickle.dumps(map_tensors(_once_a_tensor(torch.Tensor.cpu), self._micro_steps))
+            message: bytes | str = pickle.dumps(map_tensors(once_a_tensor(torch.Tensor.cpu), self._micro_steps))
         except Exception as error:
             message = f"a batch cannot be pickled ({error})"
         messages: list[Any] = [None] * ctx.world_size
@@ -137,7 +137,7 @@ class GradientCheck(Hooks):
         return 2.0**-24 * math.sqrt(parts) / self._loss_scale
 
 
-def _once_a_tensor(copy: _Copy) -> _Copy:
+def once_a_tensor(copy: _Copy) -> _Copy:
     """A batch that serves in every micro-step is copied, and later sent, only once."""
     copies: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] = {}
 

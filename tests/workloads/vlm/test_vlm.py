@@ -7,6 +7,7 @@ from PIL import Image
 
 from ddp_lab.workloads.vlm.processors import load_config, load_processor
 from ddp_lab.workloads.vlm.settings import VlmSettings
+from harness import FIXTURES
 
 VLM = ("workload=vlm", "grad_accum=2")
 TEXT_ONLY = ("workload.assignment=text_only", "workload.freeze_vision=false")
@@ -141,14 +142,24 @@ def test_too_few_rows_are_refused(lab, charts):
     assert run.code == 2 and "needs 8 different rows" in run.result["error"]
 
 
-def test_the_trace_outlives_a_killed_rank(lab, charts):
-    options = ("workload.trace_chunks=true", "workload.sync_each_chunk=true")
-    run = lab(*VLM, charts(), *options, "fault=kill", "fault.rank=0", "fault.step=1").passed()
+def flawed(name):
+    return "--config-dir", FIXTURES / "vlm", *VLM, f"workload._target_=flawed_vlms.{name}"
+
+
+def test_a_chunk_with_other_pixels_fails_the_job(lab, charts):
+    run = lab(*flawed("WrongPixels"), charts())
+    assert (run.code, run.check("chunks_match")["passed"], run.check("gradient_matches")["passed"]) == (1, False, True)
+
+
+def test_the_traces_last_line_names_the_chunk_that_killed_the_rank(lab, charts):
+    run = lab(*flawed("Killed"), charts(), "workload.trace_chunks=true", "workload.sync_each_chunk=true")
+    assert (run.result["findings"][0]["kind"], run.result["findings"][0]["ranks"]) == ("crash", [0])
     lines = run.table("chunks_rank0.csv")
     assert [(line["step"], line["micro_step"], line["chunk"], line["event"]) for line in lines[:8]] == [
         ("0", micro_step, chunk, event) for micro_step in "01" for chunk in "01" for event in ("enter", "exit")
     ]
     assert [line["patches"] for line in lines[:4]] == ["3", "3", "5", "5"]
+    assert [lines[-1][name] for name in ("step", "micro_step", "chunk", "event")] == ["1", "0", "1", "enter"]
     assert float(lines[-1]["memory_resident_mib"]) > 0
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -98,7 +99,7 @@ def patches_in(pixel_values: torch.Tensor) -> int:
 def _byte_processor(config: Any) -> Any:
     tokenizer, vision = byte_tokenizer(), config.vision_config
     tokenizer.add_tokens(list(_MEDIA_TOKENS), special_tokens=True)
-    return _without_video(LlavaOnevisionProcessor)(
+    return without_video(LlavaOnevisionProcessor)(
         image_processor=LlavaOnevisionImageProcessorPil(image_grid_pinpoints=config.image_grid_pinpoints),
         tokenizer=tokenizer,
         num_image_tokens=(vision.image_size // vision.patch_size) ** 2,
@@ -111,9 +112,10 @@ def _pretrained_processor(vlm: VlmSettings, config: Any) -> Any:
     with explaining_model(vlm):
         if type(config) not in PROCESSOR_MAPPING or not hasattr(config, "vision_config"):
             raise ValueError(f"a {config.model_type} model takes no images.")
-        is_llava = isinstance(config, LlavaOnevisionConfig)
-        loader = _without_video(LlavaOnevisionProcessor) if is_llava else AutoProcessor
         try:
+            usual = PROCESSOR_MAPPING[type(config)]
+            video = inspect.signature(usual.__init__).parameters.get("video_processor")
+            loader = without_video(usual) if video and video.default is None else AutoProcessor
             processor = loader.from_pretrained(
                 os.path.expanduser(vlm.model), local_files_only=vlm.local_files_only, trust_remote_code=False
             )
@@ -124,7 +126,7 @@ def _pretrained_processor(vlm: VlmSettings, config: Any) -> Any:
     return processor
 
 
-def _without_video(processor: Any) -> Any:
+def without_video(processor: Any) -> Any:
     """The same class, less the part for videos, which cannot even be built without torchvision."""
     parts = [name for name in processor.get_attributes() if name != "video_processor"]
     return type(processor.__name__, (processor,), {"get_attributes": classmethod(lambda _: parts)})
