@@ -11,6 +11,7 @@ import random
 import statistics
 import threading
 import time
+from contextlib import nullcontext
 
 import psutil
 import torch
@@ -20,7 +21,7 @@ from torch.utils.data import DataLoader
 
 from ddp_lab.recorder import taps
 
-SIZES = {"cpu": (384, 208), "cuda": (2048, 4096)}  # width and batch, for a step of a little over 50 ms
+SIZES = {"cpu": (384, 200), "cuda": (2048, 8192)}  # width and batch, for a step of a little over 50 ms
 STEPS_A_ROUND, WARM_UP_STEPS = 4, 70
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -37,7 +38,7 @@ torch.manual_seed(dist.get_rank())
 batches = iter(DataLoader(range(10**9), batch_size=batch_size, collate_fn=lambda rows: torch.randn(len(rows), 1)))
 
 
-def step_ms(steps: int) -> float:
+def step_ms(model: nn.Module, steps: int) -> float:
     started = time.perf_counter()
     for _ in range(steps):
         inputs = next(batches).to(device) * pattern
@@ -57,16 +58,14 @@ def background_s() -> float:
     return others + time.clock_gettime(time.pthread_getcpuclockid(heart.ident))
 
 
-step_ms(WARM_UP_STEPS)
+step_ms(model, WARM_UP_STEPS)
 order, bare, recorded = random.Random(0), [], []
 started, background_before = time.perf_counter(), background_s()
 for _ in range(rounds):
     for times in order.sample([bare, recorded], 2):
-        if times is bare:
-            with taps.removed():
-                times.append(step_ms(STEPS_A_ROUND))
-        else:
-            times.append(step_ms(STEPS_A_ROUND))
+        with taps.removed() if times is bare else nullcontext():
+            step_ms(model, 1)  # the switch empties Python's and torch's look-up caches
+            times.append(step_ms(model, STEPS_A_ROUND))
 background = (background_s() - background_before) / (time.perf_counter() - started)
 
 if dist.get_rank() == 0:

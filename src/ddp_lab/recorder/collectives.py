@@ -73,6 +73,11 @@ class Call:
     anchor: Instant | None
     work: dist.Work | None = None
     end: Instant | None = None  # on a GPU's stream, where there is no work to ask
+    boxed: Any = None
+
+    def unbox(self) -> None:
+        if self.boxed is not None:
+            self.work, self.boxed = torch_private.unbox_work(self.boxed), None
 
 
 class Collectives:
@@ -101,7 +106,7 @@ class Collectives:
         return name
 
     def issuing(self, signature: Signature, arguments: Sequence[Any], role: str, where: str | None) -> Call | None:
-        recorder, op, tensors = self._recorder, signature.op, arguments[signature.tensors]
+        recorder, tensors = self._recorder, arguments[signature.tensors]
         while isinstance(tensors, list) and tensors and isinstance(tensors[0], list):
             tensors = tensors[0]
         tensors = tensors if isinstance(tensors, list) else [tensors]
@@ -109,17 +114,13 @@ class Collectives:
         if self._device.capturing or (first is not None and torch_private.is_fake(first)):
             return None
         group = torch_private.unbox_group(arguments[signature.group])
-        name, argument = self.name_of(group), ""
-        if role == "gradient":
-            argument = "sum"  # asking is slow, and all ranks have the same comm hook
-        else:
-            if signature.tag is not None:
-                peer = "*" if signature.peer is None else arguments[signature.peer]
-                name += f"/{group.rank()}>{peer}" if op == "send" else f"/{peer}>{group.rank()}"
-            op, argument = signature.particulars(arguments)
-            role = role or ("async" if signature.is_async(arguments) else "")
-            if first is not None:
-                self._device.adopt(first.device)
+        name, (op, argument) = self.name_of(group), signature.particulars(arguments)
+        if signature.tag is not None:
+            peer = "*" if signature.peer is None else arguments[signature.peer]
+            name += f"/{group.rank()}>{peer}" if op == "send" else f"/{peer}>{group.rank()}"
+        role = role or ("async" if signature.is_async(arguments) else "")
+        if first is not None:
+            self._device.adopt(first.device)
         shape = dtype = ""
         if first is not None and "barrier" not in op:
             shape, dtype = _describe(tuple([tensor.shape for tensor in tensors[:_MAX_SHAPES]]), first.dtype)
@@ -131,15 +132,28 @@ class Collectives:
             call = (op, shape, dtype, argument, role)
             recorder.journal.issue(time.time(), name, seq, call, recorder.step, (where, handling))
         recorder.progress += 1
-        return Call(name, seq, op, role == "gradient", tensors, self._device.now(), self.anchor)
+        return Call(name, seq, op, False, tensors, self._device.now(), self.anchor)
+
+    def issuing_gradient(self, group: str, bucket: torch.Tensor, where: str | None) -> Call:
+        """The same for the most frequent collective, of which nearly all is known beforehand."""
+        recorder = self._recorder
+        with self._device.lock:
+            seq = recorder.issued[group] = recorder.issued.get(group, 0) + 1
+            recorder.journal.issue(
+                time.time(), group, seq, _gradient_call(bucket.shape, bucket.dtype), recorder.step, (where, None)
+            )
+        recorder.progress += 1
+        return Call(group, seq, "all_reduce", True, [], self._device.now(), self.anchor)
+
+    def group_of(self, signature: Signature, arguments: Sequence[Any]) -> str:
+        return self.name_of(torch_private.unbox_group(arguments[signature.group]))
 
     def issued(self, call: Call, result: Any) -> None:
         # The work is held and asked later. A callback that is still pending at exit would abort the rank.
-        boxed = result[-1] if isinstance(result, tuple) else result
-        call.work = None if boxed is None else torch_private.unbox_work(boxed)
-        if call.work is None:
-            call.end = self._device.now()
-        call.tensors = []
+        call.boxed, call.tensors = result[-1] if isinstance(result, tuple) else result, []
+        if not (call.is_gradient and self._device.is_cpu):  # that one's end is known when backward returns
+            call.unbox()
+            call.end = self._device.now() if call.work is None else None
         with self._device.lock:
             self._open.append(call)
             del self._open[:-_MAX_OPEN]
@@ -188,9 +202,16 @@ def _describe(shapes: tuple[torch.Size, ...], dtype: torch.dtype) -> tuple[str, 
     return ",".join("x".join(map(str, shape)) or "1" for shape in shapes), str(dtype).removeprefix("torch.")
 
 
+@functools.lru_cache(maxsize=1024)
+def _gradient_call(shape: torch.Size, dtype: torch.dtype) -> tuple[str, ...]:
+    # A comm hook may average instead, but then on all ranks.
+    return "all_reduce", *_describe((shape,), dtype), "sum", "gradient"
+
+
 def _has_succeeded(call: Call) -> bool:
     if not call.arrival.has_passed():
         return False
+    call.unbox()
     if call.work is None:
         return call.end is not None and call.end.has_passed()
     if not call.work.is_completed():

@@ -33,6 +33,9 @@ class Finiteness:
         pattern = _OVERFLOWED.get(tensor.dtype)
         if pattern is None or self._poisoned or self._device.capturing or not is_plain(tensor):
             return
+        if tensor.is_cpu and not tensor.dim():
+            self._found = self._found or (None if math.isfinite(tensor.item()) else source)
+            return
         most = _READ_WHOLE if tensor.numel() <= _READ_WHOLE else _SAMPLED
         if tensor.is_cpu:
             size = tensor.element_size()

@@ -1,6 +1,7 @@
 """What holds a process up besides its own work, and its memory."""
 
 import gc
+import mmap
 import os
 import time
 from contextlib import suppress
@@ -9,7 +10,7 @@ from contextlib import suppress
 class Gauges:
     def __init__(self) -> None:
         self.gc_ms = 0.0
-        self._collecting_since = 0.0
+        self._collecting_since = self._memory_due = self._resident_pages = 0.0
         gc.callbacks.append(self._time_collection)
         self._memory = self._scheduler = -1
         with suppress(OSError):
@@ -21,7 +22,11 @@ class Gauges:
         return self._second_field(self._scheduler) / 1e6
 
     def resident_mib(self) -> float:
-        return round(self._second_field(self._memory) * os.sysconf("SC_PAGE_SIZE") / 2**20, 1)
+        """As of at most a quarter of a second ago."""
+        now = time.perf_counter()
+        if now >= self._memory_due:
+            self._memory_due, self._resident_pages = now + 0.25, self._second_field(self._memory)
+        return self._resident_pages * mmap.PAGESIZE / 2**20
 
     @staticmethod
     def _second_field(descriptor: int) -> int:

@@ -74,19 +74,19 @@ class Observer:
 
     def collective_begins(self, signature: Signature, arguments: Sequence[Any]) -> Call | None:
         in_backward = self._backward_depth > 0
-        is_gradient = in_backward and signature.op == "all_reduce" and self._reductions.are_due
-        role = "gradient" if is_gradient else "ddp" if self._inside_ddp else ""
+        if in_backward and signature.op == "all_reduce" and self._reductions.are_due and not self.device.capturing:
+            bucket, group = arguments[0][0], self.collectives.group_of(signature, arguments)
+            gradient = self.collectives.issuing_gradient(group, bucket, self._backward_line)
+            self._reductions.gradient_issued(group, gradient.seq)
+            self._finiteness.look_at("gradient", bucket)
+            return gradient
         if not in_backward:
             self._reductions.moving_on()
             self.collectives.poll()
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        call = self.collectives.issuing(
-            signature, arguments, role, self._backward_line if in_backward else calling_line()
-        )
-        if call is not None and is_gradient:
-            self._reductions.gradient_issued(call.group, call.seq)
-            self._finiteness.look_at("gradient", call.tensors[0])
-        elif call is not None and self.recorder.step and self._step and not self._step.backwards:
+        where = self._backward_line if in_backward else calling_line()
+        call = self.collectives.issuing(signature, arguments, "ddp" if self._inside_ddp else "", where)
+        if call is not None and self.recorder.step and self._step and not self._step.backwards:
             self._weights.between_steps(call)
         return call
 
@@ -138,9 +138,8 @@ class Observer:
             step.reduced = True
             if not self.device.capturing:
                 self.collectives.anchor = self.device.now()
-            if self.device.is_cpu:
-                self.collectives.poll(reduced=True)
-        self.poll()
+        self.collectives.poll(reduced=succeeded and self.device.is_cpu)
+        self.device.poll()
 
     # Input
 
