@@ -85,8 +85,8 @@ def call(*arguments):
     return code, output.getvalue()
 
 
-def start(*arguments, **options):
-    command = [sys.executable, "-m", "ddp_lab", *map(str, arguments)]
+def start(*arguments, prefix=(), **options):
+    command = [*prefix, sys.executable, "-m", "ddp_lab", *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
     return subprocess.Popen(command, **options)
 

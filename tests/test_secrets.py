@@ -13,7 +13,9 @@ def test_secret_names(name):
     assert is_secret_name(name)
 
 
-@pytest.mark.parametrize("name", ["TOKENIZERS_PARALLELISM", "tokenizer", "max_tokens", "--pad-token", "sort_key"])
+@pytest.mark.parametrize(
+    "name", ["TOKENIZERS_PARALLELISM", "tokenizer", "max_tokens", "--pad-token", "sort_key", "token_level"]
+)
 def test_ordinary_names(name):
     assert not is_secret_name(name)
 

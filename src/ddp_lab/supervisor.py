@@ -26,6 +26,7 @@ def supervise(launch: Launch, on_tick: Callable[[], None], on_finding: Callable[
         except (InvalidInput, Unsupported) as error:
             return refuse(launch, error)
         try:
+            launch.folder.reserve_conclusion()
             reason = _watch(
                 launch, ranks, Lookout(launch.folder, launch.job.hang_timeout_s, on_finding), signals, on_tick
             )

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import dataloader
 
 F = TypeVar("F", bound=Callable[..., Any])
-_REDUCTIONS = {int(kind): name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
+_REDUCTIONS = {kind.value: name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 # Methods that the recorder wraps, as (class, name).
 DDP_BEFORE_FORWARD = DistributedDataParallel, "_pre_forward"
@@ -59,7 +59,7 @@ def is_joining(model: DistributedDataParallel) -> bool:
 
 def keep_own_comm_hook(model: DistributedDataParallel) -> None:
     """DDP takes only one comm hook, so let later registrations do nothing."""
-    model.register_comm_hook = model._register_builtin_comm_hook = lambda *_, **__: None  # type: ignore[method-assign]
+    model.register_comm_hook = model._register_builtin_comm_hook = lambda *_, **__: None  # type: ignore[method-assign, assignment]
 
 
 def loader_dataset(iterator: Any) -> Any:

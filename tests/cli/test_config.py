@@ -53,6 +53,9 @@ def test_every_shipped_config_composes(choice):
         ("backend=nccl device=cpu", "backend=nccl needs a GPU, but device=cpu"),
         ("profile=nsys device=cpu", "profile=nsys needs a GPU"),
         ("world_size=3 nodes=2", "cannot be shared equally"),
+        ("env.OMP_NUM_THREADS=0", "is no number of threads"),
+        ("timeout_s=1e30", "is too large"),
+        ("workload=reducer,sft workload.param_count=2 -m", "workload.param_count=2: no such key"),
         ("nodes=2", "launcher=local uses one host"),
         ("env.RANK=3", "the launcher sets this variable itself"),
         ("python=/no/such/python", "python=/no/such/python is not a program"),
@@ -83,6 +86,8 @@ def test_a_users_workload_has_typed_keys(lab):
     outcome = lab(*SPECIMENS, "workload=specimen", "workload.dropout=lots")
     assert outcome.code == 2
     assert "workload.dropout=lots is not valid. Use a number." in outcome.output
+    outcome = lab(*SPECIMENS, "workload=inspector", "workload.prepare_s=-1")
+    assert outcome.code == 2 and "time runs forwards" in outcome.output
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["workload=sft", "steps=0"], ["workload=sft", "--cfg", "job"]])
@@ -142,8 +147,9 @@ def write_overlay(folder, content, name="cluster/ours.yaml"):
         ("\n\n" + OVERLAY.replace("\n", "\n\n")).encode(),
         ("# Our cluster\n" + OVERLAY).encode(),
         OVERLAY.partition("\n")[2].encode(),
+        (OVERLAY + "env:\n  # NCCL_DEBUG: INFO\n").encode(),
     ],
-    ids=["clean", "bom", "utf16", "crlf", "blank-lines", "title", "no-header"],
+    ids=["clean", "bom", "utf16", "crlf", "blank-lines", "title", "no-header", "empty-block"],
 )
 def test_an_overlay_reads_the_same_however_it_was_saved(tmp_path, content):
     job = job_of("cluster=ours", config_dir=write_overlay(tmp_path, content))

@@ -115,6 +115,24 @@ def test_a_broken_run_fails_its_check(lab, overrides, failing, detail):
     assert detail in outcome.check(failing[0])["detail"]
 
 
+@pytest.mark.parametrize(
+    "flaw", ["spectral_norm", "sparse", "annealed", "numpy", "head_only precision=fp16_mixed steps=12"]
+)
+def test_ordinary_models_and_losses_pass_every_check(lab, flaw):
+    run = lab(*SPECIMEN, "grad_accum=2", *f"workload.flaw={flaw}".split()).passed()
+    assert [check["passed"] for check in run.result["checks"]] == [True, True, True]
+    assert [finding["kind"] for finding in run.result["findings"]] in ([], ["oversubscribed"])
+
+
+def test_a_loss_that_one_process_cannot_replay_is_not_checked(lab):
+    check = lab(*SPECIMEN, "workload.flaw=collective").passed().check("gradient_matches")
+    assert check["passed"] is None and "collective" in check["detail"]
+
+
+def test_a_loss_that_is_no_mean_is_explained(lab):
+    assert "returned shape [2]" in lab(*SPECIMEN, "workload.flaw=no_mean").result["error"]
+
+
 def test_running_out_of_batches_is_explained(lab):
     outcome = lab(*SPECIMEN, "workload.flaw=few_batches")
     assert (outcome.code, outcome.result["status"]) == (2, "invalid")
@@ -140,12 +158,11 @@ def test_the_profiler_traces_the_measured_steps_of_each_rank(lab):
 
 
 @pytest.mark.slow
-def test_a_compiled_model_gives_the_right_gradient(lab):
-    assert (
-        lab("--config-dir", ROOT / "examples", "workload=spirals", "compile=true")
-        .passed()
-        .check("gradient_matches")["passed"]
-    )
+def test_a_compiled_model_gives_the_right_gradient_and_its_dropout_no_false_alarm(lab):
+    overrides = ("compile=true", "workload.flaw=numpy", "workload.dropout=0,0.5", "env.TORCH_LOGS=graph_code")
+    jobs = lab(*SPECIMEN, *overrides, "-m").passed().jobs
+    assert [job.check("gradient_matches")["passed"] for job in jobs] == [True, None]
+    assert "TRACED GRAPH" in (jobs[0].path / "log_rank0.txt").read_text()
 
 
 def test_the_example_in_the_docs_runs_and_learns(lab):

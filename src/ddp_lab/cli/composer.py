@@ -76,6 +76,16 @@ class Composer:
         with self.explaining_errors():
             return self._with_values(self.loader.load_configuration(self.config_name, list(overrides), mode))
 
+    def compose_sweep(self, overrides: Sequence[str]) -> DictConfig:
+        """What all jobs of a sweep share. With fault=kill,stall it has no fault, so fault.rank is checked per job."""
+        lenient = [
+            f"++{text}" if text.startswith(tuple(f"{group}." for group in GROUPS)) else text for text in overrides
+        ]
+        config = self.compose(lenient, RunMode.MULTIRUN)
+        typed = dict(zip(lenient, overrides, strict=True))
+        config.hydra.overrides.task = [typed[text] for text in task_overrides(config)]
+        return config
+
     def compose_job(self, master: DictConfig, overrides: Sequence[str]) -> DictConfig:
         """One job of the sweep that `master` describes."""
         with self.explaining_errors():

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     composer = Composer(flags.config_dir, flags.config_name, values)
     overrides = [] if flags.shell_completion else [normalise(text, flags.multirun) for text in flags.overrides]
     if flags.help:
-        print(usage.render(composer, composer.compose(overrides, RunMode.MULTIRUN)))
+        print(usage.render(composer, composer.compose_sweep(overrides)))
         return 0
     if composer.inform(flags, overrides):
         return 0
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-        config = composer.compose(overrides, RunMode.MULTIRUN if flags.multirun else RunMode.RUN)
+        config = composer.compose_sweep(overrides) if flags.multirun else composer.compose(overrides)
     display = Display(stderr=config.hydra.runtime.choices.workload == "script")  # stdout is the script's
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
         sweep = Sweep(composer, config, display)

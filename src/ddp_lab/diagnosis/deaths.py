@@ -6,7 +6,7 @@ import signal
 from ddp_lab import frames
 from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.wording import at_line, at_step, fold, singled_out, subject
-from ddp_lab.runs.events import Joining, StepEnd
+from ddp_lab.runs.events import StepEnd
 from ddp_lab.runs.evidence import RankEvidence
 from ddp_lab.runs.records import Finding
 
@@ -85,7 +85,7 @@ def _from_exception(rank: RankEvidence) -> _Account:
     if _OUT_OF_MEMORY.search(error):
         return where, ("ran out of memory", f": {headline}"), _LESS_MEMORY, "out_of_memory", traceback
     advice = f"Mend the error above; the rank's whole output is in log_rank{rank.rank}.txt."
-    if "EADDRINUSE" in error and rank.journal.last(Joining):
+    if "EADDRINUSE" in error and rank.is_joining:
         advice = "Another process has that port. If the script starts its own ranks, watch it with world_size=1."
     return where, ("failed", f": {headline}"), advice, "exception", traceback
 

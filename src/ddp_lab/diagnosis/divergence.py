@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.wording import fold, minority
-from ddp_lab.phrases import name_some, ranks_phrase
+from ddp_lab.phrases import counted, name_some, ranks_phrase
 from ddp_lab.runs.events import Averaging, Digest, Issue, Layout
 from ddp_lab.runs.records import Finding
 
@@ -17,7 +17,7 @@ def replica_divergence(scene: Scene) -> Finding | None:
     if found:
         return min(found, key=lambda finding: finding.step or 0)
     check = scene.evidence.failed_check("replicas_equal")
-    return check and Finding("replica_divergence", "error", check.detail, _cause({}, None, [])[1])
+    return Finding("replica_divergence", "error", check.detail, _cause({}, None, [])[1]) if check else None
 
 
 def _from_digests(scene: Scene) -> list[Finding]:
@@ -73,7 +73,8 @@ def _describe(sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding
     cause, advice, reason = _cause(sample, layout, names)
     numbers: dict[str, int] = {}
     sayings = {
-        rank: f"version {numbers.setdefault(digest.checksums, len(numbers) + 1)} of the weights after {digest.step + 1} updates"
+        rank: f"version {numbers.setdefault(digest.checksums, len(numbers) + 1)} of the weights "
+        f"after {counted(digest.step + 1, 'update')}"
         + (
             f", learning rate {', '.join(f'{rate:g}' for rate in digest.learning_rates)}"
             if cause == "learning_rate"

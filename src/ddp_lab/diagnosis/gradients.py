@@ -20,7 +20,7 @@ def unused_parameters(evidence: Evidence) -> Finding | None:
 
     def names(record: Unreduced) -> str:
         shown = record.names[:6]
-        return ", ".join(shown) + (f" and {record.count - len(shown)} more" if record.count > len(shown) else "")
+        return ", ".join(shown) + (f" and {record.total - len(shown)} more" if record.total > len(shown) else "")
 
     sayings = {rank.rank: "no gradient is known to be missing" for rank in evidence.ranks}
     return Finding(
@@ -107,4 +107,4 @@ def wrong_gradient(evidence: Evidence) -> Finding | None:
 
 def _from_check(evidence: Evidence, name: str, kind: str, advice: str) -> Finding | None:
     check = evidence.failed_check(name)
-    return check and Finding(kind, "error", check.detail, advice, step=check.step)
+    return Finding(kind, "error", check.detail, advice, step=check.step) if check else None

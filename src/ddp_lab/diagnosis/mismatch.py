@@ -28,7 +28,7 @@ def first_mismatch(scene: Scene) -> Pairing | None:
     for rank in scene.ranks:
         for issue in rank.journal.all(Issue):
             call = issue[3:7]  # op, shape, dtype and argument
-            if seen.setdefault((issue.group, issue.seq), call) != call:  # type: ignore[arg-type]
+            if seen.setdefault((issue.group, issue.seq), call) != call:
                 suspects.add((issue.group, issue.seq))
     pairings: dict[tuple[str, int], dict[int, Issue]] = defaultdict(dict)
     for rank in scene.ranks if suspects else ():
@@ -60,7 +60,8 @@ def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
     return Finding(
         "collective_mismatch",
         "error",
-        f"{who} called {collective(theirs)} where {others} called {collective(other._replace(where=None))}{difference}.",
+        f"{who} called {collective(theirs)} where {others} called "
+        f"{collective(other._replace(where=None))}{difference}.",
         "Handle that exception on all ranks together, or let it end the job." if odd and theirs.handling else advice,
         ranks=odd,
         step=theirs.step,
@@ -78,7 +79,7 @@ def paired_across_steps(scene: Scene) -> Finding | None:
     for (group, seq), dropped in sorted(drops.items(), key=lambda item: min(drop.time for drop in item[1].values())):
         # A rank writes its count after the all-reduce, so its silence counts once it has gone further.
         witnesses = [rank for rank in scene.members(group) if rank in dropped or _is_past(scene, rank, group, seq)]
-        counts = {rank: dropped[rank].count if rank in dropped else 0 for rank in witnesses}
+        counts = {rank: dropped[rank].forwards if rank in dropped else 0 for rank in witnesses}
         if ahead := [rank for rank, count in counts.items() if count > min(counts.values())]:
             drop = dropped[ahead[0]]
             return Finding(

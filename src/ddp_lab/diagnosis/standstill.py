@@ -109,7 +109,8 @@ def _missing(scene: Scene) -> Finding | None:
     return Finding(
         "missing_collective",
         "error",
-        f"{subject(gone)} finished without entering the {collective(issue)} that the others wait in at step {issue.step}.",
+        f"{subject(gone)} finished without entering the {collective(issue)}, "
+        f"which the others wait in at step {issue.step}.",
         advice,
         gone,
         step=issue.step,
@@ -138,7 +139,8 @@ def _circle(scene: Scene) -> Finding | None:
         "collective_mismatch",
         "error",
         f"{subject(sorted(stuck))} wait for each other in different collectives.",
-        "Issue the collectives of overlapping groups in one order on all ranks, and let one side of an exchange send first.",
+        "Issue the collectives of overlapping groups in one order on all ranks, "
+        "and let one side of an exchange send first.",
         odd,
         step=issue.step,
         where=issue.where,
@@ -255,4 +257,6 @@ def _doing(scene: Scene, rank: RankEvidence) -> str:
         return "stopped by a signal"
     phase = rank.journal.pulse.phase if rank.journal.pulse and rank.journal.last(Joined) else "setup"
     state = "holds the GIL" if is_unresponsive(rank) else "outside any collective"
+    if rank.journal.pulse and rank.journal.pulse.blocked and not is_unresponsive(rank):
+        state = "waits inside torch.distributed"
     return f"{state}, in phase '{phase}'{at_line(_position(rank)[0])}"

@@ -72,7 +72,8 @@ def straggler(evidence: Evidence) -> Finding | None:
             statistics.median(getattr(step, name) for step in steps)
             for name in ("input_ms", "forward_ms", "gc_ms", "input_elements")
         )
-        return f"input {input_ms:.1f} ms, forward {forward_ms:.1f} ms, garbage collection {gc_ms:.1f} ms, {elements:,.0f} input elements"
+        times = f"input {input_ms:.1f} ms, forward {forward_ms:.1f} ms, garbage collection {gc_ms:.1f} ms"
+        return f"{times}, {elements:,.0f} input elements"
 
     return Finding(
         "straggler",

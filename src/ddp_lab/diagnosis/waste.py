@@ -43,7 +43,7 @@ def _same_batches(evidence: Evidence) -> Finding | None:
         "duplicate_data",
         "warning",
         f"{subject(ranks)} train on the same batches from step {first} on.",
-        "Shard the data by rank: use DistributedSampler, split an iterable data set by rank, or seed its generator by rank.",
+        "Shard the data by rank: use DistributedSampler, or split an iterable data set or seed its generator by rank.",
         singled_out(ranks, len(evidence.ranks)),
         step=first,
         where=evidence.ranks[ranks[0]].journal.all(StepEnd)[-1].where,

@@ -26,6 +26,7 @@ _SILENT_S = 1.5  # without a heartbeat
 def keep(work: Callable[[], int], files: RankFiles, supervisor_pid: int | None, *, echo: bool) -> int:
     """Run `work` in a child process, and return that's exit status: negative for a signal."""
     streams = [Stream(files.log, 1), Stream(files.log, 2)] if echo else [Stream(files.log, None)]
+    files.reserve_exit()
     their_lifeline, lifeline = os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until there is a child to pass them to
     pid = os.fork()

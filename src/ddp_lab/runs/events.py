@@ -144,8 +144,8 @@ class Unreduced(NamedTuple):
 
     time: float
     step: int
-    names: list[str]
-    count: int
+    names: list[str]  # the first few
+    total: int
     where: str | None
 
 
@@ -156,7 +156,7 @@ class Dropped(NamedTuple):
     step: int
     group: str
     seq: int
-    count: int
+    forwards: int
     where: str | None
 
 

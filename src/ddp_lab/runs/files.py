@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,26 @@ def to_json(data: Any, indent: int | None = None) -> str:
     return json.dumps(_plain(data), indent=indent, allow_nan=False, default=str)
 
 
+def reserve(path: Path, size: int) -> None:
+    """Take the space now, so that this process can still write `path` when the disk has filled up."""
+    with suppress(OSError):
+        _draft(path).write_bytes(bytes(size))
+
+
 def write_atomically(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    draft = _draft(path)
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:  # into what was reserved
+            file.write(text.encode(errors="backslashreplace"))
+            file.truncate()
         draft.replace(path)
     except OSError:
         draft.unlink(missing_ok=True)
         raise
+
+
+def _draft(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{os.getpid()}")
 
 
 def write_json(path: Path, data: Any) -> None:

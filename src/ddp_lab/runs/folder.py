@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.files import Tail, append_line, read_json, to_json, write_atomically, write_json
+from ddp_lab.runs.files import Tail, append_line, read_json, reserve, to_json, write_atomically, write_json
 from ddp_lab.runs.records import FORMAT_VERSION, Ending, Exit, Firing, Report, Result, Sighting, restore
 from ddp_lab.secrets import Secrets
 
@@ -36,6 +36,9 @@ class RankFiles:
     @property
     def log(self) -> Path:
         return self.path("log", "txt")
+
+    def reserve_exit(self) -> None:
+        reserve(self.path("exit", "json"), 2**10)
 
     def new_trace(self) -> Path:
         (self.folder / "traces").mkdir(exist_ok=True)
@@ -124,6 +127,10 @@ class RunFolder:
                 f"{self.path} has format version {version}, and this ddp_lab reads {FORMAT_VERSION}. Upgrade ddp_lab."
             )
         return job
+
+    def reserve_conclusion(self) -> None:
+        reserve(self.path / "supervisor.json", 2**12)
+        reserve(self.path / "result.json", 2**15)
 
     def write_ending(self, ending: Ending) -> None:
         write_json(self.path / "supervisor.json", ending)

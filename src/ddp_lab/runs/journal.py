@@ -124,6 +124,12 @@ class JournalWriter:
             os.pwrite(self._pulse, line, 0)
             os.ftruncate(self._pulse, len(line))
 
+    def close(self) -> None:
+        self.flush()
+        self.broken = True
+        for descriptor in {self._facts, self._events, self._pulse, self.stack} - {-1}:
+            os.close(descriptor)
+
     def give_up(self, reason: object) -> None:
         if not self.broken:
             self.broken = True

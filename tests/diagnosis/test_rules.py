@@ -1,0 +1,312 @@
+"""Each rule on evidence written by hand."""
+
+import random
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddp_lab.diagnosis.rules import assess, diagnose
+from ddp_lab.runs import events
+from ddp_lab.runs.evidence import Evidence, RankEvidence
+from ddp_lab.runs.journal import Journal
+from ddp_lab.runs.records import Check, Ending, Exit, Finding, Report, Sighting
+
+LOST = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
+TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc] Timed out waiting 5000ms"
+
+
+class Rank(RankEvidence):
+    """Has joined the world, and is told what happened next."""
+
+    def __init__(self, rank, joined=True):
+        super().__init__(rank, Journal())
+        self.now, self.seqs, self.steps = 1000.0 * rank, {}, 0  # every host's clock is different
+        self.add(events.Process(self.now, f"host{rank}", 1, True), events.Group("0", None), events.Group("1", [0, 1]))
+        if joined:
+            self.add(events.Joining(self.now, 4, "host0:1", None), events.Joined(self.now))
+        self.idles(0)
+
+    def add(self, *records):
+        for record in records:
+            self.journal.records.setdefault(type(record), []).append(record)
+        return self
+
+    def calls(self, op="all_reduce", shape="8", dtype="float32", argument="", *, group="0", role="", ends=True, at=1.0):
+        self.now, seq = self.now + 1, self.seqs.get(group, 0) + 1
+        self.seqs[group] = seq
+        self.add(
+            events.Issue(self.now, group, seq, op, shape, dtype, argument, role, self.steps, f"train.py:{self.rank}")
+        )
+        return self.add(events.Done(self.now, group, seq, at)) if ends else self
+
+    def waits(self, *arguments, **options):
+        return self.calls(*arguments, **options, ends=False).idles(20)
+
+    def idles(self, seconds, **fields):
+        self.journal.pulse = events.Pulse(self.now, 0, seconds, self.steps, "forward", False, {}, False)._replace(
+            **fields
+        )
+        return self
+
+    def raises(self, error):
+        self.exit = Exit(self.now, 1)
+        return self.add(events.Crash(self.now, self.steps, error, "", "train.py:9"))
+
+    def exits(self, code=0, **fields):
+        self.exit = Exit(self.now, code, **fields)
+        return self
+
+    def trains(self, late_ms=0.0, time_ms=100.0, **fields):
+        self.calls(role="gradient", at=40 + late_ms)
+        step = events.StepEnd(self.now, self.steps, time_ms, 1, 20, 50, 1, 0, 0, 100, 1, "0", 64, None, None)
+        self.steps += 1
+        return self.add(step._replace(**fields))
+
+    def weighs(self, checksums, **fields):
+        digest = events.Digest(self.now, self.steps - 1, "0", self.seqs["0"], 1, 7, checksums * 8, [0.1], False, None)
+        return self.add(events.Layout(7, ["weight"], [], True), digest._replace(**fields))
+
+
+def job(story, size=4, ending="finished"):
+    """`story(rank)` tells each rank what happened to it."""
+    ranks = [Rank(rank) for rank in range(size)]
+    for rank in ranks:
+        story(rank)
+    return Evidence(ranks, ending and Ending(0.0, ending))
+
+
+def said(evidence):
+    return [(finding.kind, finding.ranks) for finding in diagnose(evidence)]
+
+
+STANDSTILLS = {
+    "a stalled rank": (lambda r: r.idles(20) if r.rank == 2 else r.waits(), [("stall", [2])]),
+    "the end of a chain of waits": (
+        lambda r: r.idles(20) if r.rank == 1 else r.waits(group="1") if r.rank == 0 else r.waits(),
+        [("stall", [1])],
+    ),
+    "all stalled alike": (lambda r: r.idles(20), [("stall", [])]),
+    "all entered": (lambda r: r.waits(), [("transport_stall", [])]),
+    "some came out": (lambda r: r.waits() if r.rank == 3 else r.calls().waits(), [("transport_stall", [])]),
+    "frozen inside it": (lambda r: setattr(r.waits().journal, "paused", r.rank == 3), [("stall", [3])]),
+    "outside new_group": (lambda r: r.idles(20, blocked=r.rank != 1), [("stall", [1])]),
+    "a receive posted early": (
+        lambda r: r.waits("recv", group="0/0>1", role="async") if r.rank == 1 else r.waits(),
+        [("stall", [1])],
+    ),
+    "a rank whose journal broke": (lambda r: r.idles(20, broken=True) if r.rank == 2 else r.waits(), [("stall", [])]),
+}
+
+
+@pytest.mark.parametrize(("story", "expected"), STANDSTILLS.values(), ids=STANDSTILLS)
+def test_a_standstill_is_an_error_only_once_the_job_was_ended_over_it(story, expected):
+    assert said(job(story, ending="hung")) == expected
+    findings, is_hopeless = assess(job(story, ending=None))
+    assert not is_hopeless and [finding.severity for finding in findings] == ["warning"]
+
+
+PROVED = {
+    "finished early": (lambda r: r.exits() if r.rank == 3 else r.waits(), [("missing_collective", [3])]),
+    "finished, and the others lost it": (
+        lambda r: r.exits() if r.rank == 3 else r.waits().raises(LOST),
+        [("missing_collective", [3])],
+    ),
+    "killed, by the latest clock": (lambda r: r.exits(-9) if r.rank == 3 else r.waits().raises(LOST), [("crash", [3])]),
+    "its host vanished": (lambda r: r.rank == 2 or r.waits().raises(LOST), [("crash", [2])]),
+    "its own lost connection": (
+        lambda r: r.raises("ConnectionResetError: Connection reset by peer") if r.rank == 2 else r.waits().raises(LOST),
+        [("crash", [2])],
+    ),
+    "the same error everywhere": (lambda r: r.raises("KeyError: 'x'"), [("crash", [])]),
+    "the others timed out": (lambda r: r.idles(9) if r.rank == 1 else r.waits().raises(TIMED_OUT), [("stall", [1])]),
+    "all timed out": (lambda r: r.waits().raises(TIMED_OUT), [("transport_stall", [])]),
+    "NCCL's watchdog": (lambda r: r.idles(9) if r.rank == 1 else r.waits().exits(-signal.SIGABRT), [("stall", [1])]),
+    "gloo aborts the rank that was right": (
+        lambda r: r.waits(shape="9" if r.rank == 1 else "8").exits(
+            -signal.SIGABRT if r.rank == 0 else 1, stopped_at=r.rank or None
+        ),
+        [("collective_mismatch", [1])],
+    ),
+    "two against two": (lambda r: r.waits("barrier" if r.rank < 2 else "all_reduce"), [("collective_mismatch", [])]),
+    "both receive first": (
+        lambda r: r.exits() if r.rank > 1 else r.waits("recv", group=f"0/{1 - r.rank}>{r.rank}"),
+        [("collective_mismatch", [])],
+    ),
+}
+
+
+@pytest.mark.parametrize(("story", "expected"), PROVED.values(), ids=PROVED)
+def test_a_job_that_cannot_go_on(story, expected):
+    assert assess(job(story, ending=None))[1]
+    assert said(job(story, ending="failed")) == expected
+
+
+@pytest.mark.parametrize(
+    ("odd", "usual", "is_mismatch"),
+    [
+        (("all_reduce", "4x6"), ("all_reduce", "6x4"), True),
+        (("all_reduce", "8", "int32"), ("all_reduce", "8"), True),
+        (("all_reduce", "8", "float32", "max"), ("all_reduce", "8", "float32", "sum"), True),
+        (("broadcast", "8", "float32", "root 1"), ("broadcast", "8", "float32", "root 0"), True),
+        (("all_to_all_single", "8"), ("all_to_all_single", "12"), True),
+        (("all_reduce", "1x8"), ("all_reduce", "8"), False),
+        (("broadcast", "2x4"), ("broadcast", "8"), False),
+        (("all_to_all_single_uneven", "8"), ("all_to_all_single", "12"), False),
+    ],
+)
+def test_a_mismatch_that_completes_is_reported_and_the_job_runs_on(odd, usual, is_mismatch):
+    findings, is_hopeless = assess(job(lambda r: r.calls(*(odd if r.rank == 1 else usual)), ending=None))
+    assert [(f.ranks, f.hosts, f.where) for f in findings] == [([1], ["host1"], "train.py:1")] * is_mismatch
+    assert not is_hopeless
+
+
+def test_a_group_that_never_forms():
+    def joining(port):
+        ranks = [Rank(rank, joined=False).idles(20) for rank in range(4)]
+        return [rank.add(events.Joining(0, 4, f"host0:{port(rank.rank)}", None)) for rank in ranks]
+
+    assert said(Evidence(joining(lambda rank: 2 if rank == 2 else 1), Ending(0, "hung"))) == [
+        ("rendezvous_failure", [2])
+    ]
+    ranks = [*joining(lambda _: 1)[:2], Rank(2, joined=False).idles(20), RankEvidence(3)]
+    assert said(Evidence(ranks, Ending(0, "hung"))) == [("rendezvous_failure", [2, 3])]
+
+
+@pytest.mark.parametrize("killed_for_memory", [False, True])
+def test_out_of_memory_is_said_only_on_evidence(killed_for_memory):
+    (finding,) = diagnose(job(lambda r: r.exits(-9, out_of_memory=killed_for_memory) if r.rank == 1 else r.waits()))
+    assert ("memory" in finding.message + finding.advice) == killed_for_memory
+
+
+def test_ranks_that_say_the_same_are_one_line():
+    (finding,) = diagnose(
+        job(lambda r: r.idles(20) if r.rank == 40 else r.trains().calls().idles(20, blocked=True), 64, "hung")
+    )
+    assert (
+        finding.ranks == [40] and len(finding.evidence) == 2 and finding.evidence[1].startswith("ranks 0-39, 41-63: ")
+    )
+
+
+def training(steps, late, **fields):
+    """Rank 1 is `late(step)` ms late, and then has these fields in its step."""
+
+    def story(rank):
+        for step in range(steps):
+            late_ms = late(step) if rank.rank == 1 else 0
+            rank.trains(late_ms, 100 + late(step), **(fields if late_ms else {}))
+
+    return job(story)
+
+
+@pytest.mark.parametrize(
+    ("evidence", "cause"),
+    [
+        (training(20, lambda _: 50), "compute"),
+        (training(200, lambda step: 50 * (step > 180)), "compute"),
+        (training(20, lambda _: 50, input_ms=51), "input"),
+        (training(20, lambda _: 50, between_ms=51), "between_steps"),
+        (training(2, lambda _: 50, input_elements=640), "heavier_batch"),
+        (training(40, lambda step: 400 * (step % 5 == 2), gc_ms=400), "garbage_collection"),
+        (training(40, lambda step: 2000 * (step % 5 == 2), between_ms=2000), None),  # checkpoints
+        (training(20, lambda _: 50, cpu_wait_ms=45), None),  # other processes had its core
+        (training(20, lambda _: 5), None),
+        (training(20, lambda step: 50 * (step > 14), input_elements=640), None),  # a few long batches by chance
+    ],
+)
+def test_a_straggler_and_its_cause(evidence, cause):
+    assert [(finding.ranks, finding.cause) for finding in diagnose(evidence)] == [([1], cause)] * bool(cause)
+
+
+def test_a_straggler_costs_the_time_that_the_others_waited():
+    assert "50 ms each time, 1 s or 33% of" in diagnose(training(20, lambda _: 50))[0].message
+
+
+@given(st.integers(0, 10**6), st.integers(2, 6), st.integers(8, 60))
+def test_random_delays_single_nobody_out(seed, size, steps):
+    dice = random.Random(seed)
+    assert said(job(lambda r: [r.trains(dice.expovariate(1 / 10)) for _ in range(steps)], size)) == []
+
+
+@pytest.mark.parametrize(
+    ("story", "size", "expected"),
+    [
+        (lambda r: r.trains().weighs("b" if r.rank == 2 else "a"), 4, [([2], None)]),
+        (lambda r: r.trains().weighs("ab"[r.rank]), 2, [([], None)]),
+        (lambda r: r.trains().weighs("abcd"[r.rank], reduced=0), 4, [([], "no_gradient_sync")]),
+        (lambda r: r.trains().weighs("ab"[r.rank == 0], step=r.rank == 0), 3, [([0], "skipped_update")]),
+        (lambda r: r.trains().weighs("ab"[r.rank == 0], step=r.rank == 0, joining=True), 3, []),
+        (lambda r: r.trains().weighs("abcd"[r.rank]).trains().weighs("e"), 4, []),
+    ],
+)
+def test_divergence(story, size, expected):
+    assert [(finding.ranks, finding.cause) for finding in diagnose(job(story, size))] == expected
+
+
+def overflow(rank, source, backward=0):
+    return rank.add(events.NonFinite(rank.now, rank.steps, backward, source, ["weight"], None))
+
+
+@pytest.mark.parametrize(
+    ("story", "expected"),
+    [
+        (lambda r: overflow(overflow(r, "gradient", backward=r.rank != 2), "weights").trains(), [("non_finite", [2])]),
+        (lambda r: overflow(overflow(r, "loss"), "weights").trains(), [("non_finite", [])]),
+        (lambda r: [(overflow(r, "loss") if r.rank == 3 else r).trains() for _ in range(4)], [("non_finite", [3])]),
+        (lambda r: [overflow(r, "gradient").trains() for _ in range(9)], []),
+        (lambda r: overflow(r, "loss").trains().trains().trains(), []),
+    ],
+)
+def test_non_finite(story, expected):
+    assert said(job(story)) == expected
+
+
+@pytest.mark.parametrize(
+    ("batch", "expected"),
+    [
+        (lambda rank, step: 100 * min(rank, 2) + step, [("duplicate_data", [2, 3])]),
+        (lambda rank, step: step, [("duplicate_data", [])]),
+        (lambda rank, step: 1, []),
+        (lambda rank, step: random.Random(100 * rank + step).randrange(5), []),
+    ],
+)
+def test_duplicate_batches(batch, expected):
+    assert said(job(lambda r: [r.trains(input_hash=batch(r.rank, step)) for step in range(40)])) == expected
+
+
+@pytest.mark.parametrize(("counts", "is_redundant"), [([4] * 5, True), ([4, 1, 1, 1], False)])
+def test_redundant_sync(counts, is_redundant):
+    assert (
+        said(job(lambda r: [r.trains(reductions=count) for count in counts])) == [("redundant_sync", [])] * is_redundant
+    )
+
+
+def test_a_failed_gradient_check_is_a_finding_unless_the_replicas_had_parted():
+    evidence = job(lambda r: setattr(r.trains(), "report", Report(checks=[Check("gradient_matches", False, "", 1)])))
+    assert said(evidence) == [("wrong_gradient", [])]
+    for rank in evidence.ranks:
+        rank.weighs("ab"[rank.rank == 1])
+    assert said(evidence) == [("replica_divergence", [1])]
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        (lambda rank: {"cpu_affinity": [0, 1], "cores": 2}, "4 ranks with 4 threads share 2 cores"),
+        (lambda rank: {"cpu_affinity": list(range(64)), "cores": 3}, "share 3 cores"),
+        (lambda rank: {"cpu_affinity": [rank], "cores": 1, "device_id": str(rank % 2)}, "4 ranks share 2 GPUs"),
+        (lambda rank: {"cpu_affinity": [rank], "cores": 1, "device_id": str(rank)}, None),
+    ],
+)
+def test_oversubscribed(env, message):
+    findings = diagnose(job(lambda r: r.env.update(host="one", threads=1, **env(r.rank))))
+    assert [message in finding.message for finding in findings] == [True] * bool(message)
+
+
+def test_what_was_seen_live_stands_in_only_for_evidence_that_is_gone():
+    evidence = job(lambda r: (setattr(r, "steps", 500), r.trains()))
+    evidence.sightings = [Sighting(0.0, Finding("collective_mismatch", "error", "early", ranks=[3], step=7))]
+    assert said(evidence) == []
+    evidence.ranks[0].journal.whole = False
+    assert said(evidence) == [("collective_mismatch", [3])]

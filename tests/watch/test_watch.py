@@ -1,0 +1,129 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness import FIXTURES, call
+
+SCRIPTS = FIXTURES / "scripts"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+
+
+def alarms(outcome):
+    return [f for f in outcome.result["findings"] if f["kind"] != "oversubscribed"] + outcome.result["notes"]
+
+
+def reports(stdout):
+    return sorted(map(json.loads, stdout.splitlines()), key=lambda report: report["variables"])
+
+
+@pytest.mark.parametrize(
+    ("launcher", "command"), [("local", ["surroundings.py"]), ("torchrun", ["-m", "surroundings"])]
+)
+def test_a_script_is_started_as_torchrun_would(lab, launcher, command):
+    command = [*command, "--lr", "0.1", "a b", "it's ${x} \\${y}", "-m", "--help", "k=[1,2]", "--", "--token", "s3cr"]
+    bare = subprocess.run(
+        [*TORCHRUN, "--nproc-per-node=2", *command], cwd=SCRIPTS, capture_output=True, text=True, timeout=120
+    )
+    process, run = lab.start("watch", f"launcher={launcher}", "--", *command, cwd=SCRIPTS, stderr=subprocess.PIPE)
+    stdout, stderr = process.communicate(timeout=120)
+    assert process.returncode == 0, stderr
+    assert reports(stdout) == reports(bare.stdout) and len(reports(stdout)) == 2
+    assert "to stderr from 1" in stderr and "to stderr from 1" in (run.path / "log_rank1.txt").read_text()
+    assert [(step["step"], step["warmup"], step["samples"]) for step in run.steps()][:2] == [
+        (0, True, 3),
+        (1, False, 3),
+    ]
+    assert run.result["metrics"]["step_time_ms_median"] > 0 and run.result["backend"] == "gloo"
+    assert not any("s3cr" in path.read_text() for path in (run.path / "job.json", *run.path.glob(".hydra/*")))
+
+
+def test_a_sweep_of_ddp_keys_in_an_environment_with_only_torch(lab, tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "theirs"], check=True)
+    (site,) = (tmp_path / "theirs").glob("lib/*/site-packages")
+    needs = (
+        "torch",
+        "functorch",
+        "sympy",
+        "mpmath",
+        "networkx",
+        "jinja2",
+        "markupsafe",
+        "typing_ext",
+        "filelock",
+        "fsspec",
+    )
+    for package in Path(torch.__file__).parent.parent.iterdir():
+        if package.name.startswith((*needs, "nvidia", "cuda", "triton")):
+            (site / package.name).symlink_to(package)
+    (site / "sitecustomize.py").write_text("import os; os.environ['STEPS'] = '7'")
+    keys = (f"python={tmp_path}/theirs/bin/python", "bucket_cap_mb=null,0.5", "comm_hook=fp16", "env.PYTHONPATH=null")
+    jobs = lab("watch", *keys, "-m", "--", SCRIPTS / "surroundings.py").passed().jobs
+    logs = [(job.path / "log_rank0.txt").read_text() for job in jobs]
+    found = [json.loads(next(line for line in log.splitlines() if line.startswith("{"))) for log in logs]
+    assert [report["bucket_bytes"] for report in found] == [100 * 2**20, 2**19]
+    assert found[0]["prefix"] == f"{tmp_path}/theirs" and len(jobs[0].steps()) == 7 and alarms(jobs[0]) == []
+    assert '"float16"' in next(jobs[0].path.glob("journal/rank0.*.0.jsonl")).read_text()
+
+
+def test_healthy_look_alikes_give_no_finding_and_the_same_numbers(lab):
+    bare = subprocess.run(
+        [*TORCHRUN, "--nproc-per-node=3", SCRIPTS / "healthy.py"], capture_output=True, text=True, timeout=120
+    )
+    outcome = lab("watch", "world_size=3", "--", SCRIPTS / "healthy.py").passed()
+    assert alarms(outcome) == [] and "error:" not in outcome.output
+    checksums = [line for line in bare.stdout.splitlines() if line.startswith("checksum")]
+    logs = "".join((outcome.path / f"log_rank{rank}.txt").read_text() for rank in range(3))
+    assert len(checksums) == 3 and all(line in logs for line in checksums)
+    assert any(step.get("skipped") for step in outcome.steps())
+
+
+@pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "fsdp", "compiled", "local_sgd"])
+def test_a_framework_is_followed_without_a_false_alarm(lab, framework):
+    outcome = lab("watch", "--", SCRIPTS / "frameworks.py", framework).passed()
+    assert alarms(outcome) == []
+    assert [len(outcome.steps(rank)) for rank in range(2)] == [8, 8]
+
+
+def test_a_script_that_is_itself_a_hydra_app(lab, tmp_path):
+    outcome = lab("watch", "--", SCRIPTS / "hydra_app.py", "+failing_rank=1", f"hydra.run.dir={tmp_path}/theirs")
+    first = outcome.result["findings"][0]
+    assert (first["kind"], first["ranks"]) == ("crash", [1]) and "ValueError: inside the app" in first["message"]
+    assert (tmp_path / "theirs" / ".hydra").is_dir()
+
+
+@pytest.mark.parametrize(
+    ("method", "flaw", "expected"),
+    [("fork", "none", []), ("spawn", "exception", [([2], 3, "exception")]), ("fork", "kill", [([2], 3, "signal")])],
+)
+def test_a_script_is_followed_into_the_ranks_that_it_spawns(lab, method, flaw, expected):
+    outcome = lab("watch", "--", SCRIPTS / "spawner.py", method, flaw)
+    assert [(f["ranks"], f["step"], f["cause"]) for f in alarms(outcome)] == expected
+    assert (outcome.code, outcome.result["world_size"], len(outcome.steps(2))) == ((1, 3, 3) if expected else (0, 3, 6))
+
+
+def test_a_script_without_a_process_group_is_not_called_healthy_in_silence(lab, tmp_path):
+    (tmp_path / "plain.py").write_text("print('hello')")
+    assert "No rank called init_process_group" in lab("watch", "--", tmp_path / "plain.py").passed().result["notes"][0]
+    (tmp_path / "plain.py").write_text("import absent")
+    first = lab("watch", "--", tmp_path / "plain.py").result["findings"][0]
+    assert (first["ranks"], first["message"][:17]) == ([], "Every rank failed")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], "watch needs a script after --"),
+        (["--", "absent.py"], "absent.py does not exist"),
+        (["--", "python", "train.py"], "Leave out python"),
+        (["grad_accum=2", "--", os.devnull], "grad_accum=2 has no effect on a script"),
+        (["fault=kill", "--", os.devnull], "needs the lab's training loop"),
+    ],
+)
+def test_refusals(arguments, expected):
+    code, output = call("watch", *arguments)
+    assert code == 2 and expected in output
