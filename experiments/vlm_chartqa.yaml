@@ -1,5 +1,6 @@
 # @package _global_
-# The full-size imbalance study: rank 0 gets ChartQA's largest charts, and the others its smallest. A GPU a rank.
+# The full-size imbalance study: rank 0 gets ChartQA's largest charts, and the others its smallest.
+# It needs a GPU of more than 80 GB for each rank.
 defaults:
   - override /workload: vlm
   - override /backend: nccl

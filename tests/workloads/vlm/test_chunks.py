@@ -12,7 +12,7 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.workloads.huggingface.chat import IGNORED
 from ddp_lab.workloads.vlm.chunk_check import chunking_error
 from ddp_lab.workloads.vlm.chunks import Chunked, encode
-from ddp_lab.workloads.vlm.models import choose_attention
+from ddp_lab.workloads.vlm.models import choose_attention, choose_what_trains
 from ddp_lab.workloads.vlm.processors import load_config, load_processor, patch_counter, patches_in
 from ddp_lab.workloads.vlm.settings import VlmSettings
 from ddp_lab.workloads.vlm.share import judge_counts
@@ -120,3 +120,10 @@ def test_flash_attention_is_taken_only_where_it_runs(device, dtype, installed, e
 def test_bad_settings_of_the_image_processor_are_refused(changes, message):
     with pytest.raises(InvalidInput, match=message):
         load_processor(VlmSettings(image_processor=changes))
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_frozen_tower_builds_no_graph_even_with_checkpointing(processor, frozen):
+    model, chunk = build().train(), encode(ROWS[:1], processor)
+    choose_what_trains(model, VlmSettings(freeze_vision=frozen, gradient_checkpointing=True))
+    assert model.model.vision_tower(chunk["pixel_values"][0]).last_hidden_state.requires_grad != frozen

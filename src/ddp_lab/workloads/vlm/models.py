@@ -32,7 +32,7 @@ def load_model(vlm: VlmSettings, ctx: Context) -> Chunked:
             return AutoModelForImageTextToText.from_pretrained(path, local_files_only=vlm.local_files_only, **options)
 
     model: Any = build_everywhere(ctx, build, may_download=not is_random, on_device=is_random and vlm.model != "tiny")
-    _choose_what_trains(model, vlm)
+    choose_what_trains(model, vlm)
     ctx.add_info(
         model=vlm.model + (" (random weights)" if is_random else ""),
         attention=model.config.get_text_config()._attn_implementation,
@@ -46,7 +46,7 @@ def choose_attention(device: torch.device, dtype: torch.dtype, has_flash: bool) 
     return "flash_attention_2" if has_flash and device.type == "cuda" and dtype != torch.float32 else None
 
 
-def _choose_what_trains(model: Any, vlm: VlmSettings) -> None:
+def choose_what_trains(model: Any, vlm: VlmSettings) -> None:
     tower = model.get_encoder(modality="image")
     if vlm.freeze_vision:
         if tower is model or tower is model.base_model:
