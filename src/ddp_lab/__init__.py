@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ddp_lab.analysis.frames import Runs, load_runs
     from ddp_lab.context import Context
     from ddp_lab.errors import InvalidInput, Unsupported
+    from ddp_lab.ops.ulysses import Ulysses
     from ddp_lab.workload import Batch, TrainingWorkload, Workload
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "InvalidInput",
     "Runs",
     "TrainingWorkload",
+    "Ulysses",
     "Unsupported",
     "Workload",
     "load_runs",
@@ -31,6 +33,7 @@ _HOMES = {
     "InvalidInput": "errors",
     "Runs": "analysis.frames",
     "TrainingWorkload": "workload",
+    "Ulysses": "ops.ulysses",
     "Unsupported": "errors",
     "Workload": "workload",
     "load_runs": "analysis.frames",

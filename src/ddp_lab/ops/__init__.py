@@ -1,0 +1,1 @@
+"""Ulysses and the group's agreement. They need torch, and nothing of the lab."""
