@@ -37,6 +37,7 @@ class Context:
     files: RankFiles
     store: torch.distributed.Store
     hooks: Sequence[Hooks] = ()
+    on_progress: Callable[[], None] = lambda: None
     report: Report = field(default_factory=Report)
     _turns: int = 0
 
@@ -60,6 +61,13 @@ class Context:
         self.log.info(note)
         self.report.notes.append(note)
         self.files.write(self.report)
+
+    def mark_progress(self) -> None:
+        """For a workload without the training loop: from the first call on, `hang_timeout_s` applies to this rank.
+
+        Collectives count as progress by themselves. Call this now and then in long work that has none.
+        """
+        self.on_progress()
 
     def once_per_node(self, prepare: Callable[[], T]) -> T:
         """Run `prepare` on one rank of each node, and return its picklable result on all.

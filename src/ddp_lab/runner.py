@@ -67,6 +67,10 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     def describe() -> None:
         files.write_json("env", machine.describe(place, device, launcher=job.launcher.name, backend=dist.get_backend()))
 
+    def progressed() -> None:
+        recorder.progress += 1
+        recorder.set_patient(False)
+
     describe()
     ctx = Context(
         rank=place.rank,
@@ -80,6 +84,7 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
         precision=precision,
         files=files,
         store=store,
+        on_progress=progressed,
     )
     ctx.hooks = [LoopHooks(observer, job.compile), *job.fault.build().hooks(ctx)]
     seed_everything(job.seed)
