@@ -21,7 +21,8 @@ def score(result: Result, job: Job, folder: RunFolder, evidence: Evidence) -> Re
     rank, expected = int(fault["rank"]), str(fault["expect"])
     firing = folder.rank(rank).read(Firing)
     finding = _verdict(result.findings, expected)
-    drill: dict[str, Any] = {"caught": False, "seconds_to_verdict": None, "fault": job.fault.name, "expected": expected}
+    name = _case_name(job)
+    drill: dict[str, Any] = {"caught": False, "seconds_to_verdict": None, "fault": name, "expected": expected}
     drill |= {"fired": firing is not None, "found": finding and finding.kind, "right_rank": None}
     if firing is None:
         return replace(
@@ -45,6 +46,14 @@ def score(result: Result, job: Job, folder: RunFolder, evidence: Evidence) -> Re
         return replace(result, status="passed", drill=drill)
     error = f"fault={job.fault.name} fired on rank {rank}, but the diagnosis did not find {expected} there."
     return replace(result, status="failed", error=error, drill=drill)
+
+
+def _case_name(job: Job) -> str:
+    """A fault with stages is drilled many times in one sweep, and the scorecard must tell those apart."""
+    fault = job.fault.arguments
+    if "stage" not in fault:
+        return job.fault.name
+    return f"{job.fault.name} ({fault['stage']}, rank {fault['rank']} of {job.world_size})"
 
 
 def _verdict(findings: Sequence[Finding], expected: str) -> Finding | None:

@@ -1,15 +1,17 @@
-"""The events of a training rank's life. The loop calls them; what measures, checks or injects listens."""
+"""The events of a rank's life. The loop or the workload calls them; what measures, checks or injects listens."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn.parallel import DistributedDataParallel
 
+    from ddp_lab.ops.ulysses import Ulysses
     from ddp_lab.workload import Batch
 
 
@@ -17,6 +19,16 @@ if TYPE_CHECKING:
 class Step:
     index: int  # attempted updates from 0, warm-up included
     measured: int | None  # from 0 at the first measured step; None during the warm-up
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The round trip that workload=ulysses checks, and what must become of the fast path in it."""
+
+    sequence: int
+    fast_path: Literal["auto", "off"]
+    outcome: Literal["all_armed", "rearms", "stays_disabled"]
+    armed_at: int | None = None  # the sequence of a clean call that comes first
 
 
 class Hooks:
@@ -47,6 +59,19 @@ class Hooks:
 
     def train_end(self, model: DistributedDataParallel) -> None:
         pass
+
+    # workload=ulysses has these instead.
+
+    def trial_planned(self, trial: Trial) -> Trial:
+        """Returns the trial to run."""
+        return trial
+
+    def around_construction(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def around_exchange(self, ulysses: Ulysses, tensor: Tensor) -> AbstractContextManager[Tensor]:
+        """Surrounds each way of the round trip, and gives the tensor to send."""
+        return nullcontext(tensor)
 
 
 class AllHooks:
