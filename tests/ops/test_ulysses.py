@@ -19,6 +19,7 @@ SCENARIOS = ("--config-dir", FIXTURES / "ulysses", "workload=scenarios", "hang_t
         ("a_window_from_inference_serves_training", 2),
         ("it_runs_inside_a_compiled_function", 2),
         ("subgroups_work_side_by_side", 4),
+        ("a_group_for_gpus_only_votes_through_a_twin", 3),
         ("wrong_input_is_the_same_error_everywhere", 3),
         ("the_window_grows_to_the_smallest_cap", 2),
         ("a_failed_write_costs_one_call", 3),
