@@ -14,6 +14,7 @@ SCENARIOS = ("--config-dir", FIXTURES / "ulysses", "workload=scenarios", "hang_t
     [
         *(("both_paths_equal_plain_slicing", world_size) for world_size in (1, 2, 3, 4)),
         ("attention_and_its_gradients_equal_one_process", 3),
+        ("a_copy_of_a_model_shares_it", 2),
         ("second_derivatives_flow", 2),
         ("results_outlive_later_calls_and_close", 2),
         ("a_window_from_inference_serves_training", 2),
@@ -38,8 +39,7 @@ def test_on_every_rank(lab, name, world_size):
 def test_a_killed_rank_is_an_error_for_its_peers_and_leaves_nothing(lab):
     before = set(os.listdir("/dev/shm"))
     run = lab(*SCENARIOS, "workload.names=[rank_1_is_killed_between_its_vote_and_its_write]", "world_size=3")
-    finding = run.result["findings"][0]
-    assert (run.code, finding["kind"], finding["ranks"]) == (1, "crash", [1])
+    assert [run.json(f"exit_rank{rank}.json")["code"] for rank in range(3)] == [1, -9, 1]
     for rank in (0, 2):
         log = (run.path / f"log_rank{rank}.txt").read_text()
         assert "rank 1 of the group died or left" in log and "armed: False, mapped: 0" in log

@@ -93,7 +93,7 @@ def sabotaged(stage: Stage, ulysses: Ulysses, tensor: Tensor, fire: Callable[[],
         tensor = tensor.new_empty([*tensor.shape, 2])[..., 0].copy_(tensor)  # the same values, with gaps between
         fire()
     elif stage == "capacity":
-        trap = _replaced(ulysses, "max_window_bytes", tensor.nbytes - 1)
+        trap = _replaced(ulysses, "_max_window_bytes", tensor.nbytes - 1)
         fire()
     elif stage == "lifecycle" and ulysses.armed:
         ulysses._fast.window_bytes *= 4  # too large, so that trusting it would skip a regrowth that is due

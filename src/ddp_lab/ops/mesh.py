@@ -12,7 +12,7 @@ import struct
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import TypeVar
 
 from ddp_lab.phrases import ranks_phrase
@@ -64,9 +64,17 @@ class Mesh:
         return [heard.get(rank, message) for rank in range(self._size)]
 
     def swap_files(self, descriptor: int) -> dict[int, int | None]:
-        """Each peer's file, for the caller to close. None where this process had no descriptor to spare."""
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
-        return self._round(lambda link: link.sendmsg([b"file"], rights, socket.MSG_NOSIGNAL), _receive_file)
+        """Each peer's file, for the caller to close. None where a limit on open files kept it from arriving."""
+        with ExitStack() as undo:
+
+            def receive(link: socket.socket) -> int | None:
+                if (received := _receive_file(link)) is not None:
+                    undo.callback(os.close, received)  # if the round fails, it would pin the peer's memory
+                return received
+
+            descriptors = self._round(lambda link: _send_file(link, descriptor), receive)
+            undo.pop_all()
+        return descriptors
 
     def close(self) -> None:
         for link in (self._listener, *self._links.values()):
@@ -89,7 +97,7 @@ class Mesh:
             for peer, link in self._links.items():
                 try:
                     if peer not in heard:
-                        heard[peer] = receive(link)
+                        heard[peer] = _past_a_reset(receive, link)
                 except BlockingIOError:
                     continue
                 except (ConnectionError, EOFError):
@@ -116,6 +124,22 @@ def _new_socket() -> socket.socket:
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     link.setblocking(False)
     return link
+
+
+def _send_file(link: socket.socket, descriptor: int) -> int:
+    rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", descriptor))]
+    try:
+        return link.sendmsg([b"file"], rights, socket.MSG_NOSIGNAL)
+    except OSError:  # too many are in flight. The peer must still hear something, and will object
+        return link.send(b"none", socket.MSG_NOSIGNAL)
+
+
+def _past_a_reset(receive: Callable[[socket.socket], T], link: socket.socket) -> T:
+    """A reset is reported once, ahead of what the peer sent first. One that sent its part is not to blame."""
+    try:
+        return receive(link)
+    except ConnectionResetError:
+        return receive(link)
 
 
 def _receive_bytes(link: socket.socket) -> bytes:

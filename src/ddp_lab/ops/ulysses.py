@@ -39,7 +39,7 @@ class Ulysses:
             raise ValueError(f"Rank {dist.get_rank()} is not in this group. Construct Ulysses on its members only.")
         self._group: dist.ProcessGroup | None = group or dist.group.WORLD
         assert self._group is not None
-        self.max_window_bytes = max_window_bytes
+        self._max_window_bytes = max_window_bytes
         self._agreement = Agreement(self._group, timeout_s)
         try:
             self._agreement.attempt("Checking the arguments", lambda: _check_arguments(fast_path, max_window_bytes))
@@ -79,6 +79,10 @@ class Ulysses:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __deepcopy__(self, memo: object) -> Self:
+        """Copies of a model share it, since making another is collective."""
+        return self
+
     def _apply(self, tensor: Tensor, direction: Direction) -> Tensor:
         if torch.compiler.is_compiling():  # not as a decorator, which would import the compiler for everyone
             return torch.compiler.disable(self._apply)(tensor, direction)
@@ -92,7 +96,7 @@ class Ulysses:
         def ballot() -> tuple[str, tuple[Any, ...]]:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"expected a tensor, not {type(tensor).__name__}")
-            stance = self._fast.stance(tensor, self.max_window_bytes, any_layout)
+            stance = self._fast.stance(tensor, self._max_window_bytes, any_layout)
             return f"{list(tensor.shape)} {tensor.dtype} ({tensor.device.type})", tuple(stance)
 
         try:

@@ -40,7 +40,7 @@ class Window:
         self._descriptors += [descriptor for descriptor in descriptors.values() if descriptor is not None]
         for peer, descriptor in descriptors.items():
             if descriptor is None:
-                raise OSError(f"too many open files to receive the window of rank {peer}")
+                raise OSError(f"the window of rank {peer} did not arrive: too many open files")
             self._attach(peer, descriptor, self.nbytes)
         self._close_descriptors()
 
