@@ -59,5 +59,6 @@ def test_a_killed_rank_is_an_error_for_its_peer_and_leaves_nothing(lab):
     before = set(os.listdir("/dev/shm"))
     run = lab(*SCENARIOS, "workload.names=[rank_1_is_killed_between_its_vote_and_its_write]")
     assert [run.json(f"exit_rank{rank}.json")["code"] for rank in range(2)] == [1, -9]
+    assert (run.result["findings"][0]["kind"], run.result["findings"][0]["ranks"]) == ("crash", [1])
     assert "rank 1 of the group died or left" in (run.path / "log_rank0.txt").read_text()
     assert set(os.listdir("/dev/shm")) <= before

@@ -40,7 +40,13 @@ def test_a_killed_rank_is_an_error_for_its_peers_and_leaves_nothing(lab):
     before = set(os.listdir("/dev/shm"))
     run = lab(*SCENARIOS, "workload.names=[rank_1_is_killed_between_its_vote_and_its_write]", "world_size=3")
     assert [run.json(f"exit_rank{rank}.json")["code"] for rank in range(3)] == [1, -9, 1]
+    assert (run.result["findings"][0]["kind"], run.result["findings"][0]["ranks"]) == ("crash", [1])
     for rank in (0, 2):
         log = (run.path / f"log_rank{rank}.txt").read_text()
         assert "rank 1 of the group died or left" in log and "armed: False, mapped: 0" in log
     assert set(os.listdir("/dev/shm")) <= before
+
+
+def test_a_rank_that_never_votes_is_the_one_blamed(lab):
+    run = lab(*SCENARIOS[:-1], "hang_timeout_s=2", "workload.names=[rank_1_never_votes]", "world_size=3")
+    assert (run.result["findings"][0]["kind"], run.result["findings"][0]["ranks"]) == ("stall", [1])

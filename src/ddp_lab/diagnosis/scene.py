@@ -11,6 +11,7 @@ from ddp_lab.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
 _COMMUNICATION = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|timed out|monitoredBarrier", re.IGNORECASE)
+_IN_A_COLLECTIVE = re.compile(r"torch/distributed|ddp_lab/ops/")
 _WATCHDOG_IDLE_S = 2.0
 
 
@@ -111,7 +112,7 @@ class Scene:
         in_distributed = (
             rank.rank in self.waits
             or rank.is_joining
-            or (rank.crash is not None and "torch/distributed" in rank.crash.traceback)
+            or (rank.crash is not None and _IN_A_COLLECTIVE.search(rank.crash.traceback) is not None)
         )
         return in_distributed and self.failed_to_communicate(rank)
 

@@ -21,6 +21,7 @@ from ddp_lab.runs.journal import STACK_SIGNAL, JournalFiles, JournalWriter
 from ddp_lab.secrets import Secrets
 
 PULSE_S = 0.25
+_MESH = os.path.join("ddp_lab", "ops", "mesh.py")  # where ranks wait for each other outside torch
 _MAX_TEXT = 20_000
 
 
@@ -112,8 +113,9 @@ def _with_stack(pulse: Pulse) -> Pulse:
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in traceback.walk_stack(main)]
     outside = next((file for file, _, _ in stack if not file.startswith(frames.PACKAGE)), "")
+    is_voting = bool(stack) and stack[0][0].endswith(_MESH)
     return pulse._replace(
-        blocked=pulse.blocked or f"{os.sep}torch{os.sep}distributed{os.sep}" in outside,
+        blocked=pulse.blocked or is_voting or f"{os.sep}torch{os.sep}distributed{os.sep}" in outside,
         where=frames.nearest_line((file, line) for file, line, _ in stack),
         stack=frames.describe_stack(stack),
     )
