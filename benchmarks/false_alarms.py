@@ -14,7 +14,9 @@ ROOT = Path(__file__).resolve().parent.parent
 SWEEPS = [
     ["workload=reducer", "workload.param_count=8", "workload.param_mib=1", "world_size=2,3,4", "seed=range(5)"],
     ["workload=sft", "world_size=2,3,4", "precision=fp32,bf16_mixed", "seed=range(3)"],
-    ["--config-dir", f"{ROOT}/examples", "workload=spirals", "steps=100", "world_size=2,3,4", "seed=range(6)"],
+    ["workload=ulysses", "world_size=2,4", "workload.sizes_kib=[192]", "seed=range(2)"],
+    ["workload=vlm", "workload.assignment=balanced", "grad_accum=2", "seed=range(3)"],
+    ["--config-dir", f"{ROOT}/examples", "workload=spirals", "steps=100", "world_size=2,3,4", "seed=range(4)"],
 ]
 
 

@@ -211,12 +211,21 @@ def training(steps, late, **fields):
         (training(40, lambda step: 400 * (step % 5 == 2), gc_ms=400), "garbage_collection"),
         (training(40, lambda step: 2000 * (step % 5 == 2), between_ms=2000), None),  # checkpoints
         (training(20, lambda _: 50, cpu_wait_ms=45), None),  # other processes had its core
+        (training(2, lambda _: 50, input_elements=100), None),
         (training(20, lambda _: 5), None),
         (training(20, lambda step: 50 * (step > 14), input_elements=640), None),  # a few long batches by chance
     ],
 )
 def test_a_straggler_and_its_cause(evidence, cause):
     assert [(finding.ranks, finding.cause) for finding in diagnose(evidence)] == [([1], cause)] * bool(cause)
+
+
+def test_a_heavier_batch_shows_on_a_host_where_every_rank_waits_for_a_core():
+    def story(rank):
+        for _ in range(3):
+            rank.trains(50 * (rank.rank == 1), 150, cpu_wait_ms=60, input_elements=640 if rank.rank == 1 else 64)
+
+    assert said(job(story)) == [("straggler", [1])]
 
 
 def test_a_straggler_costs_the_time_that_the_others_waited():

@@ -51,6 +51,11 @@ def test_each_precision_trains_close_to_float32_but_not_the_same(lab, one_proces
     assert ("loss_scale" in run.steps()[0]) == (precision == "fp16_mixed")
 
 
+def test_rounding_under_autocast_gives_no_false_alarm(lab):
+    run = lab("workload=sft", "steps=1", "warmup_steps=1", "precision=bf16_mixed", "seed=1").passed()
+    assert run.check("gradient_matches")["passed"]
+
+
 def test_loss_scaling_skips_overflows_and_verifies_a_later_update(lab):
     run = lab(*SPECIMEN, "precision=fp16_mixed", "steps=12").passed()
     steps = run.steps()

@@ -129,7 +129,7 @@ def _judge(lags: list[_Lag]) -> tuple[str, list[_Lag], list[_Lag]] | None:
     if span := _steadily_late(lags):
         steady = [lag for lag in span if lag.is_late]
         cause = _cause(steady)
-        if _is_beyond_chance(cause, len(steady), len(span), len(lags)):
+        if _is_beyond_chance(cause, steady, len(span), len(lags)):
             return cause, steady, span
     # Pauses that come now and then count only with their cause measured. A checkpoint has none of these.
     for cause in ("garbage_collection", "input"):
@@ -151,10 +151,13 @@ def _steadily_late(lags: list[_Lag]) -> list[_Lag]:
     return lags[start:]
 
 
-def _is_beyond_chance(cause: str, late: int, span: int, steps: int) -> bool:
+def _is_beyond_chance(cause: str, late: list[_Lag], span: int, steps: int) -> bool:
     if cause == "heavier_batch":  # among rows of random lengths, any rank draws a few long ones in a row
-        return late >= 12 or late == steps
-    return late >= 8 or late == span >= 4
+        always_double = len(late) == steps and all(
+            lag.own.input_elements >= 2 * lag.typical.input_elements for lag in late
+        )
+        return len(late) >= 12 or always_double
+    return len(late) >= 8 or len(late) == span >= 4
 
 
 def _cause(late: list[_Lag]) -> str:

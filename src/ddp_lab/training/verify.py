@@ -123,11 +123,9 @@ class GradientCheck(Hooks):
 
     def _tolerance(self, parts: int) -> float:
         ctx = self._ctx
-        # A GPU's kernels and compiled ones add in another order, and in a short format that shows.
+        # Another order of additions, or a loss weight that differs in its last bit, rounds differently.
         computed_in = ctx.precision.autocast or ("float16" if ctx.precision.tf32 else ctx.precision.parameters)
-        reordering = (
-            4 * torch.finfo(getattr(torch, computed_in)).eps if ctx.device.type == "cuda" or ctx.job.compile else 0.0
-        )
+        reordering = 4 * torch.finfo(getattr(torch, computed_in)).eps
         return max(1e-3 if self._projected else 1e-4, rounding_error(ctx, parts) + reordering)
 
     def _resolution(self, parts: int) -> float:
