@@ -60,6 +60,14 @@ def calling_line() -> str | None:
     return nearest_line(walk(sys._getframe(1)))
 
 
+def is_in_custom_backward() -> bool:
+    """Whether an autograd Function's backward is running, as SyncBatchNorm's, rather than a hook such as DDP's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name not in ("backward", "_engine_run_backward"):
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == "backward"
+
+
 def parse_dump(text: str) -> list[tuple[str, int, str]]:
     """The main thread's frames in faulthandler's last dump, from the innermost. That thread stands last."""
     thread = re.split(r"^(?:Current thread|Thread|Stack) .*$", text, flags=re.MULTILINE)[-1]

@@ -162,6 +162,11 @@ def test_a_mismatch_that_completes_is_reported_and_the_job_runs_on(odd, usual, i
     assert not is_hopeless
 
 
+def test_a_mismatch_points_back_to_where_the_lines_first_differed():
+    (finding,) = diagnose(job(lambda r: r.calls().waits("barrier" if r.rank else "all_reduce"), size=2))
+    assert finding.evidence[-1].endswith("first paired different lines: train.py:0 with train.py:1")
+
+
 def test_a_group_that_never_forms():
     def joining(port):
         ranks = [Rank(rank, joined=False).idles(20) for rank in range(4)]

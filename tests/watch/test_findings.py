@@ -29,6 +29,9 @@ def line_of(marker):
         ("learning_rate", ("replica_divergence", [0], 5, "learning_rate"), None, "0.005"),
         ("unfrozen", ("replica_divergence", [], 5, "no_bucket"), None, "trunk.weight, trunk.bias)"),
         ("no_ddp", ("replica_divergence", [], 0, "no_bucket"), None, "6 of 6"),
+        ("by_hand", ("replica_divergence", [2], 0, "unequal_start"), None, "1 of 6"),
+        ("replaced", ("unused_parameters", [], 0, None), "backward", "head.weight (replaced after wrapping)"),
+        ("guard", ("non_finite", [1], 4, None), "guard", "all-reduced value"),
         ("gc", ("straggler", [1], 1, "garbage_collection"), None, "gc.freeze()"),
     ],
 )
@@ -39,7 +42,7 @@ def test_the_first_finding(lab, flaw, expected, marker, mention):
     assert mention in json.dumps(first)
     assert marker is None or first["where"].endswith(line_of(marker))
     assert len(first["hosts"]) == bool(first["ranks"])
-    assert [other["kind"] for other in others if other["severity"] == "error"] == []
+    assert [other["kind"] for other in others if other["severity"] == "error"] == ["crash"] * (flaw == "guard")
     assert outcome.code == (first["severity"] == "error")
     code, output = call("diagnose", outcome.path, "--format", "json")
     assert (code, json.loads(output)["findings"]) == (outcome.code, outcome.result["findings"])
@@ -61,6 +64,12 @@ def test_a_rank_that_is_stuck_with_the_gil_still_gives_its_line(lab):
     first = lab("watch", "hang_timeout_s=5", "--", FAULTY, "gil").result["findings"][0]
     assert (first["kind"], first["ranks"], first["step"]) == ("stall", [1], 2)
     assert first["where"].endswith(line_of("gil"))
+
+
+def test_a_skipped_new_group_blames_the_rank_that_skipped_it(lab):
+    first = lab("watch", "world_size=3", "hang_timeout_s=5", "--", FAULTY, "new_group").result["findings"][0]
+    assert (first["kind"], first["ranks"]) == ("collective_mismatch", [2])
+    assert first["where"].endswith(line_of("new_group"))
 
 
 def test_a_long_pause_is_only_suspected_and_the_job_passes(lab):

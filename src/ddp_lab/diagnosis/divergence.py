@@ -1,5 +1,7 @@
 """replica_divergence: parameters that should be equal on all ranks are not."""
 
+import math
+import re
 from collections import defaultdict
 
 from ddp_lab.diagnosis.scene import Scene
@@ -9,7 +11,7 @@ from ddp_lab.runs.events import Averaging, Digest, Issue, Layout
 from ddp_lab.runs.records import Finding
 
 _Sample = dict[int, Digest]  # one moment's digests, by rank
-_DATA_PARALLEL_OPS = ("all_reduce", "broadcast", "barrier", "monitored_barrier", "reduce", "gather")
+_MOST_METRICS = 16  # elements in a collective that is only for logging
 
 
 def replica_divergence(scene: Scene) -> Finding | None:
@@ -30,7 +32,7 @@ def _from_digests(scene: Scene) -> list[Finding]:
     for (_, layout_id), moments in series.items():
         samples = [sample for _, sample in sorted(moments.items()) if _is_comparable(sample)]
         layout = layouts.get(layout_id)
-        if layout is None or not samples or not (layout.wrapped or _are_replicas(scene, samples)):
+        if layout is None or not samples:
             continue
         # Replicas that came together again, as after loading a checkpoint, were meant to part.
         # A sample that lacks some ranks cannot show that.
@@ -39,7 +41,8 @@ def _from_digests(scene: Scene) -> list[Finding]:
             (i for i, sample in enumerate(samples) if len(sample) == widest and not _differs(sample)), default=-1
         )
         parted = [sample for sample in samples[healed + 1 :] if _differs(sample)]
-        if parted and (len(parted[0]) == widest or parted[1:] or scene.evidence.ending):
+        is_settled = parted and (len(parted[0]) == widest or parted[1:] or scene.evidence.ending)
+        if is_settled and (layout.wrapped or _are_replicas(scene, layout, samples[0], parted[0])):
             findings.append(_describe(parted[0], layout, samples[healed] if healed >= 0 else None))
     return findings
 
@@ -54,22 +57,41 @@ def _differs(sample: _Sample) -> bool:
     return len({digest.checksums for digest in sample.values()}) > 1
 
 
-def _are_replicas(scene: Scene, samples: list[_Sample]) -> bool:
-    """Parameters outside DDP may be shards. Those that began equal, in a job that exchanges no activations, are not."""
-    if _differs(samples[0]):
+def _are_replicas(scene: Scene, layout: Layout, first: _Sample, parted: _Sample) -> bool:
+    """Parameters outside DDP may be shards, or each rank's own on purpose."""
+    if set(_differing(parted, layout)) - set(layout.loose):  # the script itself all-reduces their gradients
+        return True
+    if _differs(first):
         return False
-    issues, last_step = scene.ranks[0].journal.all(Issue), scene.ranks[0].step or 0
-    exchanging = {issue.step for issue in issues if issue.op not in _DATA_PARALLEL_OPS}
-    return len(exchanging) * 2 <= last_step - (issues[0].step if issues else 0)
+    if len(layout.loose) < len(layout.names):  # it does so for the others, which began equal too
+        return True
+    rank, step = next((rank, digest.step) for rank, digest in parted.items())
+    issues = scene.ranks[rank].journal.all(Issue)
+    if any(issue.step == step and _carries_activations(issue) for issue in issues):
+        return False
+    # Either they are trained together with a DDP model, or the job has none because it was forgotten.
+    ddp_steps = {issue.step for issue in issues if issue.role == "gradient"}
+    return step in ddp_steps or not ddp_steps
+
+
+def _carries_activations(issue: Issue) -> bool:
+    if issue.role in ("gradient", "ddp") or issue.op in ("broadcast", "barrier", "monitored_barrier"):
+        return False
+    return issue.op in ("send", "recv") or math.prod(map(int, re.findall(r"\d+", issue.shape))) > _MOST_METRICS
+
+
+def _differing(sample: _Sample, layout: Layout) -> list[str]:
+    variants = {digest.checksums for digest in sample.values()}
+    return [name for i, name in enumerate(layout.names) if len({sums[8 * i : 8 * i + 8] for sums in variants}) > 1]
 
 
 def _describe(sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding:
-    variants = {digest.checksums for digest in sample.values()}
-    names = [name for i, name in enumerate(layout.names) if len({sums[8 * i : 8 * i + 8] for sums in variants}) > 1]
+    names = _differing(sample, layout)
     odd = minority({rank: digest.checksums for rank, digest in sample.items()})
     first = sample[odd[0] if odd else min(sample)]
     last_equal = min(digest.step for digest in equal.values()) if equal else -1
     since = f"step {first.step}" if first.step - last_equal <= 1 else f"a step from {last_equal + 1} to {first.step}"
+    since = "the start" if first.step < 0 else since
     cause, advice, reason = _cause(sample, layout, names)
     numbers: dict[str, int] = {}
     sayings = {
@@ -90,7 +112,7 @@ def _describe(sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding
         message,
         advice,
         odd,
-        step=first.step,
+        step=max(0, first.step),
         where=first.where,
         cause=cause,
         evidence=fold(sayings),
@@ -100,14 +122,15 @@ def _describe(sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding
 def _cause(sample: _Sample, layout: Layout | None, names: list[str]) -> tuple[str | None, str, str]:
     """Its name, what to change, and its words in the message."""
     digests = list(sample.values())
-    if layout and (not layout.wrapped or (names and set(names) <= set(layout.loose))):
-        advice = "Wrap the model in DDP after its last parameter was added or unfrozen, or wrap it again."
-        return (
-            "no_bucket",
-            advice if layout.wrapped else "Put them inside the module that DDP wraps.",
-            ": they are in no DDP bucket",
-        )
-    if any(not digest.reduced or digest.updates_since > 1 for digest in digests):
+    if digests and digests[0].step < 0:
+        return "unequal_start", "Broadcast rank 0's weights before training, as DDP does.", ""
+    if layout and names and set(names) <= set(layout.loose):
+        if layout.wrapped:
+            advice = "Wrap the model in DDP after its last parameter was added or unfrozen, or wrap it again."
+            return "no_bucket", advice, ": they are in no DDP bucket"
+        advice = "Put them in a module that DDP wraps, or all-reduce their gradients yourself."
+        return "no_bucket", advice, ": their gradients are never all-reduced"
+    if layout and layout.wrapped and any(not digest.reduced or digest.updates_since > 1 for digest in digests):
         advice = "Call the DDP wrapper, not its .module, and run an update's last forward and backward outside no_sync."
         return "no_gradient_sync", advice, ": that update's gradients were never reduced"
     if len({tuple(digest.learning_rates) for digest in digests}) > 1:

@@ -28,7 +28,9 @@ def unused_parameters(evidence: Evidence) -> Finding | None:
         "error",
         f"{subject(ranks) if ranks else 'Every rank'} got no gradient for {names(first)} at step {step}, "
         "so their bucket was never reduced.",
-        "Use find_unused_parameters=true, freeze them before wrapping the model, or let every batch pass through them.",
+        "Use find_unused_parameters=true, freeze them before wrapping the model, or let every batch pass through them."
+        if "(replaced" not in first.names[0]
+        else "Change the model's layers before wrapping it, or wrap it again.",
         ranks,
         step=step,
         where=first.where,
@@ -54,7 +56,7 @@ def non_finite(evidence: Evidence) -> Finding | None:
             if (
                 record.step == step
                 and record.source != "weights"
-                and (poisoned or record.source == "loss" or rank.crash)
+                and (poisoned or record.source != "gradient" or rank.crash)
             ):
                 seen.setdefault(rank.rank, record)
     # After the step's first all-reduce it is everywhere.
@@ -84,7 +86,10 @@ def non_finite(evidence: Evidence) -> Finding | None:
 
 def _lasting_since(rank: RankEvidence, evidence: Evidence) -> int | None:
     """The step from which its loss was never finite again, if that was long ago or the job died of it."""
-    steps = {record.step for record in rank.journal.all(NonFinite) if record.source == "loss"}
+    records = rank.journal.all(NonFinite)
+    if any(other.crash for other in evidence.ranks) and any(r.step == rank.step and r.backward < 0 for r in records):
+        return rank.step
+    steps = {record.step for record in records if record.source == "loss"}
     if not steps or max(steps) < (rank.step or 0) - 1:
         return None
     since = max(steps)

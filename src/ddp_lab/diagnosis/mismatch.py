@@ -54,19 +54,20 @@ def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
     if not odd and 0 < len(handling) < len(issues):
         odd = handling
     theirs = issues[odd[0] if odd else min(issues)]
-    other = next(issue for issue in issues.values() if not _agree([issue, theirs]))
-    who, others = (subject(odd), "the others") if odd else ("One rank", "another")
+    rival, other = next((rank, issue) for rank, issue in issues.items() if not _agree([issue, theirs]))
+    who, others = (subject(odd), "the others") if odd else (subject([min(issues)]), f"rank {rival}")
     difference, advice = _difference(theirs, other)
     return Finding(
         "collective_mismatch",
         "error",
         f"{who} called {collective(theirs)} where {others} called "
-        f"{collective(other._replace(where=None))}{difference}.",
+        f"{collective(other._replace(where=None) if odd else other)}{difference}.",
         "Handle that exception on all ranks together, or let it end the job." if odd and theirs.handling else advice,
         ranks=odd,
         step=theirs.step,
         where=theirs.where,
-        evidence=fold({rank: _saying(issue) for rank, issue in issues.items()}),
+        evidence=fold({rank: _saying(issue) for rank, issue in issues.items()})
+        + scene.earlier_shift(pairing.group, pairing.seq),
     )
 
 
@@ -87,7 +88,7 @@ def paired_across_steps(scene: Scene) -> Finding | None:
                 "error",
                 f"{subject(ahead)} ran a training forward pass{at_line(drop.where)} and skipped its backward, so from "
                 f"step {drop.step} on gradients of different iterations are averaged together.",
-                "Skip on all ranks together (all-reduce a flag first), or run backward on a loss multiplied by zero.",
+                "Skip on all ranks together (all-reduce a flag first), or give this rank a stand-in batch.",
                 ranks=ahead,
                 step=drop.step,
                 where=drop.where,
@@ -146,8 +147,8 @@ def _difference(one: Issue, other: Issue) -> tuple[str, str]:
         )
     if "gradient" in roles and len(roles) > 1:
         return "", (
-            "The ranks ran different numbers of backward passes before this. Give each the same number of batches, "
-            "skip a batch on all of them together, or use model.join()."
+            "If only some ranks reach that line, as under `if rank == 0`, let all call it. Else they ran different "
+            "numbers of backward passes: give each as many batches, skip on all together, or use model.join()."
         )
     if roles <= {"gradient", "ddp"}:
         return "", "Build the same model on every rank, with the same parameters trainable."

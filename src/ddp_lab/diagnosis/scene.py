@@ -100,6 +100,19 @@ class Scene:
             waits.append(Wait(issue, self.absent(group, issue.seq), blocks and not is_unresponsive(rank)))
         return waits
 
+    def earlier_shift(self, group: str, seq: int) -> list[str]:
+        """An extra collective that looks like the next one is paired with it, and the ranks collide only later."""
+        lines: dict[int, dict[str | None, Issue]] = defaultdict(dict)
+        for member in [] if "/" in group else self.members(group)[:64]:
+            for issue in self.ranks[member].journal.all(Issue):
+                if issue.group == group and issue.seq < seq:
+                    lines[issue.seq].setdefault(issue.where, issue)
+        first = min((number for number, places in lines.items() if len(places) > 1), default=None)
+        if first is None:
+            return []
+        step, places = min(issue.step for issue in lines[first].values()), " with ".join(map(str, lines[first]))
+        return [f"it may have begun at step {step}, where the ranks first paired different lines: {places}"]
+
     @staticmethod
     def failed_to_communicate(rank: RankEvidence) -> bool:
         if rank.crash is not None:

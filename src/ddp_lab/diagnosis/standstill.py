@@ -1,12 +1,13 @@
 """Why ranks wait: rendezvous_failure, missing_collective, stall, transport_stall, and waits in a circle."""
 
+from collections import Counter
 from dataclasses import replace
 
 from ddp_lab import frames
 from ddp_lab.diagnosis.scene import Scene, is_unresponsive
 from ddp_lab.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
 from ddp_lab.phrases import ranks_phrase
-from ddp_lab.runs.events import Joined, Joining, Left
+from ddp_lab.runs.events import GroupMade, Joined, Joining, Left, NewGroup
 from ddp_lab.runs.evidence import RankEvidence
 from ddp_lab.runs.records import Finding
 
@@ -27,7 +28,12 @@ def unproved(scene: Scene) -> Finding | None:
     if not has_ended and not _seems_stuck(scene):
         return None
     finding = (
-        _rendezvous(scene, only_if_gone=False) or _vanished(scene) or _stall(scene) or _transport(scene) or _idle(scene)
+        _rendezvous(scene, only_if_gone=False)
+        or _vanished(scene)
+        or _skipped_group(scene)
+        or _stall(scene)
+        or _transport(scene)
+        or _idle(scene)
     )
     if finding is None or has_ended:
         return finding
@@ -115,7 +121,7 @@ def _missing(scene: Scene) -> Finding | None:
         gone,
         step=issue.step,
         where=issue.where,
-        evidence=_everyone(scene),
+        evidence=_everyone(scene) + scene.earlier_shift(issue.group, issue.seq),
     )
 
 
@@ -170,6 +176,23 @@ def _vanished(scene: Scene) -> Finding | None:
         step=step,
         evidence=_everyone(scene),
     )
+
+
+def _skipped_group(scene: Scene) -> Finding | None:
+    """Groups are named by counting, so after one skipped new_group the ranks wait under different names."""
+    calls = {rank.rank: rank.journal.all(NewGroup) for rank in scene.ranks if rank.is_recorded}
+    is_forming = any(len(made) > len(scene.ranks[rank].journal.all(GroupMade)) for rank, made in calls.items())
+    fewest = min(map(len, calls.values()), default=0)
+    behind = [rank for rank, made in calls.items() if len(made) == fewest]
+    pulses = [scene.ranks[rank].journal.pulse for rank in behind]
+    # One that is not waiting itself may only be slow to get there.
+    if not is_forming or len(behind) == len(calls) or not all(pulse and pulse.blocked for pulse in pulses):
+        return None
+    made = Counter(call.where for call in calls[behind[0]])
+    where = next(iter(Counter(call.where for call in max(calls.values(), key=len)) - made))
+    message = f"{subject(behind)} did not call the new_group{at_line(where)} that the others called."
+    advice = "Call every new_group on all ranks, in one order, also on ranks that are not in it."
+    return Finding("collective_mismatch", "error", message, advice, behind, where=where, evidence=_everyone(scene))
 
 
 def _stall(scene: Scene) -> Finding | None:

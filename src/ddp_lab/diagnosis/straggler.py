@@ -88,7 +88,7 @@ def straggler(evidence: Evidence) -> Finding | None:
         advice,
         ranks,
         step=late[0].own.step,
-        where=late[0].own.where,
+        where=late[0].own.where if cause in ("compute", "heavier_batch") else None,
         cause=cause,
         evidence=[
             f"rank {worst}: {describe([lag.own for lag in late])}",

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.frames import calling_line
+from ddp_lab.frames import calling_line, is_in_custom_backward
 from ddp_lab.instant import Instant
 from ddp_lab.nested import tensors_in
 from ddp_lab.recorder.collectives import Call, Collectives, Signature
@@ -74,7 +74,13 @@ class Observer:
 
     def collective_begins(self, signature: Signature, arguments: Sequence[Any]) -> Call | None:
         in_backward = self._backward_depth > 0
-        if in_backward and signature.op == "all_reduce" and self._reductions.are_due and not self.device.capturing:
+        if (
+            in_backward
+            and signature.op == "all_reduce"
+            and self._reductions.are_due
+            and not self.device.capturing
+            and not is_in_custom_backward()
+        ):
             bucket, group = arguments[0][0], self.collectives.group_of(signature, arguments)
             gradient = self.collectives.issuing_gradient(group, bucket, self._backward_line)
             self._reductions.gradient_issued(group, gradient.seq)
@@ -84,10 +90,18 @@ class Observer:
             self._reductions.moving_on()
             self.collectives.poll()
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where = self._backward_line if in_backward else calling_line()
+        where = calling_line() or self._backward_line
         call = self.collectives.issuing(signature, arguments, "ddp" if self._inside_ddp else "", where)
-        if call is not None and self.recorder.step and self._step and not self._step.backwards:
+        if call is None or self._step is None or in_backward:
+            return call
+        if self._step.backwards:
+            self._weights.after_backward(call)
+            return call
+        if self.recorder.step:
             self._weights.between_steps(call)
+        if call.op == "all_reduce" and call.tensors[0].numel() == 1:  # perhaps the loss, for a guard against NaN
+            self._finiteness.look_at("all-reduced value", call.tensors[0])
+            self._finiteness.backward_ended(-1, where)
         return call
 
     # DDP

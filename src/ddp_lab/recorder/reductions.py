@@ -38,7 +38,7 @@ class _Forward:
 class Wrapper:
     model: "weakref.ref[DistributedDataParallel]"  # weak, since one that outlives its process group can deadlock
     group: str
-    bucketed: set[str]
+    bucketed: dict[str, torch.Tensor]  # as they were when it was wrapped
     forwards: list[_Forward] = field(default_factory=list)  # since the last reduction
     nodes: list[Any] = field(default_factory=list)  # of the only one so far, until a backward or another comes
     reductions: int = 0  # in this step
@@ -65,7 +65,11 @@ class Reductions:
         def forget(_model: object) -> None:
             self.wrappers = {other: wrapper for other, wrapper in self.wrappers.items() if other != key}
 
-        bucketed = {name for name, p in model.module.named_parameters() if p.requires_grad}
+        bucketed = {
+            name: p
+            for name, p in model.module.named_parameters()
+            if p.requires_grad and name not in model.parameters_to_ignore
+        }
         self.wrappers = self.wrappers | {key: Wrapper(weakref.ref(model, forget), group, bucketed)}
 
     def alive(self) -> list[tuple[DistributedDataParallel, Wrapper]]:
@@ -75,6 +79,8 @@ class Reductions:
         wrapper = self.wrappers.get(id(model))
         if wrapper is None or not model.require_backward_grad_sync:
             return
+        if wrapper.reductions and next(iter(wrapper.bucketed.values())).grad is None:
+            wrapper.reductions = 0  # the last gradient was used and cleared, as by sharpness-aware minimisation
         forward = _Forward(where)
         outputs = (output,) if isinstance(output, torch.Tensor) else islice(tensors_in(output), 8)
         nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None] if model.training else []
@@ -143,12 +149,11 @@ def _without_gradient(model: DistributedDataParallel, wrapper: Wrapper, roots: A
             seen.add(node)
             reached.add(id(getattr(node, "variable", None)))
             frontier += [successor for successor, _ in node.next_functions]
+    current = dict(model.module.named_parameters())
     missed = {
-        name: p
-        for name, p in model.module.named_parameters()
-        if name in wrapper.bucketed
-        and name not in model.parameters_to_ignore
-        and not (id(p) in reached and p.requires_grad)
+        name if current.get(name) is p else f"{name} (replaced after wrapping)": p
+        for name, p in wrapper.bucketed.items()
+        if not (id(p) in reached and p.requires_grad)
     }
     # Reentrant checkpointing hides parameters from the graph, but they do get a gradient.
     return [name for name, p in missed.items() if p.grad is None] or list(missed)

@@ -30,6 +30,8 @@ class Weights:
         self._addresses: set[int] = set()
         self._elements = 0
         self._averages = False
+        self._reduced_addresses: set[int] = set()
+        self._reduced_by_hand: set[str] = set()
 
     def named(self) -> _Named:
         """Every parameter that is trained."""
@@ -55,7 +57,7 @@ class Weights:
             parameters: _Named = {
                 name: p for name, p in own if name not in model.parameters_to_ignore and _is_trained(p)
             }
-            loose = [name for name in parameters if name not in wrapper.bucketed]
+            loose = [name for name, p in parameters.items() if wrapper.bucketed.get(name) is not p]
             digest = Digest(
                 0.0,
                 step,
@@ -72,7 +74,9 @@ class Weights:
         if outside := self._outside_ddp():
             world = self._collectives.name_of(dist.group.WORLD)  # type: ignore[arg-type]
             digest = Digest(0.0, step, world, 0, step + 1, 0, "", [], False, where)
-            gpu_bytes += self._write(digest, outside, Layout(0, list(outside), [], False))
+            self._reduced_by_hand |= {name for name, p in outside.items() if self._was_reduced(p)}
+            loose = [name for name in outside if name not in self._reduced_by_hand]
+            gpu_bytes += self._write(digest, outside, Layout(0, list(outside), loose, False))
         cost_s = time.perf_counter() - started + gpu_bytes / _GPU_BYTES_PER_S
         # The first ones also load kernels, which must not thin out all later ones.
         self._cost_s = min(cost_s, self._cost_s) if step > 0 else cost_s
@@ -85,6 +89,15 @@ class Weights:
             if tensor.data_ptr() in self._addresses or tensor.numel() == self._elements > 1:
                 self._averages = True
                 self._recorder.journal.fact(Averaging(self._recorder.step))
+
+    def after_backward(self, call: Call) -> None:
+        """Notices gradients that the script all-reduces itself. The first step shows which."""
+        if self._recorder.step == 0 and call.op.startswith("all_reduce"):
+            self._reduced_addresses |= {tensor.data_ptr() for tensor in call.tensors if is_plain(tensor)}
+
+    def _was_reduced(self, parameter: torch.Tensor) -> bool:
+        gradient = parameter.grad if self._recorder.step == 0 else None
+        return gradient is not None and is_plain(gradient) and gradient.data_ptr() in self._reduced_addresses
 
     def _outside_ddp(self) -> _Named:
         inside = {id(p) for model, _ in self._reductions.alive() for p in model.module.parameters()}

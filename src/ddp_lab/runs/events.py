@@ -51,12 +51,25 @@ class Group(NamedTuple):
     ranks: list[int] | None  # None: the whole world
 
 
+class NewGroup(NamedTuple):
+    """A script called new_group, which all ranks must."""
+
+    time: float
+    where: str | None
+
+
+class GroupMade(NamedTuple):
+    """That call returned."""
+
+    time: float
+
+
 class Layout(NamedTuple):
     """Names the checksums of a Digest."""
 
     id: int
     names: list[str]
-    loose: list[str]  # those that DDP has in no bucket
+    loose: list[str]  # those whose gradients nothing reduces: neither a DDP bucket nor the script itself
     wrapped: bool  # False: an optimizer's parameters outside any DDP wrapper
 
 
@@ -133,8 +146,8 @@ class Digest(NamedTuple):
 class NonFinite(NamedTuple):
     time: float
     step: int
-    backward: int  # which of the step's backward passes
-    source: str  # "loss", "gradient" before its all-reduce, or "weights" after the update
+    backward: int  # which of the step's backward passes; -1 is before the first
+    source: str  # "loss", "gradient" or "all-reduced value" before its all-reduce, or "weights" after the update
     names: list[str]
     where: str | None
 
@@ -187,5 +200,5 @@ class Pulse(NamedTuple):
     stack: list[str] = []  # noqa: RUF012  innermost last
 
 
-Fact = Process | Joining | Joined | Left | Crash | Group | Layout | Averaging
+Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Averaging
 Event = Issue | Done | StepEnd | Digest | NonFinite | Unreduced | Dropped | Epoch

@@ -22,10 +22,11 @@ from ddp_lab.backends.builtin import share_gpus
 from ddp_lab.backends.loopback import meet_on_loopback
 from ddp_lab.comm_hooks import make_comm_hook
 from ddp_lab.errors import Unsupported
+from ddp_lab.frames import calling_line
 from ddp_lab.job import Job
 from ddp_lab.recorder import taps
 from ddp_lab.recorder.observer import Observer
-from ddp_lab.runs.events import StepEnd
+from ddp_lab.runs.events import GroupMade, NewGroup, StepEnd
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Report
 from ddp_lab.watch.process import Watched
@@ -35,6 +36,7 @@ def attach(watched: Watched) -> None:
     script = _Script(watched)
     _replace("init_process_group", script.init_process_group)
     _replace("destroy_process_group", script.destroy_process_group)
+    _replace("new_group", script.new_group)
     if script.job.ddp_arguments or script.job.comm_hook is not None:
         DistributedDataParallel.__init__ = _around(DistributedDataParallel.__init__, script.wrap_in_ddp)  # type: ignore[method-assign]
     taps.attach(None)
@@ -116,6 +118,15 @@ class _Script:
             # them. A DDP wrapper that is freed later would join those threads while holding it.
             time.sleep(0.02)
         return call()
+
+    def new_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        recorder = self._watched.recorder
+        if recorder is None or arguments.get("use_local_synchronization"):
+            return call()
+        recorder.journal.fact(NewGroup(time.time(), calling_line()))
+        group = call()
+        recorder.journal.fact(GroupMade(time.time()))
+        return group
 
     def wrap_in_ddp(self, call: Callable[[], Any], arguments: dict[str, Any]) -> None:
         arguments.update(self.job.ddp_arguments)
