@@ -26,5 +26,6 @@ for step in range(8):
     optimizer.step()
     optimizer.zero_grad()
     print(step, time.perf_counter() - started)
+time.sleep(0.02)  # torch aborts now and then if a gloo thread still holds a tensor at exit
 del model
 dist.destroy_process_group()

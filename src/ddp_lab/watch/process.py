@@ -8,6 +8,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -43,6 +44,7 @@ class Watched:
             recorder.left()
             recorder.safely(self.before_end)
             recorder.close()
+            time.sleep(0.02)  # a gloo thread that still wants the GIL when Python exits aborts the process
             self.recorder = None
 
 
