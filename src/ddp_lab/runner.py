@@ -88,7 +88,7 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
         store=store,
         on_progress=progressed,
     )
-    ctx.hooks = [LoopHooks(observer, job.compile), *job.fault.build().hooks(ctx)]
+    ctx.hooks = [LoopHooks(observer), *job.fault.build().hooks(ctx)]
     seed_everything(job.seed)
     gc.freeze()  # else one collection of all that the imports left would fall into some step
     workload.run(ctx)

@@ -170,6 +170,11 @@ def test_a_compiled_model_gives_the_right_gradient_and_its_dropout_no_false_alar
     assert "TRACED GRAPH" in (jobs[0].path / "log_rank0.txt").read_text()
 
 
+def test_a_long_compilation_at_any_step_is_no_hang(lab):
+    run = lab(*SPECIMEN, "workload.flaw=late_compile", "hang_timeout_s=2", "verify=false").passed()
+    assert len(run.steps()) == 5
+
+
 def test_the_example_in_the_docs_runs_and_learns(lab):
     run = lab("--config-dir", ROOT / "examples", "workload=spirals", "workload.width=32", "steps=100").passed()
     assert run.steps()[-1]["loss"] < run.steps()[0]["loss"] * 0.8

@@ -22,6 +22,7 @@ from ddp_lab.secrets import Secrets
 
 PULSE_S = 0.25
 _MESH = os.path.join("ddp_lab", "ops", "mesh.py")  # where ranks wait for each other outside torch
+_COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _MAX_TEXT = 20_000
 
 
@@ -29,6 +30,7 @@ class Recorder:
     def __init__(self, folder: Path, rank: int, *, launched: bool = True, patient: bool = False) -> None:
         self.rank, self.journal = rank, JournalWriter(JournalFiles(folder, rank, os.getpid()))
         self.step, self.phase, self._patient = 0, "setup", patient
+        self.spares_compiler = False  # be patient whenever torch.compile is at work, which may be at any step
         self.waiting = False  # for a work
         self._beating = threading.RLock()
         self.progress = 0  # whoever sees the rank get something done adds to this
@@ -99,6 +101,8 @@ class Recorder:
                 self._seen, self._seen_at = progress, now
             state = (self.step, self.phase, self._patient, dict(self.issued), self.journal.broken, self.waiting)
             pulse = Pulse(time.time(), progress, round(now - self._seen_at, 2), *state)
+            if pulse.idle_s and self.spares_compiler and _is_compiling():
+                pulse = pulse._replace(patient=True)
             self.journal.pulse(_with_stack(pulse) if pulse.idle_s else pulse)
         with suppress(OSError):
             if os.fstat(self.journal.stack).st_size:  # from a pause that is over
@@ -107,6 +111,12 @@ class Recorder:
 
 def describe_error(error: BaseException) -> str:
     return Secrets(os.environ).scrub(f"{type(error).__name__}: {error}".removesuffix(": "))[:_MAX_TEXT]
+
+
+def _is_compiling() -> bool:
+    """On any thread, since a GPU's backward pass is compiled on one of its own."""
+    stacks = (frames.walk(frame) for frame in sys._current_frames().values())
+    return any(file.endswith(_COMPILERS) for stack in stacks for file, _ in stack)
 
 
 def _with_stack(pulse: Pulse) -> Pulse:

@@ -9,11 +9,12 @@ from ddp_lab.recorder.observer import Observer
 
 
 class LoopHooks(Hooks):
-    def __init__(self, observer: Observer, compiles: bool) -> None:
-        self._observer, self._recorder, self._compiles = observer, observer.recorder, compiles
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._recorder = observer, observer.recorder
+        self._recorder.spares_compiler = True
 
     def step_begin(self, step: Step) -> None:
-        self._recorder.set_patient(self._compiles and step.index < 2)  # the second may compile for dynamic shapes
+        self._recorder.set_patient(False)
         self._recorder.step = step.index
         self._recorder.safely(self._begin)
 
