@@ -43,6 +43,15 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
+def compile_in_place(module: torch.nn.Module) -> None:
+    """Like module.compile(), which however compiles nothing if all the code is torch's own, as in a Sequential."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return module._call_impl(*args, **kwargs)
+
+    module._compiled_call_impl = torch.compile(call)  # a copy of the module leaves this out
+
+
 def time_every_ddp_iteration(model: DistributedDataParallel) -> None:
     model._set_ddp_runtime_logging_sample_rate(1)
 

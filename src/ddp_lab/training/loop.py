@@ -32,7 +32,6 @@ class Loop:
     def run(self) -> None:
         job = self.ctx.job
         stream = iter(self.workload.batches(self.ctx))
-        self._forward: Any = torch.compile(self.model) if job.compile else self.model
         self.hooks.emit(Hooks.train_begin, self.model)
         for index in range(job.total_steps):
             step = Step(index, index - job.warmup_steps if index >= job.warmup_steps else None)
@@ -109,7 +108,7 @@ class Loop:
         return [dataclasses.replace(batch, data=self.numerics.place(batch.data)) for batch in batches]
 
     def _loss(self, batch: Batch) -> torch.Tensor:
-        loss = self.workload.loss(self._forward, batch.data)
+        loss = self.workload.loss(self.model, batch.data)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             found = f"shape {list(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
             raise InvalidInput(

@@ -8,6 +8,7 @@ from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
 from ddp_lab.hooks import AllHooks, Hooks
 from ddp_lab.randomness import seed_everything
+from ddp_lab.torch_private import compile_in_place
 from ddp_lab.training.buckets import BucketLog
 from ddp_lab.training.clock import StepClock
 from ddp_lab.training.loop import Loop
@@ -27,6 +28,8 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     profiler = select_profiler(ctx)
 
     module = numerics.place_model(workload.build_model(ctx)).train()
+    if job.compile:
+        compile_in_place(module)
     model = DistributedDataParallel(module, **job.ddp_arguments)
     optimizer = workload.build_optimizer(ctx, module)
     seed_everything(job.seed + 1 + ctx.rank)  # from here on, each rank draws its own data and dropout
