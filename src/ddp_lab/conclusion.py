@@ -10,7 +10,7 @@ from ddp_lab.phrases import ranks_phrase
 from ddp_lab.runs.events import Joining
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Check, Finding, Report, Result, Status
+from ddp_lab.runs.records import Check, Report, Result, Status
 
 
 def conclude(folder: RunFolder) -> Result:
@@ -29,7 +29,7 @@ def conclude(folder: RunFolder) -> Result:
         info |= report.info
     launcher_error = evidence.ending.launcher_error if evidence.ending and not has_error else None
     result = Result(
-        status=_status(evidence, refusal, checks, findings),
+        status=_status(evidence, refusal, checks, has_error),
         workload=job.workload.name,
         world_size=len(evidence.ranks),
         backend=env.get("backend") or job.backend.name,
@@ -47,13 +47,12 @@ def conclude(folder: RunFolder) -> Result:
     return score(result, job, folder, evidence)
 
 
-def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check], findings: Sequence[Finding]) -> Status:
+def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check], has_error: bool) -> Status:
     if refusal and refusal.refusal:
         return refusal.refusal
     if evidence.ending and evidence.ending.reason == "interrupted":
         return "interrupted"
     all_finished = all(rank.exit and rank.exit.code == 0 for rank in evidence.launched)
-    has_error = any(finding.severity == "error" for finding in findings)
     return "passed" if all_finished and not has_error and all(c.passed is not False for c in checks) else "failed"
 
 

@@ -32,7 +32,7 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
-        config = composer.compose_sweep(overrides) if flags.multirun else composer.compose(overrides)
+    config = composer.compose_sweep(overrides) if flags.multirun else composer.compose(overrides)
     display = Display(stderr=config.hydra.runtime.choices.workload == "script")  # stdout is the script's
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
         sweep = Sweep(composer, config, display)
