@@ -40,6 +40,7 @@ def conclude(folder: RunFolder) -> Result:
         error=refusal.error if refusal else launcher_error,
         metrics=metrics,
         info=info,
+        tables={name: rows for report in reversed(reports) for name, rows in report.tables.items()},
         checks=checks,
         findings=findings,
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)) + _gaps(evidence),

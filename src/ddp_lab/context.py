@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -54,6 +54,11 @@ class Context:
     def add_info(self, **info: Any) -> None:
         """Add facts that are not measurements, such as the model's name, to the result's `info`."""
         self.report.info.update(info)
+        self.files.write(self.report)
+
+    def add_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Put a table into the summary and the result's `tables`. Where ranks give the same name, the lowest wins."""
+        self.report.tables[name] = [dict(row) for row in rows]
         self.files.write(self.report)
 
     def add_note(self, note: str) -> None:

@@ -12,6 +12,7 @@ from ddp_lab.cli.execution import claim_output, execute, exit_status
 from ddp_lab.cli.overrides import normalise
 from ddp_lab.cli.plan import plan
 from ddp_lab.cli.sweep import Sweep
+from ddp_lab.cli.sweep_summary import conclude_sweep
 from ddp_lab.errors import ConfigError
 from ddp_lab.runs.folder import JOB_FILE
 
@@ -37,11 +38,7 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
         sweep = Sweep(composer, config, display)
         sweep.run()
-        if any(result.drill for result in sweep.results):
-            display.scorecard(sweep.results)
-        else:
-            display.comparison(sweep.path)
-        return exit_status(sweep.results)
+        return conclude_sweep(display, sweep.path, sweep.results)
 
     if config.hydra.sweeper.get("params"):
         raise ConfigError(f"experiment={config.hydra.runtime.choices.experiment} is a sweep. Add -m.")

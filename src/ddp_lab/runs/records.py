@@ -54,6 +54,7 @@ class Result:
     findings: list[Finding] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     drill: dict[str, Any] | None = None
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION
 
 
@@ -67,6 +68,7 @@ class Report:
     notes: list[str] = field(default_factory=list)
     refusal: Literal["invalid", "unsupported"] | None = None
     error: str | None = None
+    tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
     @classmethod
     def of_refusal(cls, error: InvalidInput | Unsupported) -> "Report":

@@ -1,0 +1,85 @@
+"""Lines and tables on the terminal. Users' text is always wrapped in Text, so that rich reads no markup in it."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ddp_lab.phrases import number
+
+COLOURS = {"passed": "green", "failed": "red", "error": "red"}
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # nobody reads on, but the job's results are still wanted
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+class Terminal:
+    def __init__(self, stderr: bool = False) -> None:
+        self.console = _Console(highlight=False, stderr=stderr)
+        if not self.console.is_terminal:
+            self.console.width = 10_000  # a file or a pipe gets whole lines
+
+    def table(self, columns: Sequence[str], rows: Sequence[dict[str, Any]], numeric: Sequence[str]) -> None:
+        """Print a table uncut: a few rows become columns if they would not fit."""
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+        for name in columns:
+            table.add_column(Text(name), justify="right" if name in numeric else "left")
+        for row in rows:
+            table.add_row(*(_cell(name, row[name]) for name in columns))
+        unlimited = self.console.options.update_width(10_000)
+        if self.console.measure(table, options=unlimited).maximum > self.console.width and len(rows) <= 6:
+            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+            table.add_column(columns[0])
+            for row in rows:
+                table.add_column(_cell(columns[0], row[columns[0]]), justify="right")
+            for name in columns[1:]:
+                table.add_row(Text(name), *(_cell(name, row[name]) for row in rows))
+        table.width = self.console.measure(table, options=unlimited).maximum
+        self.console.print(table, crop=False)
+
+    def records(self, title: str, rows: Sequence[dict[str, Any]]) -> None:
+        """A table whose columns are the rows' keys."""
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        numeric = [name for name in columns if not any(isinstance(row.get(name), str) for row in rows)]
+        if columns:
+            self.line(title, "bold")
+            self.table(columns, [dict.fromkeys(columns) | row for row in rows], numeric)
+
+    def pairs(self, pairs: Sequence[tuple[str, str]]) -> None:
+        """Names and values, in two columns where there is room."""
+        half = (len(pairs) + 1) // 2
+        columns = [pairs[:half], pairs[half:]]
+        widths = [max((len(name) + len(value) + 2 for name, value in column), default=0) for column in columns]
+        if sum(widths) + 8 > self.console.width:
+            columns, widths = [pairs], [max(widths)]
+        for row in range(len(columns[0])):
+            line = Text()
+            for column, width in zip(columns, widths, strict=True):
+                if row < len(column):
+                    name, value = column[row]
+                    line.append(f"{'      ' if line else '  '}{name}", "dim").append(value.rjust(width - len(name)))
+            self.print(line)
+
+    def line(self, text: str, style: str = "") -> None:
+        self.print(Text(text, style))
+
+    def print(self, text: Text) -> None:
+        self.console.print(text, soft_wrap=True)
+
+
+def _cell(column: str, value: Any) -> Text:
+    if isinstance(value, str):
+        return Text(value, COLOURS.get(value, "yellow") if column == "status" else "")
+    return Text("-" if value is None else number(value))
+
+
+def short_path(path: Path) -> str:
+    return str(path).removeprefix(os.path.join(os.getcwd(), ""))
