@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import math
 import os
 import platform
@@ -83,6 +85,8 @@ def describe(place: Place, device: torch.device, *, launcher: str, backend: str 
         properties = torch.cuda.get_device_properties(device)
         hardware = {"device_name": properties.name, "device_id": str(properties.uuid)}
         versions["cuda"] = str(torch.version.cuda)
+        if driver := _driver_version():
+            versions["driver"] = driver
         if torch.distributed.is_nccl_available():
             versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     variables = {
@@ -107,6 +111,18 @@ def describe(place: Place, device: torch.device, *, launcher: str, backend: str 
         "versions": versions,
         "variables": Secrets(os.environ).hide(variables),
     }
+
+
+@functools.cache
+def _driver_version() -> str | None:
+    """The NVIDIA driver's, from the management library that comes with it."""
+    with suppress(OSError, AttributeError):
+        nvml, text = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(80)
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(text, len(text))
+            nvml.nvmlShutdown()
+        return text.value.decode() or None
+    return None
 
 
 def _processor_name() -> str:
