@@ -43,13 +43,35 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
-def compile_in_place(module: torch.nn.Module) -> None:
+def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
     """Like module.compile(), which however compiles nothing if all the code is torch's own, as in a Sequential."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
 
-    module._compiled_call_impl = torch.compile(call)  # a copy of the module leaves this out
+    module._compiled_call_impl = torch.compile(call, **options)  # a copy of the module leaves this out
+
+
+def tune_compiler_for_layers() -> None:
+    """For a model whose layers are compiled one by one with `dynamic=True`: one graph for all layers and sizes."""
+    from torch._dynamo import config as dynamo
+    from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
+
+    dynamo.optimize_ddp = False  # it would cut each layer at DDP's buckets, which overlap between layers anyway
+    dynamo.specialize_float = True  # an epsilon is a constant
+    shapes.use_duck_shape = False  # two sizes that are equal in the first batch need not stay so
+    # Else a norm's backward pass is compiled again when a batch first has more, or fewer, than 4096 tokens.
+    if hasattr(inductor.triton, "mix_order_reduction_non_strict_mode"):
+        inductor.triton.mix_order_reduction_non_strict_mode = True
+
+
+def around_compilations(begin: Callable[[], None], end: Callable[[], None]) -> None:
+    """Call these around each compilation of a forward or backward graph, on the thread that compiles."""
+    from torch._dynamo import callback_handler
+
+    callback_handler.register_start_callback(lambda _arguments: begin())
+    callback_handler.register_end_callback(lambda _arguments: end())
 
 
 def time_every_ddp_iteration(model: DistributedDataParallel) -> None:
