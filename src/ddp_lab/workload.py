@@ -87,6 +87,24 @@ class TrainingWorkload(Workload):
     def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
         """Call `model` once on a batch's `data`, and return the mean of the batch's loss terms."""
 
+    def prefetches(self) -> bool:
+        """Whether a thread may take the next update's batches while this one runs. The first are never taken so.
+
+        Say yes only if iterating `batches` draws from no global random generator, calls no collective, does not read
+        the model, and leaves earlier batches unchanged.
+        """
+        return False
+
+    def compile_model(self, ctx: Context, model: torch.nn.Module) -> None:
+        """What `compile=true` does to the model, in place. By default it is compiled as a whole."""
+        from ddp_lab.torch_private import compile_in_place
+
+        compile_in_place(model)
+
+    def flops_per_token(self, model: torch.nn.Module) -> float | None:
+        """The operations that training needs for each of a batch's `tokens`. With it, the summary gives TFLOP/s."""
+        return None
+
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         """Internal: what a built-in workload attaches to the loop."""
         return ()

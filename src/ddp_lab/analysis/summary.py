@@ -24,8 +24,12 @@ def summarise(ranks: Sequence[Sequence[StepLine]]) -> dict[str, float]:
         "total_steps": len(steps),
         "total_time_s": sum(_slowest(lines)["step_time_ms"] for lines in steps) / 1e3,
     }
-    if measured := [lines for lines in steps if not lines[0].get("warmup")]:
-        metrics = _times(measured) | _throughput(measured) | _learning(measured) | metrics
+    measured = [lines for lines in steps if not lines[0].get("warmup")]
+    undisturbed = [lines for lines in measured if not any("compile_ms" in line for line in lines)]
+    if timed := undisturbed or measured:
+        metrics = _times(timed) | _throughput(timed) | _work(timed, steps[-1]) | _learning(measured) | metrics
+    if compile_ms := sum(max(line.get("compile_ms", 0.0) for line in lines) for lines in steps):
+        metrics |= {"compile_time_s": compile_ms / 1e3, "compiling_steps": len(measured) - len(undisturbed)}
     for name, source in (
         ("memory_peak_mib", "memory_peak_mib"),
         ("memory_reserved_peak_mib", "memory_reserved_mib"),
@@ -33,7 +37,7 @@ def summarise(ranks: Sequence[Sequence[StepLine]]) -> dict[str, float]:
         if sizes := [line[source] for lines in steps for line in lines if source in line]:
             metrics[name] = max(sizes)
     if reporting == len(ranks):
-        metrics |= _imbalance(measured, len(ranks))
+        metrics |= _imbalance(timed, len(ranks))
     return {name: value if isinstance(value, int) else float(f"{value:.8g}") for name, value in metrics.items()}
 
 
@@ -94,6 +98,19 @@ def _throughput(steps: Sequence[Sequence[StepLine]]) -> dict[str, float]:
         metrics["tokens_per_s"] = tokens / seconds
         if "padding_tokens" in steps[0][0]:
             metrics["padding_percent"] = 100 * padding / (tokens + padding)
+    return metrics
+
+
+def _work(steps: Sequence[Sequence[StepLine]], last: Sequence[StepLine]) -> dict[str, float]:
+    """For each rank: the operations that its real tokens need, beside what its device does in matrix products."""
+    seconds = sum(_slowest(lines)["step_time_ms"] for lines in steps) / 1e3
+    if not seconds or not all("flops" in line for lines in steps for line in lines):
+        return {}
+    achieved = sum(statistics.fmean(line["flops"] for line in lines) for lines in steps) / seconds / 1e12
+    metrics = {"tflops_per_s": achieved}
+    if rates := [line["matmul_tflops_per_s"] for line in last if line.get("matmul_tflops_per_s")]:
+        rate = statistics.fmean(rates)
+        metrics |= {"matmul_tflops_per_s": rate, "matmul_percent": 100 * achieved / rate}
     return metrics
 
 

@@ -1,8 +1,5 @@
 """The training loop of every training workload."""
 
-import dataclasses
-import itertools
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +12,7 @@ from ddp_lab.context import Context
 from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import AllHooks, Hooks, Step
 from ddp_lab.training.clock import StepClock
+from ddp_lab.training.feed import Feed
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workload import Batch, TrainingWorkload
 
@@ -31,22 +29,23 @@ class Loop:
 
     def run(self) -> None:
         job = self.ctx.job
-        stream = iter(self.workload.batches(self.ctx))
+        feed = Feed(self.ctx, self.workload, self.numerics)
         self.hooks.emit(Hooks.train_begin, self.model)
         for index in range(job.total_steps):
             step = Step(index, index - job.warmup_steps if index >= job.warmup_steps else None)
             self.hooks.emit(Hooks.step_begin, step)
-            metrics = self._update(step, stream)
+            metrics = self._update(step, feed)
             self.hooks.emit(Hooks.step_end, step, metrics)
             self.ctx.files.add_step(metrics)
         self.hooks.emit(Hooks.train_end, self.model)
 
-    def _update(self, step: Step, stream: Iterator[Batch]) -> dict[str, Any]:
+    def _update(self, step: Step, feed: Feed) -> dict[str, Any]:
+        """From the clock's start to its stop, nothing here makes the host wait for a GPU."""
         ctx, job, clock, scaler = self.ctx, self.ctx.job, self.clock, self.numerics.scaler
         loss_scale = scaler.get_scale()
 
         clock.start("input")
-        batches = [self.hooks.thread(Hooks.batch_loaded, step, batch) for batch in self._load(step, stream)]
+        batches = [self.hooks.thread(Hooks.batch_loaded, step, batch) for batch in feed.take(step)]
 
         # The loss is the mean over the terms of all ranks and micro-batches. Their count travels
         # while the first forward pass runs.
@@ -65,6 +64,7 @@ class Loop:
                 counting.wait()
                 share = mean.float() * (batch.weight / terms.clamp(min=1))
                 clock.enter("backward")
+                feed.prepare_after(step)  # only now, since the backward pass leaves the GIL free
                 # DDP divides the sum of the ranks' gradients by the world size.
                 scaler.scale(share * ctx.world_size).backward()
             loss += share.detach()
@@ -83,29 +83,16 @@ class Loop:
         scaler.step(self.optimizer)
         scaler.update()
         self.model.zero_grad()
-        times = clock.stop()
+        clock.pause()
 
+        # Queued before the host waits, so that a GPU stands idle between two steps as briefly as it can.
         dist.all_reduce(loss)
+        times = clock.stop()
         metrics = {"step": step.index, "warmup": step.measured is None, **times}
         metrics |= {"loss": loss.item(), "grad_norm": grad_norm.item(), **_sizes(batches)}
         if scaler.is_enabled():
             metrics |= {"loss_scale": loss_scale, "skipped": scaler.get_scale() < loss_scale}
         return metrics
-
-    def _load(self, step: Step, stream: Iterator[Batch]) -> list[Batch]:
-        job = self.ctx.job
-        batches = list(itertools.islice(stream, job.grad_accum))
-        if len(batches) < job.grad_accum:
-            raise InvalidInput(
-                f"workload={job.workload.name} ran out of batches on rank {self.ctx.rank} at step {step.index} "
-                f"of {job.total_steps}. Lower steps={job.steps}, or let batches() go on to another epoch."
-            )
-        if not isinstance(batches[0], Batch):
-            raise InvalidInput(
-                f"workload={job.workload.name} yields a {type(batches[0]).__name__}. "
-                "Let batches() yield ddp_lab.Batch(data, samples=...)."
-            )
-        return [dataclasses.replace(batch, data=self.numerics.place(batch.data)) for batch in batches]
 
     def _loss(self, batch: Batch) -> torch.Tensor:
         loss = self.workload.loss(self.model, batch.data)

@@ -8,15 +8,16 @@ from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
 from ddp_lab.hooks import AllHooks, Hooks
 from ddp_lab.randomness import seed_everything
-from ddp_lab.torch_private import compile_in_place
 from ddp_lab.training.buckets import BucketLog
 from ddp_lab.training.clock import StepClock
+from ddp_lab.training.compilations import Compilations
 from ddp_lab.training.loop import Loop
 from ddp_lab.training.memory import MemoryGauge
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.profiling import select_profiler
 from ddp_lab.training.replicas import ReplicaCheck
 from ddp_lab.training.verify import GradientCheck, is_verified
+from ddp_lab.training.work import Work
 from ddp_lab.workload import TrainingWorkload
 
 
@@ -29,20 +30,22 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
 
     module = numerics.place_model(workload.build_model(ctx)).train()
     if job.compile:
-        compile_in_place(module)
+        workload.compile_model(ctx, module)
     model = DistributedDataParallel(module, **job.ddp_arguments)
     optimizer = workload.build_optimizer(ctx, module)
     seed_everything(job.seed + 1 + ctx.rank)  # from here on, each rank draws its own data and dropout
     ctx.add_metrics(parameter_count=sum(p.numel() for p in module.parameters()))
 
     clock = StepClock(ctx.device)
-    listeners: list[Hooks] = [*ctx.hooks, *profiler, MemoryGauge(ctx.device), ReplicaCheck(ctx)]
+    listeners: list[Hooks] = [*ctx.hooks, *profiler, MemoryGauge(ctx.device), Compilations(ctx), ReplicaCheck(ctx)]
     if job.log_buckets:
         buckets = BucketLog(ctx, clock, comm_hook)
         listeners.append(buckets)
         model.register_comm_hook(None, buckets.reduce)
     elif comm_hook is not None:
         model.register_comm_hook(None, comm_hook)
+    if flops := workload.flops_per_token(module):
+        listeners.append(Work(ctx, flops))
     if is_verified(ctx, module):
         listeners.append(GradientCheck(ctx, workload, numerics))
     listeners += workload.hooks(ctx)

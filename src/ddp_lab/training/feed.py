@@ -1,0 +1,56 @@
+"""Takes each update's micro-batches from the workload, and has the next update's prepared meanwhile."""
+
+import dataclasses
+import itertools
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+
+from ddp_lab.context import Context
+from ddp_lab.errors import InvalidInput
+from ddp_lab.hooks import Step
+from ddp_lab.training.numerics import Numerics
+from ddp_lab.workload import Batch, TrainingWorkload
+
+
+class Feed:
+    """Update n trains on the `grad_accum` batches after the first `n * grad_accum`, prepared ahead or not."""
+
+    def __init__(self, ctx: Context, workload: TrainingWorkload, numerics: Numerics) -> None:
+        self._ctx, self._numerics = ctx, numerics
+        self._stream = iter(workload.batches(ctx))
+        self._thread = ThreadPoolExecutor(1, "ddp_lab input", self._select_device) if workload.prefetches() else None
+        self._ahead: Future[list[Batch]] | None = None
+
+    def take(self, step: Step) -> list[Batch]:
+        """Waits for the batches, and puts them on the device. An error in preparing them is raised here."""
+        job = self._ctx.job
+        ahead, self._ahead = self._ahead, None
+        batches = self._read() if ahead is None else ahead.result()
+        if len(batches) < job.grad_accum:
+            raise InvalidInput(
+                f"workload={job.workload.name} ran out of batches on rank {self._ctx.rank} at step {step.index} "
+                f"of {job.total_steps}. Lower steps={job.steps}, or let batches() go on to another epoch."
+            )
+        if not isinstance(batches[0], Batch):
+            raise InvalidInput(
+                f"workload={job.workload.name} yields a {type(batches[0]).__name__}. "
+                "Let batches() yield ddp_lab.Batch(data, samples=...)."
+            )
+        return [dataclasses.replace(batch, data=self._numerics.place(batch.data)) for batch in batches]
+
+    def prepare_after(self, step: Step) -> None:
+        """Begin on the next update's batches, if there is one and they are not under way."""
+        if self._thread is None or self._ahead is not None:
+            return
+        if step.index + 1 < self._ctx.job.total_steps:
+            self._ahead = self._thread.submit(self._read)
+        else:
+            self._thread.shutdown(wait=False)
+
+    def _read(self) -> list[Batch]:
+        return list(itertools.islice(self._stream, self._ctx.job.grad_accum))
+
+    def _select_device(self) -> None:
+        if self._ctx.device.type == "cuda":  # else pinning memory would open a context on GPU 0
+            torch.cuda.set_device(self._ctx.device)

@@ -1,0 +1,30 @@
+"""Adds the operations that a step's real tokens need to its line, and the device's best rate to the last line."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from ddp_lab.context import Context
+from ddp_lab.hooks import Hooks, Step
+from ddp_lab.matmul_rate import matmul_tflops
+
+_MEASURING_SHARE, _LONGEST_S = 0.02, 0.3  # of the steps' time, so that a small job hardly notices
+
+
+class Work(Hooks):
+    def __init__(self, ctx: Context, flops_per_token: float) -> None:
+        self._ctx, self._flops_per_token = ctx, flops_per_token
+        self._trained_s = 0.0
+
+    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+        ctx = self._ctx
+        if "tokens" not in metrics:
+            return
+        metrics["flops"] = round(self._flops_per_token * metrics["tokens"])
+        self._trained_s += metrics["step_time_ms"] / 1e3
+        if step.index + 1 == ctx.job.total_steps:  # any earlier, and the matrices would show in the job's memory
+            dtype = getattr(torch, ctx.precision.autocast or ctx.precision.parameters)
+            with suppress(torch.OutOfMemoryError):
+                rate = matmul_tflops(ctx.device, dtype, min(_LONGEST_S, _MEASURING_SHARE * self._trained_s))
+                metrics["matmul_tflops_per_s"] = float(f"{rate:.4g}")
