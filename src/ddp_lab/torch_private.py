@@ -43,13 +43,13 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
-def compile_in_place(module: torch.nn.Module, **options: Any) -> None:
+def compile_in_place(module: torch.nn.Module, compiler: Callable[[Any], Any] | None = None) -> None:
     """Like module.compile(), which however compiles nothing if all the code is torch's own, as in a Sequential."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return module._call_impl(*args, **kwargs)
 
-    module._compiled_call_impl = torch.compile(call, **options)  # a copy of the module leaves this out
+    module._compiled_call_impl = (compiler or torch.compile)(call)  # a copy of the module leaves this out
 
 
 def tune_compiler_for_layers() -> None:
@@ -64,6 +64,12 @@ def tune_compiler_for_layers() -> None:
     # Else a norm's backward pass is compiled again when a batch first has more, or fewer, than 4096 tokens.
     if hasattr(inductor.triton, "mix_order_reduction_non_strict_mode"):
         inductor.triton.mix_order_reduction_non_strict_mode = True
+
+
+def is_compiler_error(error: Exception) -> bool:
+    from torch._dynamo.exc import TorchDynamoException
+
+    return isinstance(error, TorchDynamoException)
 
 
 def around_compilations(begin: Callable[[], None], end: Callable[[], None]) -> None:
