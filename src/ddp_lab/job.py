@@ -14,6 +14,7 @@ from ddp_lab.schema import setting
 
 GROUPS = ("workload", "backend", "launcher", "precision", "fault")
 OVERLAYS = ("cluster", "experiment")
+ONE_BUCKET_MB = 2**20  # more than any model's gradients
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 _SET_BY_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -60,6 +61,7 @@ class Settings:
         None, "torch writes a trace per rank; nsys brackets the first measured step for Nsight Systems."
     )
     log_buckets: bool = setting(False, "Write when each gradient bucket was ready and reduced.")
+    probe_buckets: bool = setting(False, "Train with one bucket, and measure what `tune` predicts from.")
     log_level: LogLevel = setting("info", "What rank 0 logs.")
     log_level_replica: LogLevel = setting("warning", "What the other ranks log.")
 
@@ -75,7 +77,8 @@ class Settings:
     def ddp_arguments(self) -> dict[str, Any]:
         """The arguments for DistributedDataParallel that the user chose."""
         names = ("bucket_cap_mb", "find_unused_parameters", "static_graph", "gradient_as_bucket_view")
-        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        chosen = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        return (chosen | {"bucket_cap_mb": ONE_BUCKET_MB}) if self.probe_buckets else chosen
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Every use of torch's private API, so that an upgrade of torch has one file to check."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -107,6 +108,28 @@ def is_joining(model: DistributedDataParallel) -> bool:
 def keep_own_comm_hook(model: DistributedDataParallel) -> None:
     """DDP takes only one comm hook, so let later registrations do nothing."""
     model.register_comm_hook = model._register_builtin_comm_hook = lambda *_, **__: None  # type: ignore[method-assign, assignment]
+
+
+def bucketed_parameters(model: DistributedDataParallel) -> list[tuple[torch.Tensor, bool]]:
+    """The parameters in the order of DDP's indices, and whether each has a sparse gradient."""
+    return list(zip(*model._build_params_for_reducer(), strict=True))
+
+
+def rebuilt_buckets(model: DistributedDataParallel) -> list[list[int]] | None:
+    """The parameters' indices in each bucket, once DDP has sorted them by when their gradients come."""
+    text = ddp_statistics(model).get("rebuilt_per_bucket_param_indices")
+    return [[int(index) for index in bucket.split()] for bucket in text.split(",")] if text else None
+
+
+def comm_hook_of(model: DistributedDataParallel) -> tuple[Callable[..., Any], object] | None:
+    """The hook that was registered from Python, and its state."""
+    return model._comm_hooks[-1] if model._comm_hooks else None
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has made a graph in this process."""
+    utilities = sys.modules.get("torch._dynamo.utils")
+    return utilities is not None and utilities.counters["stats"]["unique_graphs"] > 0
 
 
 def loader_dataset(iterator: Any) -> Any:

@@ -7,6 +7,7 @@ from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP, CommHook, make_comm_hook
 from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
 from ddp_lab.hooks import AllHooks, Hooks
+from ddp_lab.probe.hooks import BucketProbe
 from ddp_lab.randomness import seed_everything
 from ddp_lab.training.buckets import BucketLog
 from ddp_lab.training.clock import StepClock
@@ -49,6 +50,8 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     if is_verified(ctx, module):
         listeners.append(GradientCheck(ctx, workload, numerics))
     listeners += workload.hooks(ctx)
+    if job.probe_buckets:
+        listeners.append(BucketProbe(ctx.files))
 
     Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners)).run()
 

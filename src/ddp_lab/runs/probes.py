@@ -1,0 +1,121 @@
+"""probe_rank{r}.json: what `probe_buckets` measured on one rank."""
+
+import dataclasses
+import math
+import types
+import typing
+from dataclasses import dataclass
+from typing import Any
+
+from ddp_lab.errors import InvalidInput
+from ddp_lab.runs.files import read_json
+from ddp_lab.runs.folder import RankFiles
+
+TUNING_FILE = "tuning.json"
+
+
+@dataclass(frozen=True)
+class Gradient:
+    bytes: int
+    dtype: str
+    device: str
+    sparse: bool
+
+
+@dataclass(frozen=True)
+class Model:
+    """One DDP wrapper."""
+
+    gradients: list[Gradient]  # in the order of DDP's own indices
+    own_caps_mb: list[float]  # what a script asked for; empty for torch's default
+    rebuilds: bool  # whether DDP sorts its buckets by when the gradients come
+    rebuilt: list[list[int]] | None  # DDP's own account of the probe's buckets, once it has
+    copies_back: bool  # without gradient_as_bucket_view
+    skips_unused: bool  # skip_all_reduce_unused_params
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A backward pass that reduced. Its times count from its end, which comes at once on all ranks."""
+
+    step: int
+    ready_ms: list[list[float | None]]  # [model][gradient]; None without a gradient, empty if the model took no part
+    queued_ms: list[list[float | None]]  # when the host got there, which on a GPU is earlier
+    cores: float  # how many the rank kept busy until its last gradient
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What reducing one bucket takes, with the job's comm hook."""
+
+    dtype: str
+    bytes: int
+    issue_ms: float  # until the call returns
+    alone_ms: float  # from the call to the result, on an idle group
+    queued_ms: float  # for each of many in a row
+    drag_ms: float  # by how much it delays computation that is long enough to hide it
+    copy_ms: float  # from the bucket back to the gradients
+
+
+@dataclass(frozen=True)
+class Probe:
+    group: list[int]  # the ranks that reduce together
+    backend: str
+    on_gpu: bool
+    compiled: bool
+    hook: str | None  # the comm hook's name
+    hook_timed: bool  # false if it cannot be called outside DDP, so that plain all-reduces were timed
+    load_cores: float  # how many the computation behind drag_ms kept busy
+    models: list[Model]
+    backwards: list[Backward]
+    costs: list[Cost]
+
+
+def write_probe(files: RankFiles, probe: Probe) -> None:
+    files.write_json("probe", probe)
+
+
+def has_probe(files: RankFiles) -> bool:
+    return files.path("probe", "json").exists()
+
+
+def read_probe(files: RankFiles) -> Probe:
+    path = files.path("probe", "json")
+    try:
+        probe: Probe = _typed(Probe, read_json(path))
+        _check(probe)
+    except (TypeError, KeyError, ValueError):
+        raise InvalidInput(f"{path} is missing or damaged. Run tune again.") from None
+    return probe
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    """`value` as the annotated type. Raises TypeError or KeyError if it is something else."""
+    inner = typing.get_args(kind)
+    if isinstance(kind, types.UnionType):
+        return None if value is None else _typed(inner[0], value)
+    if inner and isinstance(value, list):
+        if inner[0] == float | None and all(x is None or (type(x) is float and math.isfinite(x)) for x in value):
+            return value  # nearly all of the file
+        return [_typed(inner[0], item) for item in value]
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        return kind(**{field.name: _typed(field.type, value[field.name]) for field in dataclasses.fields(kind)})
+    if kind is float and type(value) in (int, float) and math.isfinite(value):
+        return float(value)
+    if kind is not float and type(value) is kind:
+        return value
+    raise TypeError(kind)
+
+
+def _check(probe: Probe) -> None:
+    for index, model in enumerate(probe.models):
+        count = len(model.gradients)
+        if model.rebuilt is not None and sorted(i for bucket in model.rebuilt for i in bucket) != list(range(count)):
+            raise ValueError("the buckets do not hold each gradient once")
+        for backward in probe.backwards:
+            if len(backward.ready_ms) != len(probe.models) or len(backward.queued_ms) != len(probe.models):
+                raise ValueError("a backward pass is of other models")
+            if {len(backward.ready_ms[index]), len(backward.queued_ms[index])} not in ({0}, {count}):
+                raise ValueError("a backward pass is of other gradients")
+    if not probe.group or any(cost.bytes <= 0 or cost.alone_ms <= 0 for cost in probe.costs):
+        raise ValueError("nothing was timed")
