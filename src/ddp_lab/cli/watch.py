@@ -9,30 +9,51 @@ from ddp_lab.cli import run
 from ddp_lab.cli.overrides import literal, quoted
 from ddp_lab.errors import InvalidInput
 
-_USAGE = "Use: ddp-lab watch [KEY=VALUE ...] -- train.py [ARGS], or -- -m MODULE [ARGS]"
-
 
 def main(arguments: Sequence[str]) -> int:
-    arguments = list(arguments)
-    split = arguments.index("--") if "--" in arguments else len(arguments)
-    ours, command = ["workload=script", *arguments[:split]], arguments[split + 1 :]
+    ours, command = split_command(arguments)
     if {"-h", "--help"} & set(ours):
-        return run.main(ours)
+        return run.main(["workload=script", *ours])
+    return run.main(*script_overrides("watch", ours, command or []))
+
+
+def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str] | None]:
+    """What stands before `--`, and what after it, if it is there."""
+    arguments = list(arguments)
+    if "--" not in arguments:
+        return arguments, None
+    split = arguments.index("--")
+    return arguments[:split], arguments[split + 1 :]
+
+
+def script_overrides(verb: str, ours: Sequence[str], command: Sequence[str]) -> tuple[list[str], dict[str, object]]:
+    """The arguments that run `command` as the workload, and the values to set after them."""
+    usage = f"Use: ddp-lab {verb} [KEY=VALUE ...] -- train.py [ARGS], or -- -m MODULE [ARGS]"
+    ours = ["workload=script", *ours]
     program = os.path.basename(command[0]) if command else ""
     if re.fullmatch(r"python[\d.]*|torchrun|accelerate|mpirun|srun", program):
         raise InvalidInput(
-            f"Leave out {command[0]}: the lab starts the ranks. Choose with python= and launcher=. {_USAGE}"
+            f"Leave out {command[0]}: the lab starts the ranks. Choose with python= and launcher=. {usage}"
         )
     if len(command) > 1 and command[0] == "-m":
         ours, script_arguments = [*ours, f"workload.module={command[1]}"], command[2:]
     elif command and not command[0].startswith("-"):
         ours, script_arguments = [*ours, f"workload.script={quoted(literal(command[0]))}"], command[1:]
-        if _spawns_ranks(Path(command[0])) and not any(text.startswith("world_size=") for text in ours):
+        if _spawns_ranks(Path(command[0])) and not is_typed("world_size", ours):
             ours.append("world_size=1")
     else:
-        raise InvalidInput(f"watch needs a script after --. {_USAGE}")
-    # Not as an override: those are shown and saved as one text, in which a secret would be hard to find.
-    return run.main(ours, {"workload.args": [literal(text) for text in script_arguments]} if script_arguments else {})
+        raise InvalidInput(f"{verb} needs a script after --. {usage}")
+    values: dict[str, object] = {}
+    if script_arguments:
+        # Not as an override: those are shown and saved as one text, in which a secret would be hard to find.
+        values["workload.args"] = [literal(text) for text in script_arguments]
+    if is_typed("steps", ours) and not is_typed("workload.stop_after_steps", ours):
+        values["workload.stop_after_steps"] = True
+    return ours, values
+
+
+def is_typed(key: str, overrides: Sequence[str]) -> bool:
+    return any(text.lstrip("+").startswith(f"{key}=") for text in overrides)
 
 
 def _spawns_ranks(script: Path) -> bool:

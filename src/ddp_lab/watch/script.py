@@ -24,12 +24,14 @@ from ddp_lab.comm_hooks import make_comm_hook
 from ddp_lab.errors import Unsupported
 from ddp_lab.frames import calling_line
 from ddp_lab.job import Job
+from ddp_lab.probe.hooks import BucketProbe
 from ddp_lab.recorder import taps
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.runs.events import GroupMade, NewGroup, StepEnd
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Report
 from ddp_lab.watch.process import Watched
+from ddp_lab.watch.stopper import Stopper
 
 
 def attach(watched: Watched) -> None:
@@ -72,13 +74,18 @@ class _Script:
         self._watched, self._folder = watched, RunFolder(watched.folder)
         self.job = Job.from_dict(self._folder.read_job())
         self._observer: Observer | None = None
+        self._probe: BucketProbe | None = None
         self._backend: str | None = None
 
     def observe(self, place: Place) -> None:
         assert self._watched.recorder is not None
         self._place, self._files = place, self._folder.rank(place.rank)
         self._add_step: Callable[[str], None] | None = None
-        self._observer = Observer(self._watched.recorder, self._write_step)
+        if self.job.workload.arguments.get("stop_after_steps"):
+            self._probe = BucketProbe(self._files) if self.job.probe_buckets else None
+            self._observer = Stopper(self._watched.recorder, self._write_step, self.job, self._probe)
+        else:
+            self._observer = Observer(self._watched.recorder, self._write_step)
         self._watched.before_end = self._observer.drain
         taps.attach(self._observer)
 
@@ -129,13 +136,16 @@ class _Script:
         return group
 
     def wrap_in_ddp(self, call: Callable[[], Any], arguments: dict[str, Any]) -> None:
+        model, own_cap_mb = arguments["self"], arguments.get("bucket_cap_mb")
+        own_caps_mb = arguments.get("bucket_cap_mb_list") or ([] if own_cap_mb is None else [own_cap_mb])
         arguments.update(self.job.ddp_arguments)
-        if self.job.bucket_cap_mb is not None:
+        if "bucket_cap_mb" in self.job.ddp_arguments:
             arguments.pop("bucket_cap_mb_list", None)  # it would win
         call()
+        if self._probe is not None:
+            self._probe.train_begin(model, own_caps_mb)
         if self.job.comm_hook is None:
             return
-        model = arguments["self"]
         try:
             hook = make_comm_hook(self.job.comm_hook, model.process_group)
         except Unsupported as error:
