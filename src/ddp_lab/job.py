@@ -5,10 +5,10 @@ import importlib
 import re
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ddp_lab import schema
+from ddp_lab import blocks, schema
 from ddp_lab.errors import ConfigError, InvalidInput
 from ddp_lab.schema import setting
 
@@ -68,6 +68,12 @@ class Settings:
     output_root: str = setting("outputs", "Where runs land.")
     label: str | None = setting(None, "A name for the run; null uses its overrides.")
     repeat: int = setting(0, "Sweep this to repeat runs. It is always the outermost loop.", at_least=0)
+
+    torchrun: blocks.TorchrunSettings = field(default_factory=blocks.TorchrunSettings)
+    accelerate: blocks.AccelerateSettings = field(default_factory=blocks.AccelerateSettings)
+    mpirun: blocks.MpirunSettings = field(default_factory=blocks.MpirunSettings)
+    slurm: blocks.SlurmSettings = field(default_factory=blocks.SlurmSettings)
+    kubeflow: blocks.KubeflowSettings = field(default_factory=blocks.KubeflowSettings)
 
     @property
     def total_steps(self) -> int:

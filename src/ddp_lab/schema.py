@@ -41,6 +41,11 @@ class Key:
     above: float | None = None
     at_most: int | None = None
 
+    @property
+    def is_block(self) -> bool:
+        """Its value is a dataclass of further keys, as in slurm.partition."""
+        return isinstance(self.kind, type) and dataclasses.is_dataclass(self.kind)
+
 
 @functools.cache
 def keys_of(cls: type) -> dict[str, Key]:
@@ -67,7 +72,8 @@ def defaults_of(cls: type) -> dict[str, Any]:
     """The defaults that a config file could hold too."""
     plain = (bool, int, float, str, list, tuple, dict, type(None), Path)
     defaults = {name: key.default for name, key in keys_of(cls).items() if isinstance(key.default, plain)}
-    return {name: str(value) if isinstance(value, Path) else value for name, value in defaults.items()}
+    blocks = {name: defaults_of(key.kind) for name, key in keys_of(cls).items() if key.is_block}
+    return {name: str(value) if isinstance(value, Path) else value for name, value in defaults.items()} | blocks
 
 
 def typed(cls: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -76,7 +82,13 @@ def typed(cls: type, values: Mapping[str, Any], prefix: str = "") -> dict[str, A
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(cls).parameters.values())
     result = {}
     for name, value in values.items():
-        if name in keys:
+        if name in keys and keys[name].is_block:
+            if not isinstance(value, keys[name].kind | Mapping):
+                key = prefix + name
+                raise ConfigError(f"{key} is a block and cannot be set to {show(value)}. Set {key}.KEY=VALUE.", key)
+            block = typed(keys[name].kind, _values_of(value), f"{prefix}{name}.")
+            result[name] = keys[name].kind(**block)
+        elif name in keys:
             try:
                 result[name] = _convert(value, keys[name].kind)
             except ValueError:
@@ -99,6 +111,8 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
         value = arguments.get(name)
         if value is None:
             continue
+        if key.is_block:
+            build(key.kind, _values_of(value), f"{prefix}{name}.")
         if key.at_least is not None and value < key.at_least:
             raise InvalidInput(f"{prefix}{name}={show(value)} is too small. Use {key.at_least} or more.")
         if key.above is not None and value <= key.above:
@@ -113,6 +127,10 @@ def show(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         return str(int(value))
     return value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+
+
+def _values_of(block: Any) -> Mapping[str, Any]:
+    return block if isinstance(block, Mapping) else vars(block)
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -17,7 +17,7 @@ import ddp_lab
 from ddp_lab import schema
 from ddp_lab.data.text import read_text
 from ddp_lab.errors import ConfigError, InvalidInput
-from ddp_lab.job import GROUPS, OVERLAYS, locate
+from ddp_lab.job import GROUPS, OVERLAYS, Settings, locate
 
 MAIN_CONFIG = "config"
 _PACKAGE = Path(ddp_lab.__file__).parent
@@ -63,7 +63,8 @@ class LabSource(ConfigSource):
         if group in OVERLAYS:
             package = package or "_global_"
             # A block whose entries are all commented out is null, and would erase what stands there.
-            content = {key: value for key, value in content.items() if value is not None or key not in ("env", *GROUPS)}
+            blocks = ("env", *GROUPS, *(name for name, key in schema.keys_of(Settings).items() if key.is_block))
+            content = {key: value for key, value in content.items() if value is not None or key not in blocks}
         if group in GROUPS and package == "_global_" and isinstance(content.get(group), dict):
             content = {**content, group: _with_defaults(content[group], group)}
         elif group in GROUPS:

@@ -9,6 +9,7 @@ from hydra.errors import OverrideParseException
 from ddp_lab.errors import ConfigError
 
 _KEY = re.compile(r"[+~]{0,2}[\w./@-]+", re.ASCII)
+_OPEN_MAPPINGS = ("env.", "slurm.options.", "kubeflow.resources.", "kubeflow.labels.")
 _STRUCTURED = re.compile(r"""['"\[{]|\w+\(.*\)$""")  # quoted, a list, a mapping or a sweep function
 
 
@@ -16,8 +17,8 @@ def normalise(override: str, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
     if not _KEY.fullmatch(key) or not (equals or key.startswith("~")):
         raise ConfigError(f"{override} is not an override. Write KEY=VALUE, with no space around the =.")
-    if key.startswith("env."):
-        key = f"++{key}"  # any variable may be set, so no name needs Hydra's +
+    if key.startswith(_OPEN_MAPPINGS):
+        key = f"++{key}"  # any name may be set there, so none needs Hydra's +
     is_text = key.lstrip("+").startswith(("env.", "label"))
     if equals and not _STRUCTURED.match(value):
         # Outside a sweep, a comma in a variable is part of it: CUDA_VISIBLE_DEVICES=0,1.

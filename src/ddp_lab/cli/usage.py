@@ -47,7 +47,10 @@ def render(composer: Composer, config: DictConfig) -> str:
 
 def _keys(cls: type, values: dict[str, Any], prefix: str) -> Iterator[str]:
     for name, key in schema.keys_of(cls).items():
-        yield from _entry(f"{prefix}{name}={schema.show(values.get(name, '???'))}", key.doc)
+        if key.is_block:
+            yield from _keys(key.kind, values.get(name) or {}, f"{prefix}{name}.")
+        else:
+            yield from _entry(f"{prefix}{name}={schema.show(values.get(name, '???'))}", key.doc)
 
 
 def _entry(head: str, text: str) -> list[str]:
