@@ -3,18 +3,50 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddp_lab.analysis.matrix import Cell, Matrix, conformance_matrix
+from ddp_lab.analysis.runs import read_runs
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import exit_status
+from ddp_lab.cli.terminal import short_path
 from ddp_lab.runs.records import Result
+
+_MOST_COLUMNS = 6  # a wider matrix is turned on its side
+_MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not run", "yellow")}
 
 
 def conclude_sweep(display: Display, path: Path, results: Sequence[Result]) -> int:
     """Returns the exit status."""
     if any(result.drill for result in results):
         _scorecard(display, results)
-    else:
+        return exit_status(results)
+    matrix = conformance_matrix(read_runs([path])[0])
+    if matrix is None:
         display.comparison(path)
-    return exit_status(results)
+        return exit_status(results)
+    _matrix(display, matrix)
+    display.line(f"Runs: {short_path(path)}", "dim")
+    return 1 if matrix.has_failed else exit_status(results)
+
+
+def _matrix(display: Display, matrix: Matrix) -> None:
+    def word(cell: Cell | None) -> str | None:
+        return cell and ("FAILED" if cell.verdict == "failed" else cell.verdict)
+
+    rows = [row.values | {column: word(row.cells.get(column)) for column in matrix.columns} for row in matrix.rows]
+    if len(matrix.columns) > max(len(rows), _MOST_COLUMNS):
+        headings = ["\n".join(row.values.values()) for row in matrix.rows]
+        rows = [
+            {"\n".join(matrix.keys): column} | {name: row[column] for name, row in zip(headings, rows, strict=True)}
+            for column in matrix.columns
+        ]
+    display.line(matrix.title, "bold")
+    display.table(list(rows[0]), rows, numeric=[])
+    for remark in matrix.remarks:
+        display.line(remark)
+    for check in matrix.checks:
+        mark, colour = _MARKS[check.passed]
+        display.line(f"{mark} {check.name}: {check.detail}", colour)
+    display.line(matrix.tally, "bold red" if matrix.has_failed else "bold")
 
 
 def _scorecard(display: Display, results: Sequence[Result]) -> None:
