@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /launcher: accelerate
+
+label: environment under accelerate
+workload:
+  check: environment

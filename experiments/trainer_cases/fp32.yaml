@@ -1,0 +1,2 @@
+# @package _global_
+label: all checks in fp32

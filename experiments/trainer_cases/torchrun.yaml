@@ -1,0 +1,7 @@
+# @package _global_
+defaults:
+  - override /launcher: torchrun
+
+label: environment under torchrun
+workload:
+  check: environment
