@@ -37,7 +37,7 @@ _RECORDED_NAMES = {
     "RANK",
     "WORLD_SIZE",
 }
-_RECORDED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_", "UCX_", "FI_")
+_RECORDED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_", "UCX_", "FI_", "MPI4PY_")
 
 
 def usable_cores() -> int:
@@ -77,7 +77,7 @@ def describe(place: Place, device: torch.device, *, launcher: str, backend: str 
     import torch
 
     versions = {"python": platform.python_version(), "ddp_lab": ddp_lab.__version__}
-    for name in ("torch", "transformers", "datasets", "accelerate"):
+    for name in ("torch", "transformers", "datasets", "accelerate", "mpi4py"):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)
     hardware = {"device_name": _processor_name(), "device_id": None}

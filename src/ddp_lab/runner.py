@@ -53,7 +53,7 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     if place.world_size != job.world_size:
         raise InvalidInput(f"world_size={job.world_size}, but the launcher started {place.world_size} ranks.")
     add_import_paths(job.origin.import_paths)
-    workload, precision = job.workload.build(), job.precision.build()
+    workload, precision, backend = job.workload.build(), job.precision.build(), job.backend.build()
     # The warm server loaded torch before this job's variables were set.
     threads = os.environ["OMP_NUM_THREADS"].partition(",")[0]
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
@@ -63,11 +63,15 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     taps.attach(observer)
 
     recorder.joining(place.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
-    store = job.backend.build().join(job, place, device)
+    store = backend.join(job, place, device)
+    assert dist.group.WORLD is not None
+    taps.follow(dist.group.WORLD)
     recorder.joined()
 
     def describe() -> None:
-        files.write_json("env", machine.describe(place, device, launcher=job.launcher.name, backend=dist.get_backend()))
+        env = machine.describe(place, device, launcher=job.launcher.name, backend=backend.name_in_use())
+        env["versions"] |= backend.versions()
+        files.write_json("env", env)
 
     def progressed() -> None:
         recorder.progress += 1
@@ -88,7 +92,7 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
         store=store,
         on_progress=progressed,
     )
-    ctx.hooks = [LoopHooks(observer), *job.fault.build().hooks(ctx)]
+    ctx.hooks = [LoopHooks(observer), *backend.attach(ctx), *job.fault.build().hooks(ctx)]
     seed_everything(job.seed)
     gc.freeze()  # else one collection of all that the imports left would fall into some step
     workload.run(ctx)
@@ -101,7 +105,7 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     dist.barrier()
     recorder.safely(observer.collectives.forget)
     recorder.left()
-    dist.destroy_process_group()
+    backend.leave()
 
 
 def _logger(job: Job, rank: int) -> logging.Logger:

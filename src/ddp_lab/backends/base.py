@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
+    from ddp_lab.context import Context
+    from ddp_lab.hooks import Hooks
     from ddp_lab.job import Job
 
 
@@ -32,3 +34,25 @@ class Backend(ABC):
     @abstractmethod
     def join(self, job: Job, place: Place, device: torch.device) -> torch.distributed.Store:
         """Make the default process group, and return its store. Raises Unsupported."""
+
+    # The rest is called after `join`.
+
+    def name_in_use(self) -> str:
+        """What the result calls the backend."""
+        import torch.distributed as dist
+
+        return dist.get_backend()
+
+    def versions(self) -> Mapping[str, str]:
+        """Of the libraries that it loaded, for env_rank{r}.json."""
+        return {}
+
+    def attach(self, ctx: Context) -> Sequence[Hooks]:
+        """Add to the result what it chose, and return what must listen to the workload."""
+        return ()
+
+    def leave(self) -> None:
+        """Destroy the process groups. Only a rank that ran its workload to the end does."""
+        import torch.distributed as dist
+
+        dist.destroy_process_group()

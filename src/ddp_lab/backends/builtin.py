@@ -55,15 +55,24 @@ def share_gpus(place: Place) -> None:
         os.environ.setdefault("NCCL_IB_DISABLE", "1")
 
 
+def timeout_of(job: Job) -> timedelta:
+    return timedelta(minutes=30) if job.timeout_s is None else timedelta(seconds=job.timeout_s)
+
+
+def meet(job: Job, place: Place) -> torch.distributed.Store:
+    """The store at MASTER_ADDR and MASTER_PORT."""
+    import torch.distributed as dist
+
+    meet_on_loopback(place.rank, timeout_of(job))
+    store, _, _ = next(dist.rendezvous("env://", timeout=timeout_of(job)))
+    return dist.PrefixStore("ddp_lab", store)  # torchrun's store outlives the ranks, and holds keys of its own
+
+
 def _init_process_group(name: str, job: Job, place: Place, **options: Any) -> torch.distributed.Store:
     import torch.distributed as dist
 
     if job.timeout_s is not None:
-        options["timeout"] = timedelta(seconds=job.timeout_s)
-    timeout = options.get("timeout", timedelta(minutes=30))
-    meet_on_loopback(place.rank, timeout)
-    store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
-    # torchrun's store outlives the ranks, and holds keys of its own.
-    store = dist.PrefixStore("ddp_lab", store)
+        options["timeout"] = timeout_of(job)
+    store = meet(job, place)
     dist.init_process_group(name, store=store, rank=place.rank, world_size=place.world_size, **options)
     return store

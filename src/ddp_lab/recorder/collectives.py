@@ -33,6 +33,7 @@ _OPERATORS = {
     "gather_": ("gather", 1),
     "recv_any_source_": ("recv", 0),
 }
+_REDUCTIONS = {kind: name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 _MAX_SHAPES = 8
 _MAX_OPEN = 1024  # of collectives whose end cannot be seen, as when C++ code waits for a receive
 
@@ -50,10 +51,14 @@ class Signature:
 
     def particulars(self, arguments: Sequence[Any]) -> tuple[str, str]:
         """The operation's name, and its reduction, root or tag."""
-        words = [] if self.reduction is None else [torch_private.reduction_name(arguments[self.reduction])]
+        words = [] if self.reduction is None else [_reduction_name(arguments[self.reduction])]
         words += [f"{name} {arguments[at]}" for name, at in (("root", self.root), ("tag", self.tag)) if at is not None]
         is_uneven = self.splits is not None and (arguments[self.splits] or arguments[self.splits - 1])
         return f"{self.op}_uneven" if is_uneven else self.op, " ".join(words)
+
+    def group_in(self, arguments: Sequence[Any]) -> dist.ProcessGroup:
+        group = arguments[self.group]  # an operator's is boxed, a Python group's method has the group itself
+        return group if isinstance(group, dist.ProcessGroup) else torch_private.unbox_group(group)
 
     def is_async(self, arguments: Sequence[Any]) -> bool:
         if self.op == "monitored_barrier":
@@ -77,7 +82,8 @@ class Call:
 
     def unbox(self) -> None:
         if self.boxed is not None:
-            self.work, self.boxed = torch_private.unbox_work(self.boxed), None
+            boxed, self.boxed = self.boxed, None
+            self.work = boxed if isinstance(boxed, dist.Work) else torch_private.unbox_work(boxed)
 
 
 class Collectives:
@@ -113,7 +119,7 @@ class Collectives:
         first = tensors[0] if tensors else None
         if self._device.capturing or (first is not None and torch_private.is_fake(first)):
             return None
-        group = torch_private.unbox_group(arguments[signature.group])
+        group = signature.group_in(arguments)
         name, (op, argument) = self.name_of(group), signature.particulars(arguments)
         if signature.tag is not None:
             peer = "*" if signature.peer is None else arguments[signature.peer]
@@ -146,7 +152,7 @@ class Collectives:
         return Call(group, seq, "all_reduce", True, [], self._device.now(), self.anchor)
 
     def group_of(self, signature: Signature, arguments: Sequence[Any]) -> str:
-        return self.name_of(torch_private.unbox_group(arguments[signature.group]))
+        return self.name_of(signature.group_in(arguments))
 
     def issued(self, call: Call, result: Any) -> None:
         # The work is held and asked later. A callback that is still pending at exit would abort the rank.
@@ -195,6 +201,10 @@ class Collectives:
             self._open, self.anchor = [], None
             self._names.clear()
             self._generation += 1
+
+
+def _reduction_name(reduction: Any) -> str:
+    return _REDUCTIONS[reduction.op] if type(reduction) is dist.ReduceOp else torch_private.reduction_name(reduction)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -54,7 +54,8 @@ class Recorder:
         try:
             return action(*arguments)
         except Exception as error:
-            self.journal.give_up(f"{type(error).__name__} in {action.__qualname__}: {error}")
+            name = getattr(action, "func", action).__qualname__  # a partial has none of its own
+            self.journal.give_up(f"{type(error).__name__} in {name}: {error}")
             return None
 
     def set_patient(self, patient: bool) -> None:

@@ -15,13 +15,16 @@ from torch.utils.data import DataLoader
 
 from ddp_lab import torch_private
 from ddp_lab.frames import calling_line
-from ddp_lab.recorder.collectives import Signature
+from ddp_lab.recorder.collectives import Call, Signature
 from ddp_lab.recorder.observer import Observer
+from ddp_lab.recorder.python_groups import Method, methods_of
 from ddp_lab.torch_private import hidden_from_compiler
 
 _FAILED = object()
 _observer: Observer | None = None
 _installed: ExitStack | None = None  # undoes the taps
+_python_groups: set[type] = set()
+_python_works: set[type] = set()  # whose wait is tapped
 
 
 def attach(observer: Observer | None) -> None:
@@ -31,6 +34,13 @@ def attach(observer: Observer | None) -> None:
         hidden_from_compiler(_tell, with_callees=True)
         os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
         _install()
+
+
+def follow(group: dist.ProcessGroup) -> None:
+    """See the collectives of this group and its like, also if its class is written in Python."""
+    if type(group) not in _python_groups:
+        _python_groups.add(type(group))
+        _tap_group(type(group))
 
 
 @contextmanager
@@ -85,6 +95,9 @@ def _install() -> None:
     }
     _installed.callback(torch_private.intercept_collectives(kernels))
     _tap(dist.Work, "wait", _waiting, _waited)
+    _python_works.clear()
+    for group_class in _python_groups:
+        _tap_group(group_class)
 
     _tap(DistributedDataParallel, "__init__", lambda observer, *_: observer.ddp_enters(), _wrapped)
     _tap(*torch_private.DDP_BEFORE_FORWARD, _forward_begins, lambda observer, *_: observer.ddp_leaves())
@@ -113,6 +126,25 @@ def _collective(signature: Signature, proceed: Callable[[], Any], arguments: Seq
     if call is not None:
         _tell(lambda observer: observer.collectives.issued(call, result))
     return result
+
+
+def _tap_group(group_class: type) -> None:
+    for method in methods_of(group_class):
+        _tap(group_class, method.name, functools.partial(_method_begins, method), _method_returned)
+
+
+def _method_begins(method: Method, observer: Observer, args: Any, kwargs: Any) -> Call | None:
+    return observer.collective_begins(method.signature, method.as_operator(args, kwargs))
+
+
+def _method_returned(observer: Observer, _args: Any, call: Call | None, work: Any) -> None:
+    if call is None or work is _FAILED:
+        return
+    if type(work) not in _python_works:
+        _python_works.add(type(work))
+        if getattr(type(work), "wait", dist.Work.wait) is not dist.Work.wait:
+            _tap(type(work), "wait", _waiting, _waited)
+    observer.collectives.issued(call, work)
 
 
 def _waiting(observer: Observer, _args: Any, _kwargs: Any) -> None:

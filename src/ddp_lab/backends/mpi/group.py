@@ -1,0 +1,219 @@
+"""A torch ProcessGroup over mpi4py. Its methods have the names and arguments that torch calls them with."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from mpi4py import MPI
+from torch import Tensor
+
+from ddp_lab.backends.mpi.lane import Lane
+from ddp_lab.backends.mpi.reductions import reduction_of
+from ddp_lab.backends.mpi.staging import Staging
+from ddp_lab.backends.mpi.watchdog import Watchdog
+from ddp_lab.backends.mpi.wire import Wire
+from ddp_lab.backends.mpi.work import Transfer
+
+NAME = "mpi4py"  # torch keeps "mpi" for its own
+Tensors = Sequence[Tensor]
+_DEFAULTS = SimpleNamespace(reduceOp=dist.AllreduceOptions().reduceOp, rootRank=0, asyncOp=True)
+
+
+class MpiGroup(dist.ProcessGroup):
+    def __init__(
+        self, comm: MPI.Intracomm, store: dist.Store, timeout_s: float, staging: Staging, max_count: int
+    ) -> None:
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        self._rank, self._size, self._store, self._name, self._description = comm.rank, comm.size, store, "", ""
+        self._watchdog = Watchdog(timeout_s)
+        self._wire, self._lane = Wire(comm, staging, max_count), Lane(self._watchdog)
+        self._post = Wire(comm.Dup(), staging, max_count)  # where users' tags cannot meet a collective's messages
+
+    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        reduction = reduction_of(opts.reduceOp.op, tensors[0].dtype)
+        return self._run(
+            "all_reduce", lambda: [self._wire.all_reduce(t, reduction) for t in tensors], tensors, (), opts
+        )
+
+    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        (tensor,), root = tensors, opts.rootRank
+        reduction = reduction_of(opts.reduceOp.op, tensor.dtype)
+        return self._run("reduce", lambda: self._wire.reduce(tensor, reduction, root), tensors, (), opts)
+
+    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        (tensor,), root = tensors, opts.rootRank
+        return self._run("broadcast", lambda: self._wire.broadcast(tensor, root), tensors, (), opts)
+
+    def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        (parts,), (tensor,) = outputs, tensors
+        self._one_for_each_rank(parts)
+        _same_size(parts[self._rank], tensor)
+        return self._run("all_gather", lambda: self._wire.all_gather_list(parts, tensor), parts, tensors, opts)
+
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> dist.Work:
+        return self._gather_each([output], [tensor], opts)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        return self._gather_each(outputs, tensors, opts)
+
+    def reduce_scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> dist.Work:
+        (output,), (parts,) = outputs, tensors
+        self._one_for_each_rank(parts)
+        _same_size(parts[self._rank], output)
+        reduction = reduction_of(opts.reduceOp.op, output.dtype)
+        return self._run(
+            "reduce_scatter", lambda: self._wire.reduce_scatter_list(output, parts, reduction), outputs, parts, opts
+        )
+
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> dist.Work:
+        return self._scatter_each([output], [tensor], opts)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        return self._scatter_each(outputs, tensors, opts)
+
+    def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        parts, own = self._around_root(outputs, tensors, opts.rootRank)
+        return self._run(
+            "gather", lambda: self._wire.exchange(parts, own), outputs[0] if outputs else (), tensors, opts
+        )
+
+    def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> dist.Work:
+        parts, own = self._around_root(tensors, outputs, opts.rootRank)
+        return self._run(
+            "scatter", lambda: self._wire.exchange(own, parts), outputs, tensors[0] if tensors else (), opts
+        )
+
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+        self._one_for_each_rank(outputs)
+        self._one_for_each_rank(tensors)
+        return self._run("all_to_all", lambda: self._wire.exchange(outputs, tensors), outputs, tensors, opts)
+
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any = _DEFAULTS
+    ) -> dist.Work:
+        incoming, outgoing = self._split(output, output_splits), self._split(tensor, splits)
+        if output_splits or splits:
+            return self._run("all_to_all", lambda: self._wire.exchange(incoming, outgoing), [output], [tensor], opts)
+        _same_size(output, tensor)
+        return self._run("all_to_all", lambda: self._wire.all_to_all(output, tensor), [output], [tensor], opts)
+
+    def barrier(self, opts: Any = _DEFAULTS) -> dist.Work:
+        return self._run("barrier", self._wire.comm.Barrier, (), (), opts)
+
+    # Sends and receives pass by the lane, where two ranks that both send first would wait for each other.
+
+    def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
+        (tensor,), post = tensors, self._post
+        _require_dense(tensors)
+        staged = post.staging.read(tensor)
+        requests = [post.comm.Isend(message, peer, tag) for message in post.messages(staged)]
+        return Transfer("send", (), requests, self._watchdog, lambda _source: staged)
+
+    def recv(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
+        return self._receive(tensors, peer, tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
+        return self._receive(tensors, MPI.ANY_SOURCE, tag)
+
+    # The same under other names, some of which torch used before 2.13.
+    allreduce_coalesced = allreduce
+    alltoall_base = all_to_all_single
+    _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
+    _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
+
+    def shutdown(self) -> None:
+        self._lane.close()
+        self._watchdog.stop()
+        self._wire.comm.free()
+        self._post.comm.free()
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def _run(self, name: str, act: Callable[[], object], outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work:
+        tensors = (*outputs, *inputs)
+        _require_dense(tensors)
+        gpu = tensors[0].device if tensors and tensors[0].is_cuda else None
+        return self._lane.run(name, act, outputs, gpu, opts.asyncOp)
+
+    def _gather_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> dist.Work:
+        pairs = list(zip(outputs, tensors, strict=True))
+        for output, tensor in pairs:
+            _same_size(output, tensor, times=self._size)
+        return self._run("all_gather", lambda: [self._wire.all_gather(*pair) for pair in pairs], outputs, tensors, opts)
+
+    def _scatter_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> dist.Work:
+        calls = [(out, t, reduction_of(opts.reduceOp.op, t.dtype)) for out, t in zip(outputs, tensors, strict=True)]
+        for output, tensor, _ in calls:
+            _same_size(tensor, output, times=self._size)
+        return self._run(
+            "reduce_scatter", lambda: [self._wire.reduce_scatter(*call) for call in calls], outputs, tensors, opts
+        )
+
+    def _receive(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
+        (tensor,), post = tensors, self._post
+        _require_dense(tensors)
+        if tensor.is_cuda:  # any thread may conclude, on any stream
+            torch.cuda.current_stream(tensor.device).synchronize()
+        room = post.staging.room(tensor)
+        messages = post.messages(room)
+        at_once = 1 if peer == MPI.ANY_SOURCE else len(messages)  # the rest must come from the same rank
+
+        def conclude(source: int) -> None:
+            for message in messages[at_once:]:
+                post.comm.Recv(message, source, tag)
+            post.staging.write(tensor, room)
+
+        requests = [post.comm.Irecv(message, peer, tag) for message in messages[:at_once]]
+        return Transfer("recv", tensors, requests, self._watchdog, conclude)
+
+    def _around_root(
+        self, lists: Sequence[Tensors], tensors: Tensors, root: int
+    ) -> tuple[Sequence[Tensor | None], Sequence[Tensor | None]]:
+        """By peer: the root's tensor for each rank, and this rank's tensor for the root."""
+        own = [tensors[0] if peer == root else None for peer in range(self._size)]
+        if self._rank != root:
+            return [None] * self._size, own
+        self._one_for_each_rank(lists[0])
+        return lists[0], own
+
+    def _split(self, tensor: Tensor, splits: list[int]) -> Tensors:
+        if not splits and len(tensor) % self._size:
+            raise ValueError(f"{len(tensor)} rows cannot be shared equally by {self._size} ranks")
+        parts = tensor.split(splits) if splits else tensor.tensor_split(self._size)
+        self._one_for_each_rank(parts)
+        return parts
+
+    def _one_for_each_rank(self, parts: Tensors) -> None:
+        if len(parts) != self._size:
+            raise ValueError(f"expected a tensor for each of {self._size} ranks, and got {len(parts)}")
+
+
+def _same_size(whole: Tensor, part: Tensor, times: int = 1) -> None:
+    if whole.dtype != part.dtype or whole.numel() != part.numel() * times:
+        raise ValueError(
+            f"expected {part.numel() * times} elements of {part.dtype}, and got {whole.numel()} of {whole.dtype}"
+        )
+
+
+def _require_dense(tensors: Tensors) -> None:
+    for tensor in tensors:
+        if tensor.layout is not torch.strided:
+            raise ValueError("backend=mpi cannot send a sparse tensor. Make it dense, or use backend=gloo.")

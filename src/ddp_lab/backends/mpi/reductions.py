@@ -1,0 +1,59 @@
+"""Each pair of a ReduceOp and a dtype: done by MPI where it has the type, and else by torch."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mpi4py import MPI
+from torch import Tensor
+
+_DATATYPES = {
+    torch.float32: MPI.FLOAT,
+    torch.float64: MPI.DOUBLE,
+    torch.int32: MPI.INT32_T,
+    torch.int64: MPI.INT64_T,
+}  # not the narrow integers: some libraries' vector code saturates where torch wraps around
+_OPERATIONS: dict[str, tuple[MPI.Op, Callable[..., Tensor]]] = {
+    "SUM": (MPI.SUM, torch.add),
+    "AVG": (MPI.SUM, torch.add),
+    "PRODUCT": (MPI.PROD, torch.mul),
+    "MIN": (MPI.MIN, torch.minimum),
+    "MAX": (MPI.MAX, torch.maximum),
+    "BAND": (MPI.BAND, torch.bitwise_and),
+    "BOR": (MPI.BOR, torch.bitwise_or),
+    "BXOR": (MPI.BXOR, torch.bitwise_xor),
+}
+
+
+@dataclass(frozen=True)
+class Reduction:
+    datatype: MPI.Datatype | None
+    op: MPI.Op
+    step: Callable[..., Tensor]
+    averages: bool
+
+    def finish(self, total: Tensor, ranks: int) -> None:
+        if self.averages:
+            with torch.inference_mode():
+                total.div_(ranks, rounding_mode=None if total.is_floating_point() else "trunc")
+
+    def combine(self, rows: Tensor) -> Tensor:
+        """Reduce [ranks, n] to [n] in the order of the ranks, 16-bit floats in float32."""
+        is_narrow = rows.is_floating_point() and rows.itemsize < 4
+        with torch.inference_mode():
+            total = rows[0].float() if is_narrow else rows[0]
+            for row in rows[1:]:
+                self.step(total, row.to(total.dtype), out=total)
+        self.finish(total, len(rows))
+        return total
+
+
+@functools.cache
+def reduction_of(kind: Any, dtype: torch.dtype) -> Reduction:
+    """`kind` is a ReduceOp's `op`."""
+    is_bitwise = kind.name.startswith("B")
+    if kind.name not in _OPERATIONS or dtype.is_complex or (is_bitwise and dtype.is_floating_point):
+        raise ValueError(f"backend=mpi has no ReduceOp.{kind.name} for {dtype}")
+    return Reduction(_DATATYPES.get(dtype), *_OPERATIONS[kind.name], averages=kind.name == "AVG")

@@ -1,0 +1,151 @@
+"""Blocking collectives on one communicator, for tensors of any dtype, size, layout and device.
+
+All that is not reduced travels as bytes. Which MPI calls a collective makes depends only on what all its ranks
+know, so that they make the same ones.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from mpi4py import MPI
+from torch import Tensor
+
+from ddp_lab.backends.mpi.reductions import Reduction
+from ddp_lab.backends.mpi.staging import Staging
+
+_MAX_PIECE_BYTES = 2**28  # bounds the pinned memory, and libraries' own byte counts, which overflow before ours
+_COMBINED_BYTES = 2**21  # a rank's share of a piece that torch reduces: it should still be in the cache
+
+
+class Wire:
+    def __init__(self, comm: MPI.Intracomm, staging: Staging, max_count: int) -> None:
+        self.comm, self.staging, self._max_count = comm, staging, max_count
+        self._rank, self._size = comm.rank, comm.size
+        self._piece_bytes = min(max_count, _MAX_PIECE_BYTES)
+
+    def all_reduce(self, tensor: Tensor, reduction: Reduction) -> None:
+        def reduce(piece: Tensor) -> None:
+            self.comm.Allreduce(MPI.IN_PLACE, self._message(piece, reduction.datatype), reduction.op)
+            reduction.finish(piece, self._size)
+
+        self._in_pieces(tensor, reduce if reduction.datatype else lambda piece: self._combine(piece, reduction))
+
+    def reduce(self, tensor: Tensor, reduction: Reduction, root: int) -> None:
+        def reduce(piece: Tensor) -> None:
+            message = self._message(piece, reduction.datatype)
+            if self._rank == root:
+                self.comm.Reduce(MPI.IN_PLACE, message, reduction.op, root)
+                reduction.finish(piece, self._size)
+            else:
+                self.comm.Reduce(message, None, reduction.op, root)
+
+        if reduction.datatype:
+            self._in_pieces(tensor, reduce)
+        else:
+            self.all_reduce(tensor if self._rank == root else tensor.clone(), reduction)
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._in_pieces(tensor, lambda piece: self.comm.Bcast(self._message(piece), root))
+
+    def all_gather(self, output: Tensor, tensor: Tensor) -> None:
+        mine, whole = self.staging.read(tensor, apart_from=output), self.staging.room(output)
+        if whole.nbytes <= self._max_count:
+            self.comm.Allgather(self._message(mine), self._message(whole))
+        else:
+            self.exchange(self._rows(whole), [mine] * self._size)
+        self.staging.write(output, whole)
+
+    def all_gather_list(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
+        if any(output.nbytes != tensor.nbytes for output in outputs):
+            self.exchange(outputs, [self.staging.read(tensor)] * self._size)
+            return
+        whole = self.staging.scratch(tensor, self._size)
+        self.all_gather(whole, tensor)
+        for output, row in zip(outputs, whole, strict=True):
+            self.staging.write(output, row)
+
+    def reduce_scatter(self, output: Tensor, tensor: Tensor, reduction: Reduction) -> None:
+        whole = self.staging.read(tensor, apart_from=output)
+        if not reduction.datatype or whole.nbytes > self._max_count:
+            self.reduce_scatter_list(output, self._rows(whole), reduction)
+            return
+        mine, datatype = self.staging.room(output), reduction.datatype
+        self.comm.Reduce_scatter_block(self._message(whole, datatype), self._message(mine, datatype), reduction.op)
+        reduction.finish(mine, self._size)
+        self.staging.write(output, mine)
+
+    def reduce_scatter_list(self, output: Tensor, tensors: Sequence[Tensor], reduction: Reduction) -> None:
+        rows = self.staging.scratch(output, self._size)
+        self.exchange(rows.unbind(), tensors)
+        self.staging.write(output, reduction.combine(rows))
+
+    def all_to_all(self, output: Tensor, tensor: Tensor) -> None:
+        outgoing, incoming = self.staging.read(tensor, apart_from=output), self.staging.room(output)
+        if outgoing.nbytes <= self._max_count:
+            self.comm.Alltoall(self._message(outgoing), self._message(incoming))
+        else:
+            self.exchange(self._rows(incoming), self._rows(outgoing))
+        self.staging.write(output, incoming)
+
+    def exchange(self, outputs: Sequence[Tensor | None], tensors: Sequence[Tensor | None]) -> None:
+        """Receive `outputs[r]` from rank r and send it `tensors[r]`; None means no message."""
+        own = outputs[self._rank]
+        rooms = {peer: self.staging.room(t) for peer, t in enumerate(outputs) if t is not None}
+        loads = {peer: self.staging.read(t, apart_from=own) for peer, t in enumerate(tensors) if t is not None}
+        requests = [self.comm.Irecv(piece, peer, 0) for peer, room in rooms.items() for piece in self.messages(room)]
+        for peer in sorted(loads, key=lambda peer: (peer - self._rank) % self._size):  # not all to rank 0 first
+            requests += [self.comm.Isend(piece, peer, 0) for piece in self.messages(loads[peer])]
+        MPI.Request.Waitall(requests)
+        for peer, output in enumerate(outputs):
+            if output is not None:
+                self.staging.write(output, rooms[peer])
+
+    def messages(self, tensor: Tensor) -> list[Any]:
+        """A staged tensor's bytes, in as many messages as it takes."""
+        if tensor.nbytes <= self._piece_bytes:
+            return [self._message(tensor)]
+        return [self._message(piece) for piece in tensor.view(-1).split(self._piece_bytes // tensor.itemsize)]
+
+    def _in_pieces(self, tensor: Tensor, act: Callable[[Tensor], None]) -> None:
+        """Let `act` change the tensor in place, a staged piece at a time."""
+        if tensor.nbytes <= self._piece_bytes:
+            staged = self.staging.read(tensor)
+            act(staged)
+            self.staging.write(tensor, staged)
+            return
+        dense = tensor.detach().contiguous()
+        for piece in dense.view(-1).split(self._piece_bytes // tensor.itemsize):
+            self._in_pieces(piece, act)
+        self.staging.write(tensor, dense)
+
+    def _combine(self, tensor: Tensor, reduction: Reduction) -> None:
+        """An all-reduce for which MPI has no type: each rank reduces its share, and all gather the shares.
+
+        That sends as many bytes as a ring, rounds once, and gives all ranks the same bits.
+        """
+        for piece in tensor.detach().view(-1).split(_COMBINED_BYTES * self._size // tensor.itemsize):
+            shares = piece.tensor_split(self._size)
+            mine, sizes = shares[self._rank], [share.nbytes for share in shares]
+            starts = [0, *accumulate(sizes[:-1])]
+            rows = mine.new_empty(self._size, len(mine))
+            self.comm.Alltoallv(
+                [self._memory(piece), (sizes, starts), MPI.BYTE], [self._memory(rows), mine.nbytes, MPI.BYTE]
+            )
+            self.staging.write(mine, reduction.combine(rows))
+            self.comm.Allgatherv(MPI.IN_PLACE, [self._memory(piece), (sizes, starts), MPI.BYTE])
+
+    def _rows(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.detach().view(self._size, tensor.numel() // self._size).unbind()
+
+    def _message(self, tensor: Tensor, datatype: MPI.Datatype | None = None) -> Any:
+        if (tensor.numel() if datatype else tensor.nbytes) > self._max_count:
+            raise OverflowError(f"a message of {tensor.nbytes} bytes was not split")
+        return [self._memory(tensor), datatype or MPI.BYTE]
+
+    @staticmethod
+    def _memory(tensor: Tensor) -> MPI.buffer:
+        if tensor.is_cuda:  # MPI knows no streams
+            torch.cuda.current_stream(tensor.device).synchronize()
+        return MPI.buffer.fromaddress(tensor.data_ptr(), tensor.nbytes)

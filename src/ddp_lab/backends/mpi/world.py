@@ -1,0 +1,35 @@
+"""Starts MPI through mpi4py, and makes MpiGroup the backend of the default group and of its subgroups."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+from mpi4py import MPI
+
+from ddp_lab.backends.base import Place
+from ddp_lab.backends.mpi import library
+from ddp_lab.backends.mpi.group import NAME, MpiGroup
+from ddp_lab.backends.mpi.staging import Staging
+from ddp_lab.errors import Unsupported
+
+
+def join(place: Place, store: dist.Store, timeout: timedelta, max_count: int, cuda_aware: bool | None) -> None:
+    if not MPI.Is_initialized():
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    world = MPI.COMM_WORLD
+    library.require_world(place, world.rank, world.size, library.linked_library())
+    if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
+        raise Unsupported(
+            f"backend=mpi reduces on a thread of its own, but {library.version(library.linked_library())} was built "
+            "without MPI_THREAD_MULTIPLE. Use a build that has it, or another backend."
+        )
+    staging = Staging(library.is_cuda_aware(cuda_aware))
+
+    def create(options: Any, _backend_options: object) -> MpiGroup:
+        # torch calls this on the members only, so it cannot be a Split, which needs all ranks.
+        members = options.global_ranks_in_group
+        comm = world.Create_group(world.group.Incl(members)) if members else world.Dup()
+        return MpiGroup(comm, options.store, options.timeout.total_seconds(), staging, max_count)
+
+    dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
+    dist.init_process_group(NAME, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
