@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from ddp_lab import blocks, schema
 from ddp_lab.errors import ConfigError, InvalidInput
+from ddp_lab.expectations import Expectations
 from ddp_lab.schema import setting
 
 GROUPS = ("workload", "backend", "launcher", "precision", "fault")
@@ -74,6 +75,7 @@ class Settings:
     mpirun: blocks.MpirunSettings = field(default_factory=blocks.MpirunSettings)
     slurm: blocks.SlurmSettings = field(default_factory=blocks.SlurmSettings)
     kubeflow: blocks.KubeflowSettings = field(default_factory=blocks.KubeflowSettings)
+    expect: Expectations = field(default_factory=Expectations)
 
     @property
     def total_steps(self) -> int:
