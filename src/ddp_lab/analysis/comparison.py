@@ -1,74 +1,157 @@
-"""Runs side by side: the keys that differ, and the metrics."""
+"""From folders to groups of runs, each judged against its baseline."""
 
-from collections import defaultdict
+import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
 
-from ddp_lab.analysis.runs import Run
-from ddp_lab.errors import InvalidInput, suggest
-from ddp_lab.phrases import name_some
-from ddp_lab.schema import show
-
-DEFAULT_METRICS = (
-    "step_time_ms_median",
-    "step_time_ms_p95",
-    "samples_per_s",
-    "tokens_per_s",
-    "bucket_count",
-    "comm_hidden_ms_median",
-    "comm_exposed_ms_median",
-    "loss_mean",
-    "memory_peak_mib",
+from ddp_lab.analysis.groups import (
+    Group,
+    differing_config,
+    differing_environment,
+    group_runs,
+    label_groups,
+    naming_keys,
 )
+from ddp_lab.analysis.intervals import Change, Verdict, change, typical, variation_percent
+from ddp_lab.analysis.losses import Curves, LossAgreement, agreement, read_curves
+from ddp_lab.analysis.matching import match
+from ddp_lab.analysis.metrics import BESIDE_STEP_TIME, Metric, choose_metrics
+from ddp_lab.analysis.runs import Run, named, read_runs
+from ddp_lab.analysis.scaling import Scaling, scaling
+from ddp_lab.errors import InvalidInput
+
+DEFAULT_GATE_PERCENT, DEFAULT_LOSS_PERCENT = 5.0, 1.0
+_CURVES_A_GROUP = 5  # unless they are gated: steps take far longer to read than results
+
+
+@dataclass(frozen=True)
+class Question:
+    """The flags of `compare`."""
+
+    folders: Sequence[str | Path]
+    baseline: Sequence[str | Path] = ()
+    metrics: Sequence[str] = ()
+    match: Sequence[str] = ()
+    gate: float | None = None
+    loss_tolerance: float | None = None
+
+    @property
+    def gate_percent(self) -> float:
+        return DEFAULT_GATE_PERCENT if self.gate is None else self.gate
+
+    @property
+    def loss_percent(self) -> float:
+        return DEFAULT_LOSS_PERCENT if self.loss_tolerance is None else self.loss_tolerance
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """One metric of one group."""
+
+    metric: Metric
+    runs: int
+    value: float | None
+    variation_percent: float | None
+    change: Change | None
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Entry:
+    group: Group
+    baseline: Group | None
+    unmatched: str | None  # why it has no baseline, unless it is one
+    judgements: list[Judgement]
+    loss: LossAgreement | None
+    scaling: Scaling | None
+
+    @property
+    def is_baseline(self) -> bool:
+        return self.baseline is None and self.unmatched is None
 
 
 @dataclass(frozen=True)
 class Comparison:
-    columns: list[str]
-    metrics: list[str]  # those of the columns that are metrics
-    rows: list[dict[str, Any]]
-    remarks: list[str]
+    question: Question
+    entries: list[Entry]
+    metrics: list[Metric]  # those that are judged
+    other_metrics: list[str]  # those that are only shown
+    keys: list[str]  # of the config, that differ
+    naming_keys: list[str]  # those of them that the groups' labels show
+    environment: list[str]  # what differs in it
+    comparisons: int  # how many intervals hold at once
+    warnings: list[str]  # of folders that could not be read
+
+    @property
+    def runs(self) -> list[Run]:
+        """Each once, even where a folder is compared with itself."""
+        return list({run.name: run for entry in self.entries for run in entry.group.runs}.values())
 
 
-def compare(runs: Sequence[Run], metrics: Sequence[str] | None = None) -> Comparison:
-    measured = [run.result.metrics if run.result else {} for run in runs]
-    known = {name for values in measured for name in values}
-    for name in metrics or ():
-        if name not in known:
-            raise InvalidInput(f"--metric {name}: no run has this metric. {suggest(name, known)}")
-    shown = [name for name in metrics or DEFAULT_METRICS if name in known]
-    keys = differing_keys(runs)
-    rows = [
-        {"run": run.name, "status": run.status}
-        | {key: show(run.config[key]) if key in run.config else None for key in keys}
-        | {name: values.get(name) for name in shown}
-        for run, values in zip(runs, measured, strict=True)
-    ]
-    return Comparison(["run", *keys, "status", *shown], shown, rows, _remarks(runs))
+def compare(question: Question) -> Comparison:
+    groups, warnings = _read_groups(question)
+    known = {name for group in groups for run in group.runs if run.result for name in run.result.metrics}
+    metrics = choose_metrics(question.metrics, known)
+    for metric in metrics:
+        if metric.better is None and question.gate is not None:
+            raise InvalidInput(
+                f"--gate cannot tell whether more {metric.name} is better or worse. "
+                f"Use --metric {metric.name}:lower or {metric.name}:higher, whichever is better."
+            )
+    keys = differing_config(groups)
+    label_groups(groups, named_by := naming_keys(groups, keys))
+    matches = match(groups, question.match, metrics[0].name)
+    baselines = {group: found for group, found in matches.items() if isinstance(found, Group)}
+    comparisons = sum(
+        min(len(group.values(metric.name)), len(baseline.values(metric.name))) > 1
+        for group, baseline in baselines.items()
+        for metric in metrics
+    )
+    efficiencies = scaling(groups)
+
+    @functools.lru_cache(maxsize=2)  # a baseline, and each of its groups in turn
+    def curves(group: Group) -> Curves:
+        return read_curves(group.passed[: _CURVES_A_GROUP if question.loss_tolerance is None else None])
+
+    def judge(group: Group, metric: Metric) -> Judgement:
+        values, baseline = group.values(metric.name), baselines.get(group)
+        moved = change(baseline.values(metric.name), values, comparisons) if baseline else None
+        verdict: Verdict = "inconclusive" if group in matches else "baseline"
+        if moved:
+            verdict = moved.verdict(metric.better, question.gate_percent)
+        return Judgement(metric, len(values), typical(values), variation_percent(values), moved, verdict)
+
+    def entry(group: Group) -> Entry:
+        baseline, found = baselines.get(group), matches.get(group)
+        loss = None
+        if baseline and baseline.config.get("workload") == group.config.get("workload") and curves(baseline):
+            loss = agreement(curves(baseline), curves(group), question.loss_percent)
+        judgements = [judge(group, metric) for metric in metrics]
+        unmatched = found if isinstance(found, str) else None
+        return Entry(group, baseline, unmatched, judgements, loss, efficiencies.get(group))
+
+    place = {group: index for index, group in enumerate(groups)}
+    if question.baseline or question.match:  # each baseline, then what is compared with it
+        groups.sort(key=lambda group: (place[baselines.get(group, group)], group in baselines))
+    others = [] if question.metrics else [name for name in BESIDE_STEP_TIME if name in known]
+    entries, environment = list(map(entry, groups)), differing_environment(groups, keys)
+    return Comparison(question, entries, metrics, others, keys, named_by, environment, comparisons, warnings)
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
-    """A key that only follows from another choice, as precision.tf32 does from precision, is left out."""
-    keys = dict.fromkeys(key for run in runs for key in run.config if key != "output_root")
-    differing = []
-    for key in keys:
-        group, dot, _ = key.partition(".")
-        values = defaultdict(set)
-        for run in runs:
-            values[run.config.get(group) if dot else None].add(show(run.config.get(key)))
-        if any(len(seen) > 1 for seen in values.values()):
-            differing.append(key)
-    return differing
+    return differing_config(group_runs(runs))
 
 
-def _remarks(runs: Sequence[Run]) -> list[str]:
-    named = defaultdict(list)
-    for run in runs:
-        if run.result is None:
-            continue
-        remarks = [f"{finding.kind}: {finding.message}" for finding in run.result.findings[:1]]
-        remarks += [f"{check.name}: {check.detail}" for check in run.result.checks if check.passed is False]
-        if remark := run.result.error or next(iter(remarks), None):
-            named[remark.splitlines()[0]].append(run.name)
-    return [f"{name_some(names, 8)}: {remark}" for remark, names in named.items()]
+def _read_groups(question: Question) -> tuple[list[Group], list[str]]:
+    runs, warnings = read_runs(question.folders)
+    if not question.baseline:
+        return group_runs(runs), warnings
+    before, more_warnings = read_runs(question.baseline)
+    # `compare outputs --baseline outputs/before` means the rest of outputs. With no rest, it is compared with itself.
+    taken = {os.path.realpath(run.folder.path) for run in before}
+    runs = [run for run in runs if os.path.realpath(run.folder.path) not in taken] or runs
+    both = named([*before, *runs])
+    groups = group_runs(both[: len(before)], in_baseline=True) + group_runs(both[len(before) :])
+    return groups, list(dict.fromkeys(more_warnings + warnings))

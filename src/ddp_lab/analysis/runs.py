@@ -1,14 +1,32 @@
 """Finished and unfinished runs as plain data."""
 
+import dataclasses
+import math
 import os
-from collections.abc import Iterable, Mapping
+import typing
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.folder import RunFolder, find_runs
-from ddp_lab.runs.records import Result
+from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
+from ddp_lab.runs.records import Finding, Result, Status
+
+# These tell ranks or launches apart, and say nothing of the machine.
+_OF_THE_LAUNCH = {
+    "CUDA_VISIBLE_DEVICES",
+    "GROUP_RANK",
+    "LOCAL_RANK",
+    "LOCAL_WORLD_SIZE",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "NCCL_HOSTID",
+    "RANK",
+    "WORLD_SIZE",
+}
 
 
 @dataclass(frozen=True)
@@ -17,35 +35,132 @@ class Run:
     folder: RunFolder
     config: dict[str, Any]  # keys as on the command line
     result: Result | None
+    source: str = ""  # the given folder that it was found in
+    typed_keys: frozenset[str] = frozenset()  # those that its command line set
 
     @property
     def status(self) -> str:
         return self.result.status if self.result else "unfinished"
 
+    @cached_property
+    def software(self) -> dict[str, str]:
+        """Versions and the kind of device, on rank 0. Runs that differ in these are never averaged together."""
+        env = self._env
+        found = {f"{name}_version": version for name, version in _mapping(env.get("versions")).items()}
+        found |= {"device_name": env.get("device_name"), "backend_used": env.get("backend")}
+        found["device_type"] = str(env.get("device") or "").partition(":")[0]
+        return {name: str(value) for name, value in found.items() if value}
+
+    @cached_property
+    def surroundings(self) -> dict[str, str] | None:
+        """Cores, threads and the variables of the network and of torch, on rank 0. None if it never got so far."""
+        if not self._env:
+            return None
+        found = {name: self._env.get(name) for name in ("cores", "threads")} | _mapping(self._env.get("variables"))
+        return {name: str(value) for name, value in found.items() if value is not None and name not in _OF_THE_LAUNCH}
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """Without a result, those that were seen while it ran."""
+        if self.result:
+            return self.result.findings
+        seen = (sighting.finding for sighting in self.folder.read_sightings())
+        return sorted({f.kind: f for f in seen if _is_sound(f)}.values(), key=lambda f: f.severity != "error")
+
+    @cached_property
+    def _env(self) -> dict[str, Any]:
+        return self.folder.rank(0).read_env()
+
 
 def read_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
     """The runs in and below `paths`, and a warning for each that cannot be read."""
-    folders = find_runs(paths)
-    if not folders:
-        raise InvalidInput("No folder was given. Give the folder of a run or of a sweep.")
-    shared = os.path.commonpath([os.path.dirname(os.path.abspath(folder.path)) for folder in folders])
+    found: dict[str, tuple[RunFolder, str]] = {}
     runs, warnings = [], []
-    for folder in folders:
+    for path in paths:
+        if not os.path.exists(os.path.expanduser(path)):
+            raise InvalidInput(f"{path} is not a folder. Give the folder of a run or of a sweep.")
         try:
-            config = _flatten({key: value for key, value in folder.read_job().items() if key != "origin"})
-        except InvalidInput as error:
-            warnings.append(str(error))
+            folders = find_runs([path])
+        except (InvalidInput, OSError) as error:
+            warnings.append(_explain(path, error))
             continue
-        runs.append(Run(os.path.relpath(folder.path, shared), folder, config, folder.read_result()))
+        for folder in [*folders, *_without_job(folders, Path(path).expanduser())]:
+            found.setdefault(os.path.realpath(folder.path), (folder, os.path.normpath(path)))
+    for folder, source in found.values():
+        try:
+            job = folder.read_job()
+            runs.append(Run("", folder, flatten_job(job), _read_result(folder), source, _typed_keys(job)))
+        except (InvalidInput, OSError) as error:
+            warnings.append(_explain(folder.path, error))
     if not runs:
-        raise InvalidInput(warnings[0])
-    return runs, warnings
+        raise InvalidInput(warnings[0] if warnings else "No folder was given. Give the folder of a run or of a sweep.")
+    return named(runs), warnings
+
+
+def named(runs: Sequence[Run]) -> list[Run]:
+    paths = [os.path.abspath(run.folder.path) for run in runs]
+    shared = os.path.join(os.path.commonpath([os.path.dirname(path) for path in paths]), "")
+    return [dataclasses.replace(run, name=path.removeprefix(shared)) for run, path in zip(runs, paths, strict=True)]
+
+
+def flatten_job(job: Mapping[str, Any]) -> dict[str, Any]:
+    return _flatten({key: value for key, value in job.items() if key != "origin"})
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+def _typed_keys(job: Mapping[str, Any]) -> frozenset[str]:
+    overrides = _mapping(job.get("origin")).get("overrides")
+    words = overrides if isinstance(overrides, list) else []
+    return frozenset(str(word).lstrip("+~").partition("=")[0] for word in words)
+
+
+def _without_job(folders: Sequence[RunFolder], given: Path) -> list[RunFolder]:
+    """A sweep's jobs that lost their job.json on the way here, and would else go missing in silence."""
+    paths, lost = {folder.path for folder in folders}, []
+    for sweep in {path.parent for path in paths if path != given}:
+        with suppress(OSError):
+            for path in sorted(set(sweep.iterdir()) - paths) if (sweep / SWEEP_FILE).exists() else ():
+                if path.name.isdigit() and path.is_dir() and not any(path.glob(f"*/{JOB_FILE}")):
+                    lost.append(RunFolder(path))
+    return lost
+
+
+def _read_result(folder: RunFolder) -> Result | None:
+    result = folder.read_result()
+    if result is None and not (folder.path / "result.json").exists():
+        return None
+    if (
+        result is None
+        or result.status not in typing.get_args(Status)
+        or not all(isinstance(part, dict) for part in (result.metrics, result.tables, result.drill or {}))
+        or not all(map(_is_sound, result.findings))
+    ):
+        raise InvalidInput(f"{folder.path} has a damaged result.json. Copy the folder again.")
+    if all(map(is_number, result.metrics.values())):
+        return result
+    return dataclasses.replace(result, metrics={name: v for name, v in result.metrics.items() if is_number(v)})
+
+
+def _is_sound(finding: Finding) -> bool:
+    texts, lists = (finding.kind, finding.message), (finding.ranks, finding.hosts, finding.evidence)
+    return all(isinstance(text, str) for text in texts) and all(isinstance(items, list) for items in lists)
+
+
+def _explain(path: str | Path, error: Exception) -> str:
+    return f"{path} cannot be read: {error.strerror}." if isinstance(error, OSError) else str(error)
+
+
+def _mapping(node: Any) -> dict[str, Any]:
+    return node if isinstance(node, dict) else {}
 
 
 def _flatten(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in node.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             flat |= _flatten(value, f"{prefix}{key}.")
         elif key == "_name_":
             flat[prefix.removesuffix(".")] = value

@@ -4,15 +4,11 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
-from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from ddp_lab.analysis.comparison import compare
-from ddp_lab.analysis.runs import read_runs
 from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
 from ddp_lab.launchers.base import Launch
 from ddp_lab.phrases import counted, number, ranks_phrase, step_line
@@ -113,13 +109,3 @@ class Display(Terminal):
             self.line(f"note: the journal of {ranks_phrase(unrecorded)} is missing or incomplete, so less can be said.")
         if not has_ended:
             self.line("note: the job is still running, or its supervisor was killed.")
-
-    def comparison(self, *paths: str | Path, metrics: Sequence[str] | None = None) -> None:
-        runs, warnings = read_runs(paths)
-        for warning in warnings:
-            Console(stderr=True).print(Text(f"warning: {warning}"), soft_wrap=True)
-        comparison = compare(runs, metrics)
-        self.table(comparison.columns, comparison.rows, comparison.metrics)
-        for remark in comparison.remarks:
-            self.line(remark)
-        self.line(f"Compared: {' '.join(short_path(Path(path)) for path in paths)}", "dim")

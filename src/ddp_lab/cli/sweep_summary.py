@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddp_lab.analysis.comparison import Question, compare
 from ddp_lab.analysis.matrix import Cell, Matrix, conformance_matrix
 from ddp_lab.analysis.runs import read_runs
+from ddp_lab.cli import compare_view
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import exit_status
 from ddp_lab.cli.terminal import short_path
@@ -21,7 +23,7 @@ def conclude_sweep(display: Display, path: Path, results: Sequence[Result]) -> i
         return exit_status(results)
     matrix = conformance_matrix(read_runs([path])[0])
     if matrix is None:
-        display.comparison(path)
+        compare_view.show(compare(Question([path])), terminal=display)
         return exit_status(results)
     _matrix(display, matrix)
     display.line(f"Runs: {short_path(path)}", "dim")

@@ -1,0 +1,125 @@
+"""A comparison on the terminal, and as JSON, CSV and Markdown."""
+
+import csv
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len
+
+from ddp_lab.analysis import remarks
+from ddp_lab.analysis.comparison import Comparison
+from ddp_lab.analysis.gate import Decision
+from ddp_lab.analysis.plain_text import for_markdown, for_spreadsheet, printable
+from ddp_lab.analysis.tabulation import Table, flat_records, record, tables
+from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
+from ddp_lab.runs.files import to_json
+
+_MOST_RICH_ROWS = 50  # rich takes seconds to lay out a thousand
+
+
+def show(comparison: Comparison, decision: Decision | None = None, terminal: Terminal | None = None) -> None:
+    terminal = terminal or Terminal()
+    warn_of_folders(comparison)
+    for table in tables(comparison):
+        if table.title:
+            terminal.line(table.title, "bold")
+        _show_table(terminal, table)
+        terminal.line("")
+    for text, style in _remarks(comparison, decision):
+        terminal.line(printable(text), style)
+    question = comparison.question
+    folders, baseline = (" ".join(short_path(Path(p)) for p in side) for side in (question.folders, question.baseline))
+    terminal.line(printable(f"Compared: {folders}" + (f" against {baseline}" if baseline else "")), "dim")
+    _show_decision(terminal, decision)
+
+
+def warn_of_folders(comparison: Comparison) -> None:
+    for warning in comparison.warnings:
+        Terminal(stderr=True).line(printable(f"warning: {warning}"))
+
+
+def _as_json(comparison: Comparison, decision: Decision | None) -> None:
+    warn_of_folders(comparison)
+    print(to_json(record(comparison, decision), indent=2))
+
+
+def _as_csv(comparison: Comparison, decision: Decision | None) -> None:
+    """Only rows go to stdout."""
+
+    def cell(value: Any) -> Any:
+        return for_spreadsheet(value) if isinstance(value, str) else value
+
+    warn_of_folders(comparison)
+    rows, aside = flat_records(comparison), Terminal(stderr=True)
+    lines = [list(rows[0]), *(row.values() for row in rows)]
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(cell, line) for line in lines)
+    for caution in remarks.cautions(comparison):
+        aside.line(printable(f"warning: {caution}"), "yellow")
+    _show_decision(aside, decision)
+
+
+def _as_markdown(comparison: Comparison, decision: Decision | None) -> None:
+    def bullet(text: str) -> str:
+        text = for_markdown(text.strip())
+        return f"- \\{text}" if text.startswith(("-", "+")) else f"- {text}"  # or it would begin a list of its own
+
+    warn_of_folders(comparison)
+    blocks = []
+    if decision:
+        blocks += [[f"**Gate {decision.outcome}**"], list(map(bullet, remarks.some(decision.reasons)))]
+    for table in tables(comparison):
+        blocks += [[f"**{table.title}**"]] if table.title else []
+        head, *rows = ([for_markdown(text) for text in line] for line in _cells(table))
+        rule = ["---:" if name in table.numeric else "---" for name in table.columns]
+        blocks.append([f"| {' | '.join(line)} |" for line in (head, rule, *rows)])
+    blocks.append([bullet(text) for text, _ in _remarks(comparison, decision)])
+    print("\n\n".join("\n".join(block) for block in blocks if block))
+
+
+FORMATS: dict[str, Callable[[Comparison, Decision | None], None]] = {
+    "table": show,
+    "json": _as_json,
+    "csv": _as_csv,
+    "markdown": _as_markdown,
+}
+
+
+def _remarks(comparison: Comparison, decision: Decision | None) -> list[tuple[str, str]]:
+    """Each with its style."""
+    gate_advises = comparison.question.gate is not None and decision is not None and decision.outcome == "undecided"
+    lines = [(text, "") for text in (*remarks.troubles(comparison), *remarks.loss_remarks(comparison))]
+    lines += [(f"warning: {text}", "yellow") for text in remarks.cautions(comparison)]
+    lines += [(f"note: {text}", "") for text in remarks.notes(comparison, advice=not gate_advises)]
+    return lines + [(text, "dim") for text in [remarks.method(comparison)] if text]
+
+
+def _show_decision(terminal: Terminal, decision: Decision | None) -> None:
+    if decision:
+        terminal.line(f"Gate {decision.outcome}", f"bold {COLOURS.get(decision.outcome, 'yellow')}")
+        for reason in remarks.some(decision.reasons):
+            terminal.line(printable(f"  {reason}"))
+
+
+def _show_table(terminal: Terminal, table: Table) -> None:
+    head, *rows = lines = [[printable(text) for text in line] for line in _cells(table)]
+    if len(rows) <= _MOST_RICH_ROWS:
+        terminal.table(head, [dict(zip(head, row, strict=True)) for row in rows], list(map(printable, table.numeric)))
+        return
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+
+    def padded(name: str, text: str, width: int) -> str:
+        padding = " " * (width - cell_len(text))
+        return padding + text if name in table.numeric else text + padding
+
+    texts = ["   ".join(map(padded, table.columns, line, widths)) for line in lines]
+    terminal.console.out("\n".join([texts[0], "─" * cell_len(texts[0]), *texts[1:]]))
+
+
+def _cells(table: Table) -> list[list[str]]:
+    """The heading, then the rows."""
+    return [
+        table.columns,
+        *(["-" if (text := row[name]) is None else text for name in table.columns] for row in table.rows),
+    ]
