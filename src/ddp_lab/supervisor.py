@@ -51,14 +51,14 @@ def _watch(launch: Launch, ranks: Ranks, lookout: Lookout, signals: list[int], o
     exited = 0
     while not ranks.wait(_QUIET_TICK_S if launch.program else _TICK_S):
         on_tick()
-        if signals:
+        if signals or ranks.were_interrupted():
             return "interrupted"
         exited, before = launch.folder.count_exits(), exited
         if verdict := lookout.verdict(now=exited > before):
             if verdict == "failed":
                 ranks.wait(_SETTLE_S)
             return verdict
-    return "interrupted" if signals else "finished"
+    return "interrupted" if signals or ranks.were_interrupted() else "finished"
 
 
 def _record_conclusion(launch: Launch) -> Result:

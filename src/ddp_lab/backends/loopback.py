@@ -7,6 +7,7 @@ multi-tenant store that is already on its port, and that store can be given a bo
 import os
 import socket
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 
@@ -15,12 +16,10 @@ ADDRESS = "127.0.0.1"
 _stores: list[object] = []  # the server stops when its store is collected
 
 
-def reserve_port() -> socket.socket:
-    """A bound socket that never listens: the kernel gives its port to nobody else, yet rank 0 can bind it."""
-    reservation = socket.socket()
-    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((ADDRESS, 0))
-    return reservation
+def variables(port: int, environment: Mapping[str, str]) -> dict[str, str]:
+    """`environment`, with what makes its ranks meet on a port that the launcher has reserved."""
+    meeting = {"MASTER_ADDR": ADDRESS, "MASTER_PORT": str(port), PORT_VARIABLE: str(port)}
+    return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **environment, **meeting}
 
 
 def meet_on_loopback(rank: int, timeout: timedelta) -> None:

@@ -9,19 +9,21 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.runs.evidence import read_evidence
 from ddp_lab.runs.files import to_json
 from ddp_lab.runs.folder import find_runs
+from ddp_lab.runs.mirror import run_id_of
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="ddp-lab diagnose", description="Say what went wrong in a run, also while it runs."
     )
-    parser.add_argument("folder", metavar="RUN_DIR")
+    parser.add_argument("folders", nargs="+", metavar="RUN_DIR", help="without a shared file system, each node's")
     parser.add_argument("--format", choices=("text", "json"), default="text")
-    options = parser.parse_args(arguments)
-    folders = find_runs([options.folder], marks=("job.json", "journal"))
-    if len(folders) > 1:
-        raise InvalidInput(f"{options.folder} holds {len(folders)} runs. Give one of them, such as {folders[0].path}.")
-    evidence = read_evidence(folders[0])
+    options = parser.parse_intermixed_args(arguments)
+    first, *others = folders = find_runs(options.folders, marks=("job.json", "journal"))
+    if others and not all(run_id_of(folder) and run_id_of(folder) == run_id_of(first) for folder in others):
+        given = " ".join(options.folders)
+        raise InvalidInput(f"{given} holds {len(folders)} runs. Give one of them, such as {first.path}.")
+    evidence = read_evidence(first, others=others)
     findings = diagnose(evidence)
     unrecorded = [rank.rank for rank in evidence.ranks if not rank.is_recorded]
     if options.format == "json":

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ddp_lab.diagnosis import deaths, gradients, mismatch, standstill, waste
+from ddp_lab.diagnosis import cluster, deaths, gradients, mismatch, standstill, waste
 from ddp_lab.diagnosis.divergence import replica_divergence
 from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.straggler import straggler
@@ -49,6 +49,7 @@ def assess(evidence: Evidence) -> tuple[list[Finding], bool]:
     is_hopeless = (
         any(rank.died_at is not None for rank in evidence.launched)
         or deadlock is not None
+        or cluster.never_started(evidence) is not None
         or (pairing is not None and _is_stuck_on(scene, pairing))
     )
     return [_with_hosts(evidence, finding) for finding in findings if finding], is_hopeless
@@ -56,6 +57,8 @@ def assess(evidence: Evidence) -> tuple[list[Finding], bool]:
 
 def _fatal(scene: Scene, silent: Finding | None, deadlock: Finding | None, *, has_mismatch: bool) -> Finding | None:
     """What ended or halted the job, unless the silent finding has said it already."""
+    if outside := cluster.ended_by_scheduler(scene.evidence) or cluster.never_started(scene.evidence):
+        return outside
     if silent and silent.kind == "unused_parameters":  # DDP raises in the next forward, and the others wait
         return None
     if crash := deaths.crash(scene, aborts_explained=has_mismatch):

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from ddp_lab import frames
+from ddp_lab.diagnosis.cluster import out_of_reach
 from ddp_lab.diagnosis.scene import Scene, is_unresponsive
 from ddp_lab.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
 from ddp_lab.phrases import ranks_phrase
@@ -28,7 +29,8 @@ def unproved(scene: Scene) -> Finding | None:
     if not has_ended and not _seems_stuck(scene):
         return None
     finding = (
-        _rendezvous(scene, only_if_gone=False)
+        out_of_reach(scene.evidence)
+        or _rendezvous(scene, only_if_gone=False)
         or _vanished(scene)
         or _skipped_group(scene)
         or _stall(scene)
@@ -48,7 +50,7 @@ def _seems_stuck(scene: Scene) -> bool:
     if ending is not None and ending.reason != "interrupted":
         return False
     limit_s = SUSPICIOUS_S if ending is None else _SUSPICIOUS_WHEN_INTERRUPTED_S
-    pulses = [rank.journal.pulse for rank in _alive(scene) if not is_unresponsive(rank)]
+    pulses = [rank.journal.pulse for rank in _alive(scene) if not (is_unresponsive(rank) or rank.is_out_of_reach)]
     return bool(pulses) and all(pulse and pulse.idle_s >= limit_s and not pulse.patient for pulse in pulses)
 
 

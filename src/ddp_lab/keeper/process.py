@@ -23,7 +23,23 @@ _ROUND_S = 0.5
 _SILENT_S = 1.5  # without a heartbeat
 
 
-def keep(work: Callable[[], int], files: RankFiles, supervisor_pid: int | None, *, echo: bool) -> int:
+class Tether:
+    """Ties a keeper to a supervisor on the same host."""
+
+    def __init__(self, supervisor_pid: int | None = None) -> None:
+        self._supervisor_pid = supervisor_pid
+
+    def start(self) -> None:
+        """The rank was forked, so threads may be started."""
+
+    def is_cut(self) -> bool:
+        return self._supervisor_pid is not None and not _is_alive(self._supervisor_pid)
+
+    def signalled(self) -> None:
+        """The keeper was told to stop."""
+
+
+def keep(work: Callable[[], int], files: RankFiles, tether: Tether, *, echo: bool) -> int:
     """Run `work` in a child process, and return that's exit status: negative for a signal."""
     streams = [Stream(files.log, 1), Stream(files.log, 2)] if echo else [Stream(files.log, None)]
     files.reserve_exit()
@@ -35,7 +51,8 @@ def keep(work: Callable[[], int], files: RankFiles, supervisor_pid: int | None, 
         _become_rank(work, streams, their_lifeline)
     for descriptor in (their_lifeline, *(stream.theirs for stream in streams)):
         os.close(descriptor)
-    return _Keeper(pid, files, supervisor_pid).watch(streams)
+    tether.start()
+    return _Keeper(pid, files, tether).watch(streams)
 
 
 def _become_rank(work: Callable[[], int], streams: list[Stream], lifeline: int) -> None:
@@ -69,8 +86,8 @@ def _become_rank(work: Callable[[], int], streams: list[Stream], lifeline: int) 
 
 
 class _Keeper:
-    def __init__(self, pid: int, files: RankFiles, supervisor_pid: int | None) -> None:
-        self._pid, self._files, self._supervisor_pid = pid, files, supervisor_pid
+    def __init__(self, pid: int, files: RankFiles, tether: Tether) -> None:
+        self._pid, self._files, self._tether = pid, files, tether
         self._journal = JournalFiles(files.folder, files.rank, pid)
         self._stopped_at: float | None = None
         self._kill_at = float("inf")
@@ -119,7 +136,7 @@ class _Keeper:
     def _round(self) -> None:
         now = time.monotonic()
         self._next_round = now + _ROUND_S
-        if self._supervisor_pid is not None and not _is_alive(self._supervisor_pid):
+        if self._tether.is_cut():
             self._stopped_at, self._kill_at = self._stopped_at or time.time(), now
         if now >= self._kill_at:
             self._signal(signal.SIGKILL)
@@ -136,6 +153,7 @@ class _Keeper:
     def _stop(self, number: int, _frame: object) -> None:
         if self._stopped_at is None:
             self._stopped_at, self._kill_at = time.time(), time.monotonic() + GRACE_S
+        self._tether.signalled()
         self._signal(number)
         self._signal(signal.SIGCONT)
 

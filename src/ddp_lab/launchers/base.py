@@ -8,10 +8,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import ddp_lab
-from ddp_lab.errors import InvalidInput
+from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.job import Job
+from ddp_lab.launchers.seat import MPI_NAMES
 from ddp_lab.machine import threads_per_rank
 from ddp_lab.runs.folder import RunFolder
 
@@ -19,7 +21,8 @@ SUPERVISOR_VARIABLE = "DDP_LAB_SUPERVISOR_PID"
 PROGRAM_VARIABLE = "DDP_LAB_PROGRAM"
 # Left by a launcher around this process, these would send the ranks to its rendezvous.
 _STALE_NAMES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
-_STALE_PREFIXES = ("TORCHELASTIC_", "PET_", "GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", "DDP_LAB_LOOPBACK")
+_STALE_NAMES |= {"GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", *(name for names in MPI_NAMES for name in names)}
+_STALE_PREFIXES = ("TORCHELASTIC_", "PET_", "DDP_LAB_LOOPBACK")
 
 
 @dataclass(frozen=True)
@@ -33,23 +36,30 @@ class Launch:
     program: tuple[str, ...] | None = None  # the interpreter's arguments, where a rank is a user's own script
 
     def environment(self) -> dict[str, str]:
-        """The variables that all ranks share, before the launcher adds its own."""
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in _STALE_NAMES and not name.startswith(_STALE_PREFIXES)
-        }
-        merged: dict[str, str | None] = {**inherited, **self.job.env, **self.secrets}
-        ranks_on_host, threads = self.job.world_size // self.job.nodes, merged.get("OMP_NUM_THREADS")
-        if self.program is None:
-            merged["OMP_NUM_THREADS"] = threads or str(threads_per_rank(ranks_on_host))
-        else:
-            merged["OMP_NUM_THREADS"] = threads or ("1" if ranks_on_host > 1 else None)  # as torchrun does
-            merged[PROGRAM_VARIABLE] = json.dumps(self.program)
-            if self.job.device == "cpu":
-                merged["CUDA_VISIBLE_DEVICES"] = ""
-        merged[SUPERVISOR_VARIABLE] = str(os.getpid())
-        return {name: value for name, value in merged.items() if value is not None}
+        """The variables that all ranks on this host share, before the launcher adds its own."""
+        environment = with_job_variables(self.inherited(), self.job, is_program=self.program is not None)
+        if self.program is not None:
+            environment[PROGRAM_VARIABLE] = json.dumps(self.program)
+        return environment | {SUPERVISOR_VARIABLE: str(os.getpid())}
+
+    def inherited(self) -> dict[str, str]:
+        """This process's variables and the job's secrets, without those of a launcher around it."""
+        fresh = (name for name in os.environ if name not in _STALE_NAMES and not name.startswith(_STALE_PREFIXES))
+        return {name: os.environ[name] for name in fresh} | dict(self.secrets)
+
+
+def with_job_variables(
+    base: Mapping[str, str], job: Job, *, is_program: bool, threads: int | None = None
+) -> dict[str, str]:
+    merged: dict[str, str | None] = {**base, **job.env}
+    ranks_on_host, chosen = job.world_size // job.nodes, merged.get("OMP_NUM_THREADS")
+    if is_program:
+        merged["OMP_NUM_THREADS"] = chosen or ("1" if ranks_on_host > 1 else None)  # as torchrun does
+        if job.device == "cpu":
+            merged["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        merged["OMP_NUM_THREADS"] = chosen or str(threads or threads_per_rank(ranks_on_host))
+    return {name: value for name, value in merged.items() if value is not None}
 
 
 class Ranks(ABC):
@@ -71,13 +81,23 @@ class Ranks(ABC):
         """What went wrong with the launcher itself, once the processes have ended."""
         return None
 
+    def were_interrupted(self) -> bool:
+        """Whether somebody other than the supervisor has told them to stop."""
+        return False
+
 
 class Launcher(ABC):
+    spans_hosts: ClassVar[bool] = False
+
     def check(self, job: Job) -> None:
         """Raise InvalidInput for a job that this launcher cannot start."""
-        interpreter(job)
-        if job.nodes != 1:
-            raise InvalidInput(f"nodes={job.nodes}, but launcher={job.launcher.name} uses one host. Use nodes=1.")
+        if job.nodes == 1:
+            interpreter(job)
+        elif not self.spans_hosts:
+            raise InvalidInput(
+                f"nodes={job.nodes}, but launcher={job.launcher.name} uses one host. "
+                "Use nodes=1, or launcher=torchrun, mpirun or slurm."
+            )
 
     def warm_up(self, launch: Launch) -> None:  # noqa: B027
         """Begin, without waiting, what would make `start` faster. The run folder does not exist yet."""
@@ -87,6 +107,59 @@ class Launcher(ABC):
         """Start the ranks and return at once."""
 
 
+class Ticket(ABC):
+    """A job in a scheduler's hands."""
+
+    name: str  # "Slurm job 12"
+
+    @abstractmethod
+    def state(self) -> str | None:
+        """A few words while the job waits or runs, and None once it is over."""
+
+    @abstractmethod
+    def cancel(self) -> None: ...
+
+    @abstractmethod
+    def verdict(self) -> str | None:
+        """Once the job is over: a sentence that says so, if it was the scheduler that ended it."""
+
+    @abstractmethod
+    def error(self) -> str:
+        """What the scheduler's log says of a job that left no result."""
+
+
+class Scheduler(Launcher):
+    """Queues a job. That is supervised inside its allocation, so time in the queue is no hang."""
+
+    spans_hosts = True
+
+    @abstractmethod
+    def submit(self, launch: Launch) -> Ticket:
+        """Raises InvalidInput or Unsupported if the job was not queued."""
+
+    def start(self, launch: Launch) -> Ranks:
+        raise TypeError("a scheduler's job is submitted")
+
+
+class Exporter(Launcher):
+    """Starts nothing, but writes a file that the user submits."""
+
+    spans_hosts = True
+
+    @abstractmethod
+    def export(self, launch: Launch) -> list[str]:
+        """Returns the lines that tell the user how to go on."""
+
+    def start(self, launch: Launch) -> Ranks:
+        raise InvalidInput(f"launcher={launch.job.launcher.name} runs nothing from here. Choose another launcher.")
+
+
+def require_program(name: str, remedy: str) -> str:
+    if found := shutil.which(os.path.expanduser(name)):
+        return os.path.abspath(found)
+    raise Unsupported(f"{name} is not installed here, or not on the PATH. {remedy}")
+
+
 def interpreter(job: Job) -> str:
     if job.python is None:
         return sys.executable
@@ -94,6 +167,14 @@ def interpreter(job: Job) -> str:
     if found is None:
         raise InvalidInput(f"python={job.python} is not a program here. Give a path such as .venv/bin/python.")
     return os.path.abspath(found)  # not resolved: a virtual environment's python is a link
+
+
+def remote_interpreter(job: Job) -> str:
+    """The ranks' interpreter, which need not exist on this host."""
+    try:
+        return interpreter(job)
+    except InvalidInput:
+        return job.python or sys.executable
 
 
 def boot_arguments(module: str, *arguments: object) -> list[str]:

@@ -12,6 +12,8 @@ from multiprocessing.connection import Connection
 
 from ddp_lab.backends import loopback
 from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
+from ddp_lab.launchers.seat import Seat
+from ddp_lab.link.network import reserve_port
 from ddp_lab.runs.records import Exit
 
 _MAX_SERVERS = 4  # each holds a few hundred MiB
@@ -81,13 +83,12 @@ class _LocalRanks(Ranks):
         self._running: dict[int, int | None] = dict.fromkeys(range(world_size))  # rank: pid, once forked
         self._error: str | None = None
         self._stopped_at: float | None = None
-        self._reservation = loopback.reserve_port()
+        self._reservation = reserve_port(loopback=True)
 
         environment = launch.environment()
         self._server = _server_for(interpreter(launch.job), environment)
-        shared = _rendezvous_variables(world_size, self._reservation.getsockname()[1])
-        environment = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **environment, **shared}
-        ranks = [dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)) for rank in range(world_size)]
+        environment = loopback.variables(self._reservation.getsockname()[1], environment)
+        ranks = [Seat("torchrun", rank, world_size, rank, world_size).variables() for rank in range(world_size)]
         self._server.request(launch, environment, ranks, str(launch.folder.path))
 
     def wait(self, timeout_s: float) -> bool:
@@ -133,18 +134,3 @@ class _LocalRanks(Ranks):
         """End the server, and with it the ranks. The next job starts another."""
         self._server.close()
         self._running.clear()
-
-
-def _rendezvous_variables(world_size: int, port: int) -> dict[str, str]:
-    """What torchrun would set, since libraries look for more than RANK and WORLD_SIZE."""
-    return {
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
-        **dict.fromkeys(("MASTER_PORT", loopback.PORT_VARIABLE), str(port)),
-        "MASTER_ADDR": loopback.ADDRESS,
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "ROLE_NAME": "default",
-        "TORCHELASTIC_RUN_ID": f"ddp_lab-{port}",
-        "TORCHELASTIC_RESTART_COUNT": "0",
-        "TORCHELASTIC_MAX_RESTARTS": "0",
-    }

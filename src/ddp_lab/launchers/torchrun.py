@@ -1,62 +1,88 @@
-"""launcher=torchrun: the real torchrun, with a fresh interpreter for each rank."""
+"""launcher=torchrun: the real torchrun, on this host or on each of several."""
 
-import os
-import signal
-import subprocess
-from contextlib import nullcontext, suppress
+import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
+from ddp_lab.errors import InvalidInput
+from ddp_lab.job import Job
+from ddp_lab.launchers.base import (
+    Launch,
+    Launcher,
+    Ranks,
+    boot_arguments,
+    interpreter,
+    remote_interpreter,
+    require_program,
+)
+from ddp_lab.launchers.linked import LinkedRanks, Starter, carried, open_hub
+from ddp_lab.launchers.program import ProgramRanks
+from ddp_lab.link.network import is_this_host
 from ddp_lab.schema import setting
 
 
 @dataclass(frozen=True)
 class Torchrun(Launcher):
-    args: list[str] = setting([], "More arguments for torchrun.")
+    spans_hosts = True
+
+    args: list[str] = setting([], "More arguments for torchrun, after those in torchrun.args.")
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if max(1, len(job.torchrun.hosts)) < job.nodes:
+            raise InvalidInput(
+                f"nodes={job.nodes}, but torchrun.hosts names {len(job.torchrun.hosts)}. "
+                "Give a host for each node, as in 'torchrun.hosts=[a,b]'."
+            )
+        if bad := [host for host in job.torchrun.hosts if not host or host.startswith("-")]:
+            raise InvalidInput(f"torchrun.hosts holds {bad[0]!r}, which is no host's name.")
+        if not job.torchrun.remote_shell:
+            raise InvalidInput("torchrun.remote_shell is empty. Give a command such as [ssh].")
 
     def start(self, launch: Launch) -> Ranks:
-        command = [
-            interpreter(launch.job),
-            *("-m", "torch.distributed.run"),
-            *("--nnodes=1", f"--nproc-per-node={launch.job.world_size}", "--max-restarts=0"),
-            "--monitor-interval=0.5",  # lets the other ranks leave their evidence before torchrun ends them
-            # Port 0 takes a free one. The address spares a look-up of this host's name.
-            *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-            *self.args,
-            *boot_arguments("ddp_lab.rank", launch.folder.path),
-        ]
+        job = launch.job
+        if job.torchrun.hosts:
+            return self._start_nodes(launch, job.torchrun.hosts[: job.nodes])
+        # Port 0 takes a free one. The address spares a look-up of this host's name.
+        meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        command = [interpreter(job), *self._arguments(job), *meeting, *elastic("ddp_lab.rank", launch.folder.path)]
         # A script's output passes through torchrun's.
-        log = None if launch.program else launch.folder.launcher_log
-        return ProgramRanks("torchrun", command, launch.environment(), log)
+        return ProgramRanks(
+            "torchrun", command, launch.environment(), None if launch.program else launch.folder.launcher_log
+        )
+
+    def _arguments(self, job: Job) -> list[str]:
+        return [
+            *("-m", "torch.distributed.run"),
+            *(f"--nnodes={job.nodes}", f"--nproc-per-node={job.world_size // job.nodes}", "--max-restarts=0"),
+            "--monitor-interval=0.5",  # lets the other ranks leave their evidence before torchrun ends them
+            *job.torchrun.args,
+            *self.args,
+        ]
+
+    def _start_nodes(self, launch: Launch, hosts: Sequence[str]) -> Ranks:
+        job, share = launch.job, launch.job.world_size // launch.job.nodes
+        is_local = all(map(is_this_host, hosts))
+        if not is_local:
+            require_program(job.torchrun.remote_shell[0], "Install openssh-client, or set torchrun.remote_shell.")
+        hub, variables = open_hub(job.world_size, loopback=is_local)
+        environment, starters = launch.inherited() | variables, []
+        for node, host in enumerate(hosts):
+            command = [
+                remote_interpreter(job),
+                *boot_arguments("ddp_lab.launchers.torchrun_node", node, share, *self._arguments(job)),
+            ]
+            # The shell reads its script from its input, where no other user sees the key and the secrets.
+            exports = [f"export {name}={shlex.quote(value)}" for name, value in carried(environment).items()]
+            script = "\n".join([*exports, f"exec {shlex.join(command)}\n"])
+            shell = ["sh"] if is_this_host(host) else [*job.torchrun.remote_shell, host, "sh"]
+            log = None if launch.program else launch.folder.node_log(node)
+            program = ProgramRanks(f"{shell[0]} for {host}", shell, environment, log, script)
+            starters.append(Starter(program, range(node * share, (node + 1) * share), host))
+        return LinkedRanks(launch, hub, starters)
 
 
-class ProgramRanks(Ranks):
-    """Ranks that another program starts, and ends when it is told to."""
-
-    def __init__(self, name: str, command: list[str], environment: dict[str, str], log: Path | None) -> None:
-        self._name, self._log = name, log
-        with log.open("ab") if log else nullcontext() as output:
-            # In a session of its own, so that Ctrl-C reaches only the supervisor.
-            self._process = subprocess.Popen(
-                command, env=environment, stdout=output, stderr=output, start_new_session=True
-            )
-
-    def wait(self, timeout_s: float) -> bool:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout_s)
-        return self._process.returncode is not None
-
-    def terminate(self) -> None:
-        self._process.terminate()
-
-    def close(self) -> None:
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
-
-    def error(self) -> str | None:
-        if not self._process.returncode:
-            return None
-        last_lines = self._log.read_text(errors="replace").strip().splitlines()[-3:] if self._log else []
-        return "\n".join([f"{self._name} exited with status {self._process.returncode}.", *last_lines])
+def elastic(module: str, *arguments: object) -> list[str]:
+    """boot_arguments for torchrun, which fills in the $NAMEs in a script's arguments."""
+    script, *rest = boot_arguments(module, *arguments)
+    return [script, *(text.replace("$", "$$") for text in rest)]

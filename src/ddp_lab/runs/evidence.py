@@ -4,6 +4,7 @@ import gc
 import re
 import signal
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -12,8 +13,8 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.runs.events import Crash, Joined, Joining, Left, Process, StepEnd
 from ddp_lab.runs.files import read_json
 from ddp_lab.runs.folder import JOB_FILE, RunFolder
-from ddp_lab.runs.journal import Journal, list_journals, read_journal
-from ddp_lab.runs.records import Check, Ending, Exit, Report, Sighting
+from ddp_lab.runs.journal import Journal, JournalFiles, list_journals, read_journal
+from ddp_lab.runs.records import Check, Contact, Ending, Exit, Report, Sighting
 
 # How much of each journal's end is read. What lies before was looked at while the job ran.
 _BUDGET_BYTES, _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 64 * 2**20, 64 * 2**10, 8 * 2**20
@@ -26,6 +27,7 @@ class RankEvidence:
     env: dict[str, Any] = field(default_factory=dict)
     report: Report | None = None
     exit: Exit | None = None
+    is_out_of_reach: bool = False  # what it has done since its last heartbeat here is not known
 
     @property
     def host(self) -> str | None:
@@ -83,6 +85,7 @@ class Evidence:
     ending: Ending | None = None  # None while the job runs, or if its supervisor was killed
     sightings: list[Sighting] = field(default_factory=list)
     spawners: list[RankEvidence] = field(default_factory=list)  # launched, and then spawned the ranks themselves
+    contact: Contact | None = None
 
     @property
     def launched(self) -> list[RankEvidence]:
@@ -93,18 +96,32 @@ class Evidence:
         return next((check for check in checks if check.name == name and check.passed is False), None)
 
 
-def read_evidence(folder: RunFolder, window_bytes: int = _MOST_WINDOW_BYTES) -> Evidence:
+def read_evidence(
+    folder: RunFolder, window_bytes: int = _MOST_WINDOW_BYTES, others: Sequence[RunFolder] = ()
+) -> Evidence:
+    """`others` are the folders that the same job left on other nodes."""
     was_enabled = gc.isenabled()
     gc.disable()  # a million new records would set off collections that find nothing
     try:
-        return _read(folder, window_bytes)
+        return _read([folder, *others], window_bytes)
     finally:
         if was_enabled:
             gc.enable()
 
 
-def _read(folder: RunFolder, window_bytes: int) -> Evidence:
-    listing = list_journals(folder.path)
+def _newest_copies(folders: Sequence[RunFolder]) -> dict[JournalFiles, list[int]]:
+    listing = {files: segments for folder in folders for files, segments in list_journals(folder.path).items()}
+    if len(folders) == 1:
+        return listing
+    by_age = sorted(listing, key=lambda files: pulse.time if (pulse := files.read_pulse()) else 0.0)
+    return {files: listing[files] for files in {(files.rank, files.pid): files for files in by_age}.values()}
+
+
+def _read(folders: Sequence[RunFolder], window_bytes: int) -> Evidence:
+    folder = next((folder for folder in folders if folder.read_contact()), folders[0])  # the supervisor's
+    listing, contact = _newest_copies(folders), folder.read_contact()
+    homes = {files.rank: RunFolder(files.folder) for files in listing}
+    ending = next(filter(None, (each.read_ending() for each in (folder, *folders))), None)
     window_bytes = min(window_bytes, _MOST_WINDOW_BYTES, max(_LEAST_WINDOW_BYTES, _BUDGET_BYTES // (len(listing) or 1)))
     own: dict[int, Journal] = {}
     spawned: dict[int, list[Journal]] = defaultdict(list)
@@ -117,10 +134,12 @@ def _read(folder: RunFolder, window_bytes: int) -> Evidence:
             spawned[files.rank].append(journal)
 
     def rank_evidence(rank: int, journal: Journal | None, exit: Exit | None) -> RankEvidence:
-        files, journal = folder.rank(rank), journal or Journal()
+        files, journal = homes.get(rank, folder).rank(rank), journal or Journal()
+        lost_at = contact.lost.get(str(rank)) if contact and exit is None else None
+        is_out_of_reach = lost_at is not None and (journal.pulse is None or journal.pulse.time <= lost_at)
         if exit and exit.stopped_at is not None:
             journal.forget_after(exit.stopped_at)  # what being stopped caused is no evidence
-        return RankEvidence(rank, journal, files.read_env(), files.read(Report), exit)
+        return RankEvidence(rank, journal, files.read_env(), files.read(Report), exit, is_out_of_reach)
 
     try:
         world = range(folder.read_job()["world_size"])
@@ -128,15 +147,15 @@ def _read(folder: RunFolder, window_bytes: int) -> Evidence:
         if not own or read_json(folder.path / JOB_FILE):
             raise
         world = range(max(own) + 1)  # job.json is torn or missing
-    launched = [rank_evidence(rank, own.get(rank), folder.rank(rank).read(Exit)) for rank in world]
+    launched = [rank_evidence(rank, own.get(rank), homes.get(rank, folder).rank(rank).read(Exit)) for rank in world]
     if not spawned or any(rank.journal.last(Joining) for rank in launched):
-        return Evidence(launched, folder.read_ending(), folder.read_sightings())
+        return Evidence(launched, ending, folder.read_sightings(), contact=contact)
 
     # A script may spawn several worlds in turn. The last one is the one that matters.
     newest = {rank: max(journals, key=lambda j: j.all(Joining)[-1].time) for rank, journals in spawned.items()}
     size = max((journal.all(Joining)[-1] for journal in newest.values()), key=lambda joining: joining.time).world_size
     ranks = [rank_evidence(rank, newest.get(rank), _spawned_exit(rank, launched[0])) for rank in range(size)]
-    return Evidence(ranks, folder.read_ending(), folder.read_sightings(), spawners=launched)
+    return Evidence(ranks, ending, folder.read_sightings(), launched, contact)
 
 
 def _spawned_exit(rank: int, spawner: RankEvidence) -> Exit | None:

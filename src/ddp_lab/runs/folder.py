@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ddp_lab.errors import InvalidInput
+from ddp_lab.runs.events import Pulse
 from ddp_lab.runs.files import Tail, append_line, read_json, reserve, to_json, write_atomically, write_json
-from ddp_lab.runs.records import FORMAT_VERSION, Ending, Exit, Firing, Report, Result, Sighting, restore
+from ddp_lab.runs.journal import list_journals
+from ddp_lab.runs.records import FORMAT_VERSION, Contact, Ending, Exit, Firing, Report, Result, Sighting, restore
 from ddp_lab.secrets import Secrets
 
 T = TypeVar("T")
@@ -53,6 +55,10 @@ class RankFiles:
     def write_json(self, stem: str, data: Any) -> None:
         with _surviving_a_full_disk(self.folder):
             write_atomically(self.path(stem, "json"), Secrets(os.environ).scrub(to_json(data, indent=2)) + "\n")
+
+    def read_pulse(self) -> Pulse | None:
+        pulses = [files.read_pulse() for files in list_journals(self.folder) if files.rank == self.rank]
+        return max(filter(None, pulses), key=lambda pulse: pulse.time, default=None)
 
     def read_env(self) -> dict[str, Any]:
         return read_json(self.path("env", "json")) or {}
@@ -104,6 +110,13 @@ class RunFolder:
     def launcher_log(self) -> Path:
         return self.path / "log_launcher.txt"
 
+    def write_launcher_file(self, name: str, text: str) -> Path:
+        write_atomically(self.path / name, text)
+        return self.path / name
+
+    def node_log(self, node: int) -> Path:
+        return self.path / f"log_node{node}.txt"
+
     def ranks_with_steps(self) -> list[int]:
         names = (re.fullmatch(r"metrics_rank(\d+)\.jsonl", path.name) for path in self.path.iterdir())
         return sorted(int(match[1]) for match in names if match)
@@ -137,6 +150,12 @@ class RunFolder:
 
     def read_ending(self) -> Ending | None:
         return _read_record(Ending, self.path / "supervisor.json")
+
+    def write_contact(self, contact: Contact) -> None:
+        write_json(self.path / "contact.json", contact)
+
+    def read_contact(self) -> Contact | None:
+        return _read_record(Contact, self.path / "contact.json")
 
     def count_exits(self) -> int:
         return sum(name.startswith("exit_rank") for name in os.listdir(self.path))

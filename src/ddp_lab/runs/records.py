@@ -109,6 +109,18 @@ class Ending:
     reason: Reason
     wall_s: float = 0.0
     launcher_error: str | None = None
+    scheduler: str | None = None  # how and why the scheduler ended the job, if it did
+
+
+@dataclass(frozen=True)
+class Contact:
+    """contact.json: whom the supervisor has not heard from, where ranks may be on other hosts."""
+
+    run_id: str
+    absent: list[int] = field(default_factory=list)  # they never started
+    absent_hosts: list[str] = field(default_factory=list)
+    detail: list[str] = field(default_factory=list)  # what the launcher said about that
+    lost: dict[str, float] = field(default_factory=dict)  # rank: the time of the last heartbeat that arrived
 
 
 def restore(cls: type[T], data: Any) -> T:

@@ -40,7 +40,7 @@ def log_level(bench: Bench, control: Control | None) -> Verdict:
     misplaced = found != cases and all(sum(found[key]) == sum(cases[key]) for key in cases)
     return Verdict(
         found == cases and in_lab == in_trainer,
-        f'Opening lines by level/replica level: {counts}{", but from the wrong ranks" if misplaced else ""}. '
+        f"Opening lines by level/replica level: {counts}{', but from the wrong ranks' if misplaced else ''}. "
         f"At this job's {'/'.join(own)} the lab logs {sum(in_lab)} and Trainer {sum(in_trainer)}.",
     )
 

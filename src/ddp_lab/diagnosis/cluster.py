@@ -1,0 +1,57 @@
+"""What befell the job from outside its ranks: a node that never started or fell silent, or the scheduler."""
+
+from ddp_lab.diagnosis.wording import singled_out
+from ddp_lab.phrases import name_some, ranks_phrase
+from ddp_lab.runs.evidence import Evidence
+from ddp_lab.runs.records import Finding
+
+
+def never_started(evidence: Evidence) -> Finding | None:
+    contact = evidence.contact
+    if contact is None or not contact.absent:
+        return None
+    ranks = singled_out(contact.absent, len(evidence.ranks))
+    where = f" on {name_some(contact.absent_hosts)}" if contact.absent_hosts else ""
+    return Finding(
+        "rendezvous_failure",
+        "error",
+        f"The process group never formed: {f'{ranks_phrase(ranks)} never' if ranks else 'no rank'} started{where}.",
+        "Check that every node is up, runs the same command, and can reach the first one. "
+        "If a node is only slow to start, raise hang_timeout_s.",
+        ranks,
+        contact.absent_hosts,
+        cause="never_started",
+        evidence=contact.detail,
+    )
+
+
+def out_of_reach(evidence: Evidence) -> Finding | None:
+    """Their journals end where the contact did, so no rule may blame them for what is missing there."""
+    lost = [rank for rank in evidence.ranks if rank.is_out_of_reach]
+    if not lost:
+        return None
+    hosts = sorted({rank.host for rank in lost if rank.host})
+    return Finding(
+        "transport_stall",
+        "error",
+        f"Contact was lost with {ranks_phrase(rank.rank for rank in lost)} on {name_some(hosts) or 'another host'}: "
+        "the link or the host is down.",
+        "Check that host and its network. If it kept a run folder of its own, give both folders to `diagnose`.",
+        hosts=hosts,
+        step=lost[0].step,
+        cause="contact_lost",
+    )
+
+
+def ended_by_scheduler(evidence: Evidence) -> Finding | None:
+    if evidence.ending is None or evidence.ending.scheduler is None:
+        return None
+    steps = [rank.step for rank in evidence.ranks if rank.step is not None]
+    return Finding(
+        "crash",
+        "error",
+        evidence.ending.scheduler,
+        "Ask for more time or memory if it ran out, and set checkpoint_every so that the job can resume.",
+        step=min(steps, default=None),
+        cause="scheduler",
+    )

@@ -1,0 +1,98 @@
+"""Ties a keeper to a supervisor that may be on another host: sends it the rank's files, and obeys it."""
+
+import os
+import select
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from ddp_lab.keeper.process import Tether
+from ddp_lab.link.line import Line
+from ddp_lab.runs.folder import RankFiles, RunFolder
+from ddp_lab.runs.mirror import Changes
+from ddp_lab.runs.records import Ending
+
+_SHARED_ROUND_S, _MIRRORED_ROUND_S = 1.0, 0.3
+_SILENT_S = 5.0  # without an answer from the supervisor
+
+
+class Courier(Tether):
+    def __init__(self, line: Line, files: RankFiles, *, shares_folder: bool, hang_timeout_s: float | None) -> None:
+        self._line, self._files, self._shares_folder, self._hang_timeout_s = line, files, shares_folder, hang_timeout_s
+        self._changes, self._heard_at = Changes(files), time.monotonic()
+        self._nudged, self._nudge = os.pipe()
+        self._was_ordered = self._was_signalled = self._has_exited = self._is_cut = False
+        self._status: int | None = None
+        self._dismissed = threading.Event()
+
+    def start(self) -> None:
+        # Sending blocks on a dead link, so it has a thread of its own.
+        for work in (self._send, self._listen):
+            threading.Thread(target=work, daemon=True).start()
+
+    def is_cut(self) -> bool:
+        if self._is_unanswered() and not self._was_ordered and self._is_stuck():
+            with suppress(OSError):
+                if not self._shares_folder:
+                    RunFolder(self._files.folder).write_ending(Ending(time.time(), "hung"))
+            self._stop()
+        return self._is_cut
+
+    def signalled(self) -> None:
+        if not self._was_ordered:
+            self._was_signalled = True
+            os.write(self._nudge, b".")
+
+    def finish(self) -> int:
+        """Send the rest, and wait to be told the job's exit status."""
+        self._has_exited = True
+        os.write(self._nudge, b".")
+        while not self._dismissed.wait(0.2) and not self._is_unanswered():
+            pass
+        return 1 if self._status is None else self._status
+
+    def _is_unanswered(self) -> bool:
+        return time.monotonic() - self._heard_at > _SILENT_S
+
+    def _is_stuck(self) -> bool:
+        """A job may be healthy though its supervisor is out of reach, so silence alone stops nothing."""
+        if self._shares_folder:
+            return RunFolder(self._files.folder).read_ending() is not None
+        pulse, limit_s = self._files.read_pulse(), self._hang_timeout_s
+        return limit_s is not None and pulse is not None and not pulse.patient and pulse.idle_s >= limit_s
+
+    def _stop(self) -> None:
+        if not self._was_ordered:
+            self._was_ordered = True
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def _send(self) -> None:
+        told_exit = False
+        while True:
+            has_exited = self._has_exited
+            if self._was_signalled:
+                self._line.send("signalled")
+            if self._shares_folder:
+                self._changes.look()
+            for piece in () if self._shares_folder else self._changes.pieces():
+                self._line.send("file", piece.data, name=piece.name, offset=piece.offset, is_last=piece.is_last)
+                if len(piece.data) > 2**16:
+                    self._line.send("ping")  # a slow link is no silence
+            self._line.send("exited" if has_exited and not told_exit else "ping")
+            told_exit = has_exited
+            if select.select([self._nudged], [], [], _SHARED_ROUND_S if self._shares_folder else _MIRRORED_ROUND_S)[0]:
+                os.read(self._nudged, 256)
+
+    def _listen(self) -> None:
+        try:
+            while self._status is None:
+                state = self._line.receive()[0]
+                self._heard_at, self._status = time.monotonic(), state["status"]
+                if state["stop"]:
+                    self._stop()
+        except EOFError:  # the supervisor is gone
+            self._is_cut = True
+        except OSError:
+            return
+        self._dismissed.set()

@@ -1,0 +1,148 @@
+"""Ranks whose keepers call the supervisor's hub, since they may be on other hosts."""
+
+import secrets
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ddp_lab.launchers.base import Launch, Ranks
+from ddp_lab.launchers.program import ProgramRanks
+from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE, network
+from ddp_lab.link.hub import Caller, Hub
+from ddp_lab.runs.records import Contact, Exit
+
+_SILENT_S = 3.0  # three of a keeper's rounds
+_LEAST_START_S, _MOST_START_S = 10.0, 600.0
+
+
+@dataclass(frozen=True)
+class Starter:
+    """A program of the supervisor's that starts some of the ranks."""
+
+    program: ProgramRanks
+    ranks: range
+    host: str | None = None
+
+
+def start_limit_s(hang_timeout_s: float | None, timeout_s: float | None) -> float:
+    """How long to wait for a node to start. No torch is imported in that time."""
+    limits = [limit for limit in (hang_timeout_s, timeout_s) if limit is not None]
+    return max(_LEAST_START_S, min(limits, default=_MOST_START_S))
+
+
+def open_hub(world_size: int, *, loopback: bool) -> tuple[Hub, dict[str, str]]:
+    """A hub on a free port, and the variables that lead to it."""
+    key = secrets.token_hex(16)
+    hub = Hub(network.listen(0, loopback=loopback), key, world_size)
+    addresses = [network.LOOPBACK] if loopback else network.own_addresses()
+    return hub, {HUB_VARIABLE: " ".join([str(hub.port), *addresses]), KEY_VARIABLE: key}
+
+
+class LinkedRanks(Ranks):
+    """Without `starters` the user's own launcher has started them, and the hub's owner releases them."""
+
+    def __init__(self, launch: Launch, hub: Hub, starters: Sequence[Starter] = ()) -> None:
+        self._folder, self._hub, self._starters = launch.folder, hub, starters
+        self._start_limit_s = start_limit_s(launch.job.hang_timeout_s, launch.job.timeout_s)
+        self._started_at = self._checked_at = time.monotonic()
+        self._is_stopping = False
+        self._pulses: dict[str, float] = {}
+        self._contact = Contact(secrets.token_hex(8))
+        self._folder.write_contact(self._contact)
+        welcome = {
+            "run_id": self._contact.run_id,
+            "folder": str(self._folder.path),
+            "job": self._folder.read_job(),
+            "is_program": launch.program is not None,
+            "cwd": str(Path.cwd()) if starters else None,
+        }
+        hub.offer(self._folder, welcome)
+
+    def wait(self, timeout_s: float) -> bool:
+        have_ended = self._hub.wait(self._have_ended, timeout_s)
+        have_ended |= bool(self._starters) and all(starter.program.wait(0) for starter in self._starters)
+        self._note_killed_keepers()
+        if not self._is_stopping and (have_ended or time.monotonic() - self._checked_at >= 0.5):
+            self._checked_at = time.monotonic()
+            contact = replace(self._with_absent(), lost=self._lost())
+            with suppress(OSError):
+                if contact != self._contact:
+                    self._folder.write_contact(contact)
+                    self._contact = contact
+        return have_ended
+
+    def terminate(self) -> None:
+        self._is_stopping = True
+        self._hub.stop()
+
+    def close(self) -> None:
+        if self._starters:
+            self._hub.release(0)
+            deadline = time.monotonic() + (3 if self._hub.keepers else 0)
+            for starter in self._starters:
+                starter.program.wait(max(0.0, deadline - time.monotonic()))
+                starter.program.terminate()
+            self._hub.close()
+            for starter in self._starters:
+                starter.program.wait(max(0.0, deadline + 2 - time.monotonic()))
+                starter.program.close()
+
+    def error(self) -> str | None:
+        return next(filter(None, (starter.program.error() for starter in self._starters)), None)
+
+    def were_interrupted(self) -> bool:
+        # The supervisor's own starters signal the keepers when something else has gone wrong.
+        return self._hub.was_signalled and not self._starters
+
+    def _have_ended(self) -> bool:
+        keepers = self._hub.keepers
+        if self._is_stopping:
+            keepers = [keeper for keeper in keepers if keeper.shares_folder is not None]
+        elif len(keepers) < self._hub.world_size:
+            return False
+        return all(keeper.has_exited or keeper.has_hung_up for keeper in keepers)
+
+    def _note_killed_keepers(self) -> None:
+        """When a keeper is killed, the kernel kills its rank."""
+        for keeper in self._hub.keepers:
+            if keeper.has_hung_up and not keeper.has_exited:
+                keeper.has_exited, files = True, self._folder.rank(keeper.ranks[0])
+                if files.read(Exit) is None:
+                    files.write(Exit(time.time(), -signal.SIGKILL, time.time() if self._is_stopping else None))
+
+    def _with_absent(self) -> Contact:
+        callers = [caller for caller in self._hub.callers if not (caller.is_node and caller.has_hung_up)]
+        absent = set(range(self._hub.world_size)).difference(*(caller.ranks for caller in callers))
+        failed = [starter for starter in self._starters if absent & set(starter.ranks) and starter.program.wait(0)]
+        if self._contact.absent or not absent:
+            return self._contact
+        if failed:
+            absent &= {rank for starter in failed for rank in starter.ranks}
+            detail = [line for starter in failed[:3] for line in (starter.program.error() or "").splitlines()]
+        elif time.monotonic() - self._started_at >= self._start_limit_s:
+            detail = [f"nothing was heard of them for {self._start_limit_s:g} s"]
+        else:
+            return self._contact
+        hosts = [starter.host for starter in self._starters if starter.host and absent & set(starter.ranks)]
+        return replace(self._contact, absent=sorted(absent), absent_hosts=hosts, detail=detail)
+
+    def _lost(self) -> dict[str, float]:
+        """The silent ranks whose heartbeat no longer arrives through a shared folder either."""
+        before, self._pulses = self._pulses, {}
+        for keeper in filter(_is_silent, self._hub.keepers):
+            pulse = self._folder.rank(keeper.ranks[0]).read_pulse()
+            self._pulses[str(keeper.ranks[0])] = pulse.time if pulse else 0.0
+        return {rank: moment for rank, moment in self._pulses.items() if before.get(rank) == moment}
+
+
+def _is_silent(keeper: Caller) -> bool:
+    is_running = keeper.shares_folder is not None and not keeper.has_exited
+    return is_running and time.monotonic() - keeper.heard_at >= _SILENT_S
+
+
+def carried(environment: dict[str, str]) -> dict[str, str]:
+    """The variables that must reach other hosts by the launcher's own, private way."""
+    return {name: value for name, value in environment.items() if name.startswith("DDP_LAB_")}

@@ -1,0 +1,75 @@
+"""launcher=mpirun: Open MPI's or MPICH's, with any backend."""
+
+import functools
+import os
+import subprocess
+from pathlib import Path
+
+from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.job import Job
+from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, remote_interpreter, require_program
+from ddp_lab.launchers.linked import LinkedRanks, Starter, carried, open_hub
+from ddp_lab.launchers.program import ProgramRanks
+
+INSTALL = "Install Open MPI or MPICH (`apt install openmpi-bin`, `module load openmpi`), or set mpirun.program."
+_ALLOCATIONS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")  # in which mpirun finds the hosts by itself
+
+
+class Mpirun(Launcher):
+    spans_hosts = True
+
+    def check(self, job: Job) -> None:
+        super().check(job)
+        if job.mpirun.hostfile is not None and not Path(job.mpirun.hostfile).expanduser().is_file():
+            raise InvalidInput(f"mpirun.hostfile={job.mpirun.hostfile} is not a file.")
+        if job.nodes > 1 and not _may_leave_this_host(job):
+            raise InvalidInput(f"nodes={job.nodes}, but mpirun knows no other host. Set mpirun.hostfile.")
+
+    def start(self, launch: Launch) -> Ranks:
+        job = launch.job
+        program = require_program(job.mpirun.program, INSTALL)
+        is_open = is_open_mpi(program)
+        hub, variables = open_hub(job.world_size, loopback=not _may_leave_this_host(job))
+        # mpirun itself reads some of the job's variables, such as OMPI_MCA_btl.
+        for_mpi = {name: value for name, value in job.env.items() if name.startswith(("OMPI_", "PRTE_", "HYDRA_"))}
+        environment = launch.inherited() | {name: value for name, value in for_mpi.items() if value} | variables
+        hostfile = [os.path.expanduser(job.mpirun.hostfile)] if job.mpirun.hostfile else []
+        if is_open:
+            options = [*open_mpi_options(job), *(["--hostfile"] if hostfile else []), *hostfile]
+            options += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+            for name in (*carried(environment), *(name for name in ("PATH", "LD_LIBRARY_PATH") if name in environment)):
+                options += ["-x", name]
+        else:  # MPICH passes all variables on by itself
+            options = ["-n", str(job.world_size), "-ppn", str(job.world_size // job.nodes)]
+            options += [*(["-f"] if hostfile else []), *hostfile, *job.mpirun.args]
+        command = [program, *options, remote_interpreter(job), *boot_arguments("ddp_lab.member")]
+        ranks = ProgramRanks("mpirun", command, environment, None if launch.program else launch.folder.launcher_log)
+        return LinkedRanks(launch, hub, [Starter(ranks, range(job.world_size))])
+
+
+def open_mpi_options(job: Job) -> list[str]:
+    """Consecutive ranks on each node, and free to use its cores, as under torchrun, unless the user says otherwise."""
+    defaults = {"map-by": f"ppr:{job.world_size // job.nodes}:node:OVERSUBSCRIBE", "bind-to": "none"}
+    chosen = {argument.lstrip("-").partition("=")[0] for argument in job.mpirun.args}
+    options = [word for name, value in defaults.items() if name not in chosen for word in (f"--{name}", value)]
+    return ["-n", str(job.world_size), *options, *job.mpirun.args]
+
+
+@functools.cache
+def is_open_mpi(program: str) -> bool:
+    try:
+        answer = subprocess.run([program, "--version"], capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unsupported(f"{program} does not run: {error}. {INSTALL}") from None
+    if any(mark in answer.stdout for mark in ("Open MPI", "OpenRTE")):
+        return True
+    if any(mark in answer.stdout for mark in ("HYDRA", "Intel(R) MPI")):
+        return False
+    said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
+    raise Unsupported(f"{program} is neither Open MPI's nor MPICH's: it says {said!r}. {INSTALL}")
+
+
+def _may_leave_this_host(job: Job) -> bool:
+    names_hosts = any(word.lstrip("-").startswith(("host", "H", "machinefile", "f")) for word in job.mpirun.args)
+    known = (*_ALLOCATIONS, "OMPI_MCA_orte_default_hostfile", "HYDRA_HOST_FILE")
+    return bool(job.mpirun.hostfile) or names_hosts or any(name in os.environ or name in job.env for name in known)

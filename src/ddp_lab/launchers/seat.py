@@ -1,0 +1,91 @@
+"""Where a process stands in a world that torchrun, mpirun or srun started, read from their variables."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+_LAST_REAL_STEP = 0xFFFFFFF0  # the batch script's and salloc's shells have step numbers above this
+_IDENTITY = {
+    "torchrun": ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
+    "mpirun": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
+    "srun": ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+}
+MPI_NAMES = (
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+
+
+@dataclass(frozen=True)
+class Seat:
+    starter: Literal["torchrun", "mpirun", "srun"]
+    rank: int
+    world_size: int
+    local_rank: int
+    local_world_size: int
+
+    @property
+    def nodes(self) -> int:
+        return -(-self.world_size // self.local_world_size)
+
+    def identity(self, environ: Mapping[str, str]) -> str:
+        """The same on all ranks of this world, and another in the next."""
+        return " ".join([str(self.world_size), *(environ.get(name, "") for name in _IDENTITY[self.starter])])
+
+    def variables(self) -> dict[str, str]:
+        """What torchrun would set, since libraries look for more than RANK and WORLD_SIZE."""
+        numbers = {
+            **dict.fromkeys(("RANK", "ROLE_RANK"), self.rank),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.world_size),
+            "LOCAL_RANK": self.local_rank,
+            "LOCAL_WORLD_SIZE": self.local_world_size,
+            "GROUP_RANK": self.rank // self.local_world_size,
+            "GROUP_WORLD_SIZE": self.nodes,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+        }
+        return {"ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "ddp_lab", **{k: str(v) for k, v in numbers.items()}}
+
+
+def find_seat(environ: Mapping[str, str]) -> Seat | None:
+    """Launchers nest, as in `srun torchrun`, and the innermost one counts."""
+    try:
+        return _of_torchrun(environ) or _of_mpirun(environ) or _of_srun(environ)
+    except (ValueError, LookupError):  # a variable of the same name that no launcher set
+        return None
+
+
+def _of_torchrun(environ: Mapping[str, str]) -> Seat | None:
+    if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return None
+    rank, world_size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
+    local_rank = int(environ.get("LOCAL_RANK", 0))
+    if "LOCAL_WORLD_SIZE" in environ:
+        return Seat("torchrun", rank, world_size, local_rank, int(environ["LOCAL_WORLD_SIZE"]))
+    # The user's own script has set the four, perhaps from those of the launcher around it.
+    outer = _of_mpirun(environ) or _of_srun(environ)
+    if outer and (outer.rank, outer.world_size) == (rank, world_size):
+        return Seat("torchrun", rank, world_size, outer.local_rank, outer.local_world_size)
+    if environ["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1"):
+        return Seat("torchrun", rank, world_size, rank, world_size)
+    return Seat("torchrun", rank, world_size, local_rank, 1)
+
+
+def _of_mpirun(environ: Mapping[str, str]) -> Seat | None:
+    for names in MPI_NAMES:
+        if all(name in environ for name in names):
+            return Seat("mpirun", *(int(environ[name]) for name in names))
+    return None
+
+
+def _of_srun(environ: Mapping[str, str]) -> Seat | None:
+    if int(environ.get("SLURM_STEP_ID", _LAST_REAL_STEP + 1)) > _LAST_REAL_STEP or "SLURM_PTY_PORT" in environ:
+        return None
+    counts = [  # written as 4(x2),3
+        int(tasks)
+        for tasks, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", environ["SLURM_STEP_TASKS_PER_NODE"])
+        for _ in range(int(times or 1))
+    ]
+    rank, local_rank, node = (int(environ[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
+    return Seat("srun", rank, sum(counts), local_rank, counts[node])

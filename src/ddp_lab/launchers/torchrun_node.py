@@ -1,0 +1,39 @@
+"""Runs on each node of a torchrun job: reports that the node is up, starts torchrun, and ends it afterwards."""
+
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+
+from ddp_lab.launchers.torchrun import elastic
+from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
+from ddp_lab.link.line import Line
+from ddp_lab.link.network import reserve_port
+
+
+def main(node: str, ranks_on_node: str, *arguments: str) -> None:
+    reservation, share = reserve_port(loopback=False), int(ranks_on_node)
+    line, hub_address = greet_parent(Hello(int(node) * share, reservation.getsockname()[1], share, is_node=True))
+    try:
+        welcome = await_welcome(line)
+    except Dismissed as dismissal:
+        sys.exit(dismissal.status)
+    meeting = [
+        f"--node-rank={node}",
+        f"--master-addr={welcome['master_address'] or hub_address}",
+        f"--master-port={welcome['master_port']}",
+    ]
+    torchrun = subprocess.Popen([sys.executable, *arguments, *meeting, *elastic("ddp_lab.member")])
+    threading.Thread(target=_end_with_the_job, args=(line, torchrun), daemon=True).start()
+    sys.exit(torchrun.wait())
+
+
+def _end_with_the_job(line: Line, torchrun: "subprocess.Popen[bytes]") -> None:
+    """Ending ssh ends nothing on the other side, and torchrun would wait for a missing node for minutes."""
+    with suppress(EOFError, OSError):
+        while line.receive()[0]["status"] is None:
+            pass
+    for end in (torchrun.terminate, torchrun.kill):
+        with suppress(subprocess.TimeoutExpired):
+            torchrun.wait(2)
+        end()

@@ -1,0 +1,59 @@
+"""A caller's first words: find the hub, and be told the job or to go home."""
+
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
+from ddp_lab.link.line import Line, call
+
+
+class Dismissed(Exception):
+    """The job ended before this caller had a part in it."""
+
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Hello:
+    rank: int
+    port: int | None  # reserved for the rendezvous, where this is rank 0
+    ranks: int = 1  # how many it speaks for
+    is_node: bool = False
+
+
+def greet(endpoints: Iterable[tuple[str, int]], key: str, hello: Hello) -> tuple[Line, str] | None:
+    """The line to the first hub that admits this caller, and the address that reached it."""
+    for address, port in endpoints:
+        if line := call(address, port, key):
+            line.send("hello", **vars(hello))
+            with suppress(EOFError, OSError):
+                line.receive()
+                return line, address
+            line.close()
+    return None
+
+
+def greet_parent(hello: Hello) -> tuple[Line, str]:
+    """Greet the hub that the launching ddp_lab named in the environment."""
+    port, *addresses = os.environ[HUB_VARIABLE].split()
+    if found := greet([(address, int(port)) for address in addresses * 2], os.environ[KEY_VARIABLE], hello):
+        return found
+    raise SystemExit(
+        f"ddp_lab: rank {hello.rank} cannot reach its supervisor on port {port} of {' or '.join(addresses)}. "
+        "Open the way there, or start the ranks yourself, as in `mpirun python -m ddp_lab`."
+    )
+
+
+def await_welcome(line: Line) -> dict[str, Any]:
+    """Raises Dismissed."""
+    try:
+        while (message := line.receive()[0])["kind"] != "welcome":
+            if message["status"] is not None:
+                raise Dismissed(message["status"])
+    except (EOFError, OSError):
+        raise Dismissed(1) from None
+    return message

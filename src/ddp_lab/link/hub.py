@@ -1,0 +1,146 @@
+"""The supervisor's end: a thread for each caller, and what they have said."""
+
+import resource
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ddp_lab.link import network
+from ddp_lab.link.line import Line
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.mirror import Piece, apply_piece
+
+
+@dataclass
+class Caller:
+    """A rank's keeper, or the process that starts the ranks of a node."""
+
+    line: Line
+    ranks: range
+    is_node: bool
+    heard_at: float = field(default_factory=time.monotonic)
+    shares_folder: bool | None = None  # None until it is ready to start its rank
+    has_exited: bool = False
+    has_hung_up: bool = False
+
+
+class Hub:
+    def __init__(self, listener: socket.socket, key: str, world_size: int) -> None:
+        self._listener, self._key, self.world_size = listener, key, world_size
+        self._changed = threading.Condition()
+        self._callers: dict[tuple[bool, int], Caller] = {}
+        self._masters: dict[bool, tuple[str | None, int | None]] = {}  # where the first node and rank 0 listen
+        self._offer: tuple[RunFolder, Mapping[str, Any]] | None = None
+        self._stopping = False
+        self._status: int | None = None
+        self.was_signalled = False
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, max(soft, 4 * world_size + 256)), hard))
+        threading.Thread(target=self._accept, name="ddp_lab hub", daemon=True).start()
+
+    @property
+    def port(self) -> int:
+        return self._listener.getsockname()[1]
+
+    @property
+    def callers(self) -> list[Caller]:
+        with self._changed:
+            return list(self._callers.values())
+
+    @property
+    def keepers(self) -> list[Caller]:
+        return [caller for caller in self.callers if not caller.is_node]
+
+    def offer(self, folder: RunFolder, welcome: Mapping[str, Any]) -> None:
+        with self._changed:
+            self._offer = folder, welcome
+            self._changed.notify_all()
+
+    def wait(self, condition: Callable[[], bool], timeout_s: float | None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(condition, timeout_s)
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._announce()
+
+    def release(self, status: int) -> None:
+        """Let the keepers exit with `status`. Until then they stay, lest their launcher end the job too soon."""
+        self._stopping, self._status = True, status
+        self._announce()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        for caller in self.callers:
+            caller.line.hang_up()
+
+    def _announce(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+        for caller in self.callers:
+            self._tell(caller)
+
+    def _tell(self, caller: Caller) -> None:
+        caller.line.send("state", stop=self._stopping, status=self._status)
+
+    def _accept(self) -> None:
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=self._serve, args=(self._listener.accept()[0],), daemon=True).start()
+
+    def _serve(self, connected: socket.socket) -> None:
+        with connected, suppress(EOFError, OSError, ValueError, LookupError, TypeError):
+            line = Line(connected, self._key, answering=True)
+            caller = None
+            try:
+                if caller := self._admit(line, line.receive()[0]):
+                    self._welcome(caller)
+                    while True:
+                        self._hear(caller, *line.receive())
+            finally:
+                line.close()
+                with self._changed:
+                    if caller:
+                        caller.has_hung_up = True
+                    self._changed.notify_all()
+
+    def _admit(self, line: Line, hello: Mapping[str, Any]) -> Caller | None:
+        caller = Caller(line, range(hello["rank"], hello["rank"] + hello["ranks"]), hello["is_node"])
+        with self._changed:
+            if (caller.is_node, hello["rank"]) in self._callers or not 0 <= hello["rank"] < self.world_size:
+                return None
+            self._callers[caller.is_node, hello["rank"]] = caller
+            if hello["rank"] == 0:
+                is_here = line.far == line.near or network.is_loopback(line.far)
+                self._masters[caller.is_node] = None if is_here else line.far, hello["port"]
+            self._changed.notify_all()
+        line.send("admitted")
+        return caller
+
+    def _welcome(self, caller: Caller) -> None:
+        self.wait(lambda: self._stopping or (self._offer is not None and caller.is_node in self._masters), None)
+        if self._stopping or self._offer is None:
+            self._tell(caller)
+        else:
+            address, port = self._masters[caller.is_node]
+            caller.line.send("welcome", master_address=address, master_port=port, **self._offer[1])
+
+    def _hear(self, caller: Caller, message: dict[str, Any], payload: bytes) -> None:
+        caller.heard_at, kind = time.monotonic(), message.pop("kind")
+        if kind == "ping":
+            self._tell(caller)
+        elif kind == "file" and self._offer is not None:
+            with suppress(OSError):  # a full disk here; the rank's own node still has the file
+                apply_piece(self._offer[0].rank(caller.ranks[0]), Piece(**message, data=payload))
+        else:
+            with self._changed:
+                caller.shares_folder = message.get("shares_folder", caller.shares_folder)
+                caller.has_exited |= kind == "exited"
+                self.was_signalled |= kind == "signalled"
+                self._changed.notify_all()

@@ -1,0 +1,109 @@
+"""What a launcher across hosts starts for each rank: it calls the hub, is told the job, and keeps the rank."""
+
+import json
+import os
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ddp_lab.backends import loopback
+from ddp_lab.errors import InvalidInput
+from ddp_lab.job import Job, add_import_paths
+from ddp_lab.keeper.courier import Courier
+from ddp_lab.keeper.process import keep
+from ddp_lab.launchers.base import PROGRAM_VARIABLE, boot_arguments, interpreter, with_job_variables
+from ddp_lab.launchers.seat import Seat, find_seat
+from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE, network
+from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
+from ddp_lab.link.line import Line
+from ddp_lab.machine import threads_per_rank, usable_cores
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.mirror import node_folder
+from ddp_lab.runs.records import Report
+from ddp_lab.secrets import Secrets
+
+
+def main() -> NoReturn:
+    seat = find_seat(os.environ)
+    if seat is None:
+        sys.exit("ddp_lab: the launcher has set none of the variables that give a process its rank.")
+    os._exit(take_part(seat, greet_parent))
+
+
+def take_part(
+    seat: Seat, greet: Callable[[Hello], tuple[Line, str]], find_secrets: Callable[[], Mapping[str, str]] = dict
+) -> int:
+    """Returns the job's exit status. `find_secrets` gives the variables for those that this process was not given."""
+    reservation = network.reserve_port(loopback=seat.nodes == 1) if seat.rank == 0 else None
+    try:
+        line, hub_address = greet(Hello(seat.rank, reservation.getsockname()[1] if reservation else None))
+        welcome = await_welcome(line)
+    except Dismissed as dismissal:
+        return dismissal.status
+    with suppress(OSError, TypeError):
+        os.chdir(welcome["cwd"])
+    if "<secret " in json.dumps(Secrets(os.environ).reveal(welcome["job"])):
+        os.environ.update(find_secrets())
+    job = Job.from_dict(Secrets(os.environ).reveal(welcome["job"]))
+    folder, is_shared = _find_folder(Path(welcome["folder"]), welcome["run_id"], welcome["job"])
+    files = folder.rank(seat.rank)
+    line.send("ready", shares_folder=is_shared)
+
+    def start_rank() -> int:
+        # A fresh interpreter, since the loader and Python read some of the job's variables at their start.
+        try:
+            python, environment = interpreter(job), _environment(job, seat, welcome, hub_address, line.near)
+            os.execve(python, [python, *boot_arguments("ddp_lab.rank_process", folder.path)], environment)
+        except InvalidInput as error:
+            files.write(Report.of_refusal(InvalidInput(f"On {socket.gethostname()}: {error}")))
+        return 2
+
+    courier = Courier(line, files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
+    keep(start_rank, files, courier, echo=welcome["is_program"])
+    return courier.finish()
+
+
+def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolder, bool]:
+    """This node's run folder, and whether it is the supervisor's own."""
+    for folder in (path.parent, path):
+        with suppress(OSError):
+            os.listdir(folder)  # makes NFS forget that a name was missing
+    contact = RunFolder(path).read_contact()
+    if contact is not None and contact.run_id == run_id:
+        return RunFolder(path), True
+    return node_folder(path, run_id, job), False
+
+
+def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: str, near: str) -> dict[str, str]:
+    own = {name: value for name, value in os.environ.items() if name not in (HUB_VARIABLE, KEY_VARIABLE)}
+    environment = with_job_variables(own, job, is_program=welcome["is_program"], threads=_share_of_cores(seat))
+    if welcome["is_program"]:
+        add_import_paths(job.origin.import_paths)
+        environment[PROGRAM_VARIABLE] = json.dumps(job.workload.build().arguments())
+    elif seat.rank % seat.local_world_size != seat.local_rank:
+        raise InvalidInput(
+            f"rank {seat.rank} is local rank {seat.local_rank} of {seat.local_world_size}. Give every node the same "
+            "number of consecutive ranks, as with `mpirun --map-by ppr:N:node` or `srun --ntasks-per-node N`."
+        )
+    if seat.starter == "torchrun":
+        environment = seat.variables() | environment
+    elif seat.nodes == 1:
+        environment = loopback.variables(welcome["master_port"], environment | seat.variables())
+    else:
+        environment |= seat.variables()
+        environment |= {"MASTER_ADDR": welcome["master_address"] or hub_address}
+        environment |= {"MASTER_PORT": str(welcome["master_port"])}
+    # gloo listens where the host's name points, and Debian's points to loopback.
+    is_misnamed = network.is_loopback(network.resolve(socket.gethostname()) or network.LOOPBACK)
+    if seat.nodes > 1 and is_misnamed and (interface := network.interfaces().get(near)):
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return environment
+
+
+def _share_of_cores(seat: Seat) -> int:
+    if seat.starter == "srun" and "SLURM_CPUS_PER_TASK" in os.environ:
+        return min(int(os.environ["SLURM_CPUS_PER_TASK"]), usable_cores())
+    return threads_per_rank(seat.local_world_size)

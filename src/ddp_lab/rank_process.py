@@ -1,0 +1,29 @@
+"""The process below a keeper: one of the lab's ranks, or the user's script."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from ddp_lab.launchers.base import PROGRAM_VARIABLE
+from ddp_lab.recorder.core import Recorder
+from ddp_lab.watch import become_script
+
+
+def work(path: Path) -> int:
+    """Returns the exit status."""
+    if program := os.environ.pop(PROGRAM_VARIABLE, None):
+        become_script(json.loads(program), path)
+    recorder = Recorder(path, int(os.environ["RANK"]), patient=True)
+    from ddp_lab.runner import run_rank  # torch is loaded in the rank, not in its keeper
+
+    return run_rank(path, recorder)
+
+
+def main(run_dir: str) -> NoReturn:
+    """For a keeper that starts its rank in a fresh interpreter."""
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    status = work(Path(run_dir))
+    sys.stdout.flush()
+    os._exit(status)  # as after a fork: the teardown can wait for a collective forever
