@@ -21,6 +21,8 @@ ddp-lab runs a distributed PyTorch job and says whether it is right, how fast it
                                    your own DDP script, unmodified, recorded and diagnosed
   ddp-lab diagnose RUN_DIR         what went wrong, from the folder alone
   ddp-lab compare DIR...           runs and sweeps side by side
+  ddp-lab tune [KEY=VALUE ...] [-- train.py [ARGS]]
+                                   predicts, then confirms, the best bucket_cap_mb
 
   ddp-lab workload=reducer bucket_cap_mb=25,100 -m
   ddp-lab workload=sft --help      the keys of another workload

@@ -11,19 +11,11 @@ from ddp_lab.errors import InvalidInput
 
 
 def main(arguments: Sequence[str]) -> int:
-    ours, command = split_command(arguments)
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    ours, command = arguments[:split], arguments[split + 1 :]
     if {"-h", "--help"} & set(ours):
         return run.main(["workload=script", *ours])
-    return run.main(*script_overrides("watch", ours, command or []))
-
-
-def split_command(arguments: Sequence[str]) -> tuple[list[str], list[str] | None]:
-    """What stands before `--`, and what after it, if it is there."""
-    arguments = list(arguments)
-    if "--" not in arguments:
-        return arguments, None
-    split = arguments.index("--")
-    return arguments[:split], arguments[split + 1 :]
+    return run.main(*script_overrides("watch", ours, command))
 
 
 def script_overrides(verb: str, ours: Sequence[str], command: Sequence[str]) -> tuple[list[str], dict[str, object]]:

@@ -70,6 +70,7 @@ class Load:
 @dataclass
 class _Size:
     buckets: list[ScratchBucket]  # as many as one trial reduces
+    gradients: torch.Tensor  # where one is copied back to
     products: int  # enough to hide one reduction
 
 
@@ -113,15 +114,17 @@ class Stopwatch:
             if took_ms < _SLOWEST_MS * 4:  # a first call may have connections or buffers to set up
                 took_ms = self._slowest(lambda first=buckets[0]: self._reduce(first).wait())  # type: ignore[misc]
             count = max(3, math.ceil(self._trial_ms / took_ms)) if took_ms < _SLOWEST_MS else 1
-            sizes.append(_Size(buckets[:count], math.ceil(1.25 * took_ms / self._product_ms)))
+            sizes.append(
+                _Size(buckets[:count], torch.zeros_like(scratch[:length]), math.ceil(1.25 * took_ms / self._product_ms))
+            )
             if took_ms > _SLOWEST_MS and length * itemsize > 2**16:
                 break
+        self._slowest(lambda: None)
         return sizes
 
     def _trial(self, size: _Size) -> tuple[float, float, float, float, float]:
         """The times of a Cost, in its order."""
         buckets, issues_s = size.buckets, []
-        target = torch.zeros_like(buckets[0].buffer())
 
         def one_by_one() -> None:
             for bucket in buckets:
@@ -142,7 +145,7 @@ class Stopwatch:
         queued = self._slowest(lambda: overlapped(0)) if len(buckets) > 1 else alone
         computing = self._slowest(lambda: self._load.run(size.products * len(buckets)))
         drag = max(0.0, self._slowest(lambda: overlapped(size.products)) - computing)
-        copy = self._slowest(lambda: [target.copy_(bucket.buffer()) for bucket in buckets])
+        copy = self._slowest(lambda: [size.gradients.copy_(bucket.buffer()) for bucket in buckets])
         count = len(buckets)
         return statistics.median(issues_s) * 1e3, alone / count, queued / count, drag / count, copy / count
 

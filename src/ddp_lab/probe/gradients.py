@@ -89,8 +89,8 @@ class GradientTimes:
         moments = [model if any(model) else [] for model in moments]
         return Backward(
             step,
-            ready_ms=[[m and round(-ended.ms_since(m), 4) for m in model] for model in moments],
-            queued_ms=[[m and round((m.host_s - ended_s) * 1e3, 4) for m in model] for model in moments],
+            ready_ms=[[round(-ended.ms_since(m), 4) if m else None for m in model] for model in moments],
+            queued_ms=[[round((m.host_s - ended_s) * 1e3, 4) if m else None for m in model] for model in moments],
             cores=round(backward.cores, 3),
         )
 

@@ -1,6 +1,7 @@
 """Ends a watched script after the job's `steps`."""
 
 import atexit
+import traceback
 from collections.abc import Callable
 
 import torch
@@ -31,13 +32,21 @@ class Stopper(Observer):
         if self._probe is not None:
             self._probe.step_end(Step(index, index - job.warmup_steps if index >= job.warmup_steps else None), {})
         if index + 1 == job.total_steps:
-            self.recorder.safely(self._finish)
+            try:
+                self._finish()
+            except Exception as error:  # else the recorder would swallow it, and the script train on
+                self.recorder.crashed(error)
+                traceback.print_exc()
+                raise SystemExit(1) from None
             raise SystemExit(0)
 
     def _finish(self) -> None:
+        on_gpu = not self.device.is_cpu
+        if on_gpu:
+            torch.cuda.set_sync_debug_mode("default")  # the script may have forbidden waiting for the device
         if self._probe is not None:
             self._probe.train_end()
-        if not self.device.is_cpu and dist.is_initialized():
+        if on_gpu and dist.is_initialized():
             # A rank that leaves without this hangs NCCL peers that are still in the last collective.
             with torch.cuda.device(self.device.current):
                 dist.barrier()

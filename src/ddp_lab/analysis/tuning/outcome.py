@@ -1,0 +1,129 @@
+"""All that `tune` concludes, from its folder alone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ddp_lab.analysis.tuning.choice import Choice, Size, choose, judge
+from ddp_lab.analysis.tuning.measurements import read_measurements
+from ddp_lab.analysis.tuning.prediction import Prediction, Predictor, Projection
+from ddp_lab.errors import InvalidInput
+from ddp_lab.job import ONE_BUCKET_MB
+from ddp_lab.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.runs.records import FORMAT_VERSION
+
+PROBE_FOLDER, CONFIRM_FOLDER = "probe", "confirm"
+_WORLD_SIZES, _LINKS_GBIT_S = (8, 64), (10.0, 100.0)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    predictor: Predictor
+    sizes: list[Size]  # the default first
+    choice: Choice
+    projections: list[Projection]
+    notes: list[str]
+
+    @property
+    def override(self) -> str | None:
+        """None to leave the job as it is."""
+        size = self.choice.size
+        return None if size is self.sizes[0] else f"bucket_cap_mb={cap_text(size.prediction.bucket_cap_mb)}"
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "verdict": self.choice.verdict,
+            "bucket_cap_mb": self.choice.size.prediction.bucket_cap_mb,
+            "override": self.override,
+            "sizes": [
+                {
+                    "bucket_cap_mb": size.prediction.bucket_cap_mb,
+                    "default": size is self.sizes[0],
+                    "bucket_bytes": size.prediction.bucket_bytes,
+                    "predicted_ms": size.prediction.step_time_ms,
+                    "communication_ms": size.prediction.communication_ms,
+                    "measured_ms": size.measured_ms,
+                    "runs": size.runs,
+                    "failed": size.failed,
+                    "change_percent": size.change.percent if size.change else None,
+                    "ci_percent": size.interval,
+                }
+                for size in self.sizes
+            ],
+            "projections": [
+                {
+                    "world_size": projection.world_size,
+                    "link_gbit_s": projection.link_gbit_s,
+                    "default_ms": projection.default.step_time_ms,
+                    "best_bucket_cap_mb": projection.best.bucket_cap_mb,
+                    "best_ms": projection.best.step_time_ms,
+                }
+                for projection in self.projections
+            ],
+            "notes": self.notes,
+        }
+
+
+def conclude_tuning(path: Path, world_sizes: Sequence[int] = (), links_gbit_s: Sequence[float] = ()) -> Outcome:
+    """`path` is a folder of tune, finished or not, or a probe by itself."""
+    probe = path if (path / JOB_FILE).exists() else path / PROBE_FOLDER
+    if not (probe / JOB_FILE).exists():
+        raise InvalidInput(f"{path} holds no probe. Give a folder of tune, or of a run with probe_buckets=true.")
+    predictor = Predictor(read_measurements(RunFolder(probe)))
+    notes: list[str] = []
+    times_ms = _confirmed(path / CONFIRM_FOLDER, notes)
+    sizes = judge([predictor.predict(size) for size in dict.fromkeys([*predictor.sizes(), *times_ms])], times_ms)
+
+    network = predictor.network
+    links = [None, *(links_gbit_s or _LINKS_GBIT_S)] if network.link_gbit_s else [None]
+    worlds = dict.fromkeys([network.world_size, *(world_sizes or _WORLD_SIZES)])
+    cases = [(world, link) for world in worlds for link in links if (world, link) != (network.world_size, None)]
+    return Outcome(predictor, sizes, choose(sizes), [predictor.project(*c) for c in cases], notes + _caveats(predictor))
+
+
+def best_few(predictor: Predictor, count: int) -> list[Prediction]:
+    """The default, and the others that are worth running."""
+    default, *others = (predictor.predict(size) for size in predictor.sizes())
+    return [default, *sorted(others, key=lambda prediction: prediction.step_time_ms)[:count]]
+
+
+def cap_text(bucket_cap_mb: float | None) -> str:
+    return "null" if bucket_cap_mb is None else repr(float(bucket_cap_mb)).removesuffix(".0")
+
+
+def _confirmed(path: Path, notes: list[str]) -> dict[float | None, list[float | None]]:
+    times_ms: dict[float | None, list[float | None]] = defaultdict(list)
+    for folder in (RunFolder(job.parent) for job in sorted(path.glob(f"*/{JOB_FILE}"))):
+        try:
+            size, result = folder.read_job().get("bucket_cap_mb"), folder.read_result()
+        except InvalidInput as error:
+            notes.append(str(error))
+            continue
+        if result is not None and result.status != "interrupted" and isinstance(size, int | float | None):
+            times_ms[size].append(result.metrics.get("step_time_ms_median") if result.status == "passed" else None)
+    return dict(times_ms)
+
+
+def _caveats(predictor: Predictor) -> list[str]:
+    probe, notes = predictor.measured.probe, []
+    pairs = zip(probe.models, predictor.layouts(ONE_BUCKET_MB), strict=True)
+    if any(model.rebuilt is not None and model.rebuilt != list(map(list, buckets)) for model, buckets in pairs):
+        notes.append(
+            "DDP's buckets in the probe are not those of the rule that tune follows. Trust only measured times."
+        )
+    if probe.compiled:
+        notes.append(
+            "torch.compile cuts its graph by the bucket size, which the prediction leaves out. "
+            "Confirm more sizes with --best."
+        )
+    if not probe.hook_timed:
+        notes.append(
+            f"The comm hook {probe.hook} cannot be called outside DDP, so plain all-reduces were timed, "
+            "and scaled to what it took in the probe."
+        )
+    if predictor.network.link_gbit_s is None and probe.costs:
+        notes.append("How many bytes the comm hook sends is not known, so other links are not projected.")
+    return notes

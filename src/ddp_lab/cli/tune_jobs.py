@@ -1,0 +1,164 @@
+"""The jobs of one tuning: the probe, and the runs that confirm its prediction."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hydra.types import RunMode
+
+from ddp_lab.analysis.tuning.measurements import read_measurements
+from ddp_lab.analysis.tuning.outcome import CONFIRM_FOLDER, PROBE_FOLDER, best_few, cap_text
+from ddp_lab.analysis.tuning.prediction import Predictor
+from ddp_lab.cli.composer import Composer
+from ddp_lab.cli.display import Display
+from ddp_lab.cli.execution import claim_output, execute, exit_status
+from ddp_lab.cli.overrides import normalise
+from ddp_lab.cli.plan import Plan, plan
+from ddp_lab.cli.watch import is_typed, script_overrides
+from ddp_lab.errors import ConfigError, InvalidInput
+from ddp_lab.job import locate
+from ddp_lab.launchers.base import Launch
+from ddp_lab.phrases import counted, number
+from ddp_lab.runs.claim import claim
+from ddp_lab.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.runs.probes import TUNING_FILE, has_probe
+from ddp_lab.runs.records import Finding, Result
+from ddp_lab.workload import Program, TrainingWorkload
+
+# DDP settles on its buckets in the second step, and under static_graph in the third.
+_LEAST = {"warmup_steps": 3, "steps": 10}
+
+
+class TuningJobs:
+    def __init__(self, overrides: Sequence[str], command: Sequence[str] | None, config_dir: str | None) -> None:
+        """`command` is a script and its arguments."""
+        overrides, values = (overrides, {}) if command is None else script_overrides("tune", overrides, command)
+        self._overrides, self._display = [normalise(text, False) for text in overrides], _Brief()
+        for key in ("repeat", "probe_buckets"):
+            if is_typed(key, self._overrides):
+                raise InvalidInput(f"tune sets {key} itself. Remove it; --repeats says how often each size runs.")
+        self._composer = Composer(config_dir, None, values)
+        try:
+            config = self._composer.compose(self._overrides)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("Add -m to sweep over them", "Give tune one")) from None
+        choices = config.hydra.runtime.choices
+        if config.hydra.sweeper.get("params"):
+            raise ConfigError(f"experiment={choices.experiment} is a sweep, and tune takes one job. Give its keys.")
+        if choices.workload == "script":
+            self._composer = Composer(config_dir, None, {**values, "workload.stop_after_steps": True})
+        elif not is_typed("verify", self._overrides):
+            self._overrides.append("verify=false")  # it is off the clock, and would only make every run longer
+        job_plan = self._plan()
+        _refuse_untunable(job_plan)
+        for key, least in _LEAST.items():
+            if getattr(job_plan.job, key) < least and not is_typed(key, self._overrides):
+                self._overrides.append(f"{key}={least}")
+        kind = "sweep" if is_typed("hydra.sweep.dir", self._overrides) else "run"
+        with self._composer.explaining_errors():
+            self.path = claim_output(config, kind, TUNING_FILE)
+        self._probe = RunFolder(self.path / PROBE_FOLDER)
+
+    def probe(self) -> int:
+        """Returns the exit status."""
+        job_plan = self._plan(probe_buckets="true")
+        job = job_plan.job
+        self._display.line(f"Probe: {counted(job.total_steps, 'step')} with one bucket, then the group's all-reduce.")
+        result = self._run(job_plan, self._probe.path)
+        if result.status != "passed" or has_probe(self._probe.rank(0)) or job_plan.program is None:
+            return exit_status([result])
+        updates = int(result.metrics.get("total_steps", 0))
+        if updates >= job.total_steps:
+            return 0  # it has no DDP wrapper, as reading the folder will say
+        if updates < 3:
+            raise InvalidInput(
+                f"The script ended after {counted(updates, 'optimizer update')}, and tune needs at least 3. "
+                "Let it train for longer."
+            )
+        # A script is measured where it is stopped, and this one ended before that.
+        warmup_steps = min(job.warmup_steps, updates - 1)
+        self._display.line(f"The script has only {updates} updates, so it runs again with those.")
+        self._overrides = self._with(warmup_steps=warmup_steps, steps=updates - warmup_steps)
+        self._probe.path.rename(self.path / f"{PROBE_FOLDER}-unfinished")
+        return exit_status([self._run(self._plan(probe_buckets="true"), self._probe.path)])
+
+    def confirm(self, best: int, repeats: int) -> int:
+        """Run the default and the `best` other sizes in turn, `repeats` times. Returns the exit status."""
+        sizes = [prediction.bucket_cap_mb for prediction in best_few(Predictor(read_measurements(self._probe)), best)]
+        # A drift of the machine's speed falls on every size alike, and each round begins with another.
+        rounds = [(r, sizes[(r + n) % len(sizes)]) for r in range(repeats) for n in range(len(sizes))]
+        results: list[Result] = []
+        failed: set[float | None] = set()
+        for index, (repeat, size) in enumerate(rounds):
+            if size in failed:
+                continue
+            try:
+                job_plan = self._plan(bucket_cap_mb=cap_text(size), repeat=repeat)
+                results.append(result := self._run(job_plan, self.path / CONFIRM_FOLDER / str(index)))
+            except KeyboardInterrupt:  # between two jobs; what has run is still worth showing
+                return 130
+            if result.status == "passed" and "step_time_ms_median" in result.metrics:
+                took = number(result.metrics["step_time_ms_median"])
+                self._display.line(f"[{index + 1}/{len(rounds)}] bucket_cap_mb={cap_text(size)}  {took} ms")
+            elif result.status == "interrupted" or size == sizes[0]:
+                break
+            else:
+                failed.add(size)
+        return exit_status(results)
+
+    def _with(self, **keys: object) -> list[str]:
+        kept = [text for text in self._overrides if not any(is_typed(key, [text]) for key in keys)]
+        return [*kept, *(f"{key}={value}" for key, value in keys.items())]
+
+    def _plan(self, **keys: object) -> Plan:
+        config = self._composer.compose(self._with(**keys))
+        config.hydra.mode = RunMode.RUN
+        job_plan = plan(self._composer, config)
+        if job_plan.refusal is not None:
+            raise job_plan.refusal
+        return job_plan
+
+    def _run(self, job_plan: Plan, path: Path) -> Result:
+        return execute(job_plan, claim(path, JOB_FILE, key="hydra.run.dir"), self._display)
+
+
+def _refuse_untunable(job_plan: Plan) -> None:
+    job, is_script = job_plan.job, job_plan.program is not None
+    with suppress(ConfigError):  # a class that only the ranks' interpreter can load
+        if not issubclass(locate(job.workload.target, "workload"), TrainingWorkload | Program):
+            raise InvalidInput(
+                f"workload={job.workload.name} does not use the lab's training loop, so tune cannot probe it. "
+                "Choose a training workload, or give a script after --."
+            )
+    if job.world_size == 1 and not is_script:  # a script may start ranks of its own
+        raise InvalidInput("world_size=1 reduces nothing, so its bucket size does not matter. Use 2 or more.")
+    if job.fault.name != "none":
+        raise InvalidInput(f"fault={job.fault.name} would spoil the times that tune compares. Remove it.")
+
+
+class _Brief(Display):
+    """Says of a job only what went wrong, and each kind of warning once."""
+
+    def __init__(self) -> None:
+        super().__init__(stderr=True)
+        self._warned: set[str] = set()
+
+    def finding(self, finding: Finding) -> None:
+        if finding.severity == "error" or finding.kind not in self._warned:
+            super().finding(finding)
+        self._warned.add(finding.kind)
+
+    def summary(self, result: Result, folder: RunFolder) -> None:
+        if result.status == "passed":
+            for finding in result.findings:
+                self.finding(finding)
+        elif result.status != "interrupted":
+            super().summary(result, folder)
+
+    @contextmanager
+    def progress(self, launch: Launch) -> Iterator[Callable[[], None]]:
+        if self.console.is_terminal:
+            with super().progress(launch) as on_tick:
+                yield on_tick
+        else:
+            yield lambda: None

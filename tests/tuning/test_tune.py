@@ -1,0 +1,86 @@
+import pytest
+
+from harness import FIXTURES, SPECIMENS, TINY_REDUCER, call
+
+SHORT = ("steps=2", "warmup_steps=3")
+
+
+def test_the_best_few_and_the_default_take_turns_and_have_the_predicted_buckets(lab):
+    outcome = lab("tune", *TINY_REDUCER, *SHORT, "bucket_cap_mb=0.15", "--best", 2, "--repeats", 2).passed()
+    tuning, runs = outcome.json("tuning.json"), type(outcome)(0, "", outcome.path / "confirm").jobs
+    default, *others = tuning["sizes"]
+    best = [size["bucket_cap_mb"] for size in sorted(others, key=lambda size: size["predicted_ms"])[:2]]
+    assert [run.json("job.json")["bucket_cap_mb"] for run in runs] == [0.15, *best, *best, 0.15]
+    assert (default["bucket_cap_mb"], default["runs"], len(others)) == (0.15, 2, 3)
+    for run in runs:
+        size = next(size for size in tuning["sizes"] if size["bucket_cap_mb"] == run.json("job.json")["bucket_cap_mb"])
+        rows = [row for row in run.table("buckets_rank0.csv") if row["iteration"] == "0"]
+        assert [int(row["bucket_bytes"]) for row in rows] == size["bucket_bytes"]
+        assert (size["ci_percent"] is None) == size["default"]
+    assert "predicted ms" in outcome.output and "measured ms" in outcome.output and "0.15 (default)" in outcome.output
+    code, again = call("tune", outcome.path)
+    assert code == 0 and again in outcome.output  # the same words, from the folder alone
+    assert call("compare", outcome.path / "confirm")[0] == 0
+    assert "already holds results" in call("tune", f"hydra.run.dir={outcome.path}")[1]
+
+
+@pytest.mark.parametrize(
+    ("keys", "passes", "hooked"),
+    [
+        ("grad_accum=3 comm_hook=powersgd static_graph=true workload.add_unused=true", 1, True),
+        ("grad_accum=3 no_sync=false find_unused_parameters=true workload.add_unused=true world_size=3", 3, False),
+    ],
+)
+def test_the_probe_sees_each_reduction_of_a_step(lab, keys, passes, hooked):
+    outcome = lab("tune", *TINY_REDUCER, *SHORT, "log_buckets=false", *keys.split(), "--repeats", 0).passed()
+    probe, tuning = outcome.json("probe/probe_rank1.json"), outcome.json("tuning.json")
+    assert [backward["step"] for backward in probe["backwards"]] == [3] * passes + [4] * passes
+    unused, *ready = probe["backwards"][0]["ready_ms"][0]
+    assert unused is None and 0 > ready[0] > ready[1] > ready[2] > ready[3]
+    assert (probe["hook"] is not None, probe["hook_timed"], probe["costs"][-1]["bytes"]) == (hooked, True, 5 * 2**16)
+    assert tuning["verdict"] == "unconfirmed" and len(tuning["notes"]) == hooked
+    assert {finding["kind"] for finding in outcome.json("probe/result.json")["findings"]} <= {
+        "oversubscribed",
+        "redundant_sync",
+    }
+
+
+def test_a_script_is_probed_where_it_is_stopped_however_short_it_is(lab):
+    outcome = lab("tune", "--repeats", 0, "--", FIXTURES / "scripts" / "two_wrappers.py").passed()
+    assert "The script has only 6 updates" in outcome.output
+    log = (outcome.path / "probe" / "log_rank1.txt").read_text()
+    assert "cleaned up" in log and "trained to the end" not in log
+    probe, tuning = outcome.json("probe/probe_rank0.json"), outcome.json("tuning.json")
+    assert [backward["step"] for backward in probe["backwards"]] == [3, 4, 5]
+    assert tuning["sizes"][0]["bucket_bytes"] == [2**19, 2**19, 2**10]  # the script's own choice is the default
+    assert "The comm hook counting cannot be called outside DDP" in tuning["notes"][0]
+
+
+def test_a_probe_that_fails_is_diagnosed_and_nothing_else_runs(lab):
+    outcome = lab("tune", *SPECIMENS, "workload=specimen", "workload.flaw=exception")
+    assert outcome.code == 1 and "the specimen broke" in outcome.output
+    assert not (outcome.path / "confirm").exists()
+    assert "holds no measurements" in call("tune", outcome.path)[1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("workload=ulysses", "does not use the lab's training loop"),
+        ("world_size=1", "reduces nothing"),
+        ("bucket_cap_mb=1,2 -m", "Remove -m"),
+        ("bucket_cap_mb=1,2", "Give tune one"),
+        ("experiment=bucket_study", "is a sweep"),
+        ("repeat=1", "--repeats"),
+        ("fault=slow", "would spoil"),
+        ("train.py", "A script goes after --"),
+        ("--", "tune needs a script after --"),
+        (str(FIXTURES), "holds no probe"),
+        (str(FIXTURES / "format_1" / "drill"), "is no probe"),
+    ],
+)
+def test_refusals(arguments, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code, output = call("tune", *arguments.split())
+    assert code == 2 and expected in output
+    assert not list(tmp_path.iterdir())
