@@ -140,9 +140,9 @@ def _method_begins(method: Method, observer: Observer, args: Any, kwargs: Any) -
 def _method_returned(observer: Observer, _args: Any, call: Call | None, work: Any) -> None:
     if call is None or work is _FAILED:
         return
-    if type(work) not in _python_works:
+    if work is not None and type(work) not in _python_works:
         _python_works.add(type(work))
-        if getattr(type(work), "wait", dist.Work.wait) is not dist.Work.wait:
+        if type(work).wait is not dist.Work.wait:
             _tap(type(work), "wait", _waiting, _waited)
     observer.collectives.issued(call, work)
 

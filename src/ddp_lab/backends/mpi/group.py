@@ -18,6 +18,7 @@ from ddp_lab.backends.mpi.work import Transfer
 
 NAME = "mpi4py"  # torch keeps "mpi" for its own
 Tensors = Sequence[Tensor]
+Outcome = dist.Work | None  # None from a blocking call, as with NCCL
 _DEFAULTS = SimpleNamespace(reduceOp=dist.AllreduceOptions().reduceOp, rootRank=0, asyncOp=True)
 
 
@@ -31,34 +32,34 @@ class MpiGroup(dist.ProcessGroup):
         self._wire, self._lane = Wire(comm, staging, max_count), Lane(self._watchdog)
         self._post = Wire(comm.Dup(), staging, max_count)  # where users' tags cannot meet a collective's messages
 
-    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         reduction = reduction_of(opts.reduceOp.op, tensors[0].dtype)
         return self._run(
             "all_reduce", lambda: [self._wire.all_reduce(t, reduction) for t in tensors], tensors, (), opts
         )
 
-    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
         reduction = reduction_of(opts.reduceOp.op, tensor.dtype)
         return self._run("reduce", lambda: self._wire.reduce(tensor, reduction, root), tensors, (), opts)
 
-    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
         return self._run("broadcast", lambda: self._wire.broadcast(tensor, root), tensors, (), opts)
 
-    def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (parts,), (tensor,) = outputs, tensors
         self._one_for_each_rank(parts)
         _same_size(parts[self._rank], tensor)
         return self._run("all_gather", lambda: self._wire.all_gather_list(parts, tensor), parts, tensors, opts)
 
-    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> dist.Work:
+    def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
         return self._gather_each([output], [tensor], opts)
 
-    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         return self._gather_each(outputs, tensors, opts)
 
-    def reduce_scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> dist.Work:
+    def reduce_scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> Outcome:
         (output,), (parts,) = outputs, tensors
         self._one_for_each_rank(parts)
         _same_size(parts[self._rank], output)
@@ -67,39 +68,39 @@ class MpiGroup(dist.ProcessGroup):
             "reduce_scatter", lambda: self._wire.reduce_scatter_list(output, parts, reduction), outputs, parts, opts
         )
 
-    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> dist.Work:
+    def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
         return self._scatter_each([output], [tensor], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         return self._scatter_each(outputs, tensors, opts)
 
-    def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         parts, own = self._around_root(outputs, tensors, opts.rootRank)
         return self._run(
             "gather", lambda: self._wire.exchange(parts, own), outputs[0] if outputs else (), tensors, opts
         )
 
-    def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> dist.Work:
+    def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> Outcome:
         parts, own = self._around_root(tensors, outputs, opts.rootRank)
         return self._run(
             "scatter", lambda: self._wire.exchange(own, parts), outputs, tensors[0] if tensors else (), opts
         )
 
-    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> dist.Work:
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         self._one_for_each_rank(outputs)
         self._one_for_each_rank(tensors)
         return self._run("all_to_all", lambda: self._wire.exchange(outputs, tensors), outputs, tensors, opts)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any = _DEFAULTS
-    ) -> dist.Work:
+    ) -> Outcome:
         incoming, outgoing = self._split(output, output_splits), self._split(tensor, splits)
         if output_splits or splits:
             return self._run("all_to_all", lambda: self._wire.exchange(incoming, outgoing), [output], [tensor], opts)
         _same_size(output, tensor)
         return self._run("all_to_all", lambda: self._wire.all_to_all(output, tensor), [output], [tensor], opts)
 
-    def barrier(self, opts: Any = _DEFAULTS) -> dist.Work:
+    def barrier(self, opts: Any = _DEFAULTS) -> Outcome:
         return self._run("barrier", self._wire.comm.Barrier, (), (), opts)
 
     # Sends and receives pass by the lane, where two ranks that both send first would wait for each other.
@@ -147,19 +148,21 @@ class MpiGroup(dist.ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
-    def _run(self, name: str, act: Callable[[], object], outputs: Tensors, inputs: Tensors, opts: Any) -> dist.Work:
+    def _run(self, name: str, act: Callable[[], object], outputs: Tensors, inputs: Tensors, opts: Any) -> Outcome:
         tensors = (*outputs, *inputs)
         _require_dense(tensors)
-        gpu = tensors[0].device if tensors and tensors[0].is_cuda else None
-        return self._lane.run(name, act, outputs, gpu, opts.asyncOp)
+        if opts.asyncOp:
+            return self._lane.submit(name, act, outputs, tensors[0].device if tensors and tensors[0].is_cuda else None)
+        self._lane.run(name, act)
+        return None
 
-    def _gather_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> dist.Work:
+    def _gather_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Outcome:
         pairs = list(zip(outputs, tensors, strict=True))
         for output, tensor in pairs:
             _same_size(output, tensor, times=self._size)
         return self._run("all_gather", lambda: [self._wire.all_gather(*pair) for pair in pairs], outputs, tensors, opts)
 
-    def _scatter_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> dist.Work:
+    def _scatter_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Outcome:
         calls = [(out, t, reduction_of(opts.reduceOp.op, t.dtype)) for out, t in zip(outputs, tensors, strict=True)]
         for output, tensor, _ in calls:
             _same_size(tensor, output, times=self._size)

@@ -12,11 +12,10 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ddp_lab.backends.mpi.watchdog import Watchdog
-from ddp_lab.backends.mpi.work import Finished, Queued
+from ddp_lab.backends.mpi.work import Queued
 
 
 class Lane:
@@ -28,35 +27,30 @@ class Lane:
         self._thread = threading.Thread(target=self._serve, name="ddp_lab MPI collectives", daemon=True)
         self._thread.start()
 
-    def run(
-        self,
-        name: str,
-        act: Callable[[], object],
-        outputs: Sequence[Tensor],
-        device: torch.device | None,
-        is_async: bool,
-    ) -> dist.Work:
-        """`device` is the GPU on whose current stream the inputs are being computed, if any."""
-        # A future's callback runs on the lane's thread, and may wait for a collective of its own, as PowerSGD's do.
-        if threading.get_ident() != self._thread.ident:
-            if is_async:
-                work = self._last = Queued(name, outputs)
-                ready = torch.cuda.current_stream(device).record_event() if device else None
-                self._queue.put(functools.partial(self._carry_out, work, act, device, ready))
-                return work
-            self._drain()
+    def run(self, name: str, act: Callable[[], object]) -> None:
+        """Now, after all that was submitted."""
+        if self._last is not None and threading.get_ident() != self._thread.ident:
+            with suppress(RuntimeError):  # that is for its own caller to see
+                self._last.get_future().wait()
+            self._last = None
         self._watchdog.guard(name, act)
-        return Finished(name, outputs)
+
+    def submit(
+        self, name: str, act: Callable[[], object], outputs: Sequence[Tensor], gpu: torch.device | None
+    ) -> Queued:
+        """`gpu` is the device on whose current stream the inputs are being computed, if any."""
+        work, ready = Queued(name, outputs), torch.cuda.current_stream(gpu).record_event() if gpu else None
+        # A future's callback runs on the lane's thread, and may wait for a collective of its own, as PowerSGD's do.
+        if threading.get_ident() == self._thread.ident:
+            self._carry_out(work, act, gpu, ready)
+        else:
+            self._last = work
+            self._queue.put(functools.partial(self._carry_out, work, act, gpu, ready))
+        return work
 
     def close(self) -> None:
         self._queue.put(None)
         self._thread.join()
-
-    def _drain(self) -> None:
-        if self._last is not None:
-            with suppress(RuntimeError):  # that is for its own caller to see
-                self._last.get_future().wait()
-            self._last = None
 
     def _serve(self) -> None:
         while task := self._queue.get():
@@ -64,19 +58,20 @@ class Lane:
             del task  # and with it the tensors
 
     def _carry_out(
-        self, work: Queued, act: Callable[[], object], device: torch.device | None, ready: torch.cuda.Event | None
+        self, work: Queued, act: Callable[[], object], gpu: torch.device | None, ready: torch.cuda.Event | None
     ) -> None:
         try:
-            if device is None or ready is None:
+            if gpu is None or ready is None:
                 self._watchdog.guard(work.name, act)
             else:
-                if device not in self._streams:
-                    self._streams[device] = torch.cuda.Stream(device)
+                if gpu not in self._streams:
+                    self._streams[gpu] = torch.cuda.Stream(gpu)
+                torch.cuda.set_device(gpu)  # else this thread would make a context on GPU 0
                 # On a stream of their own, the copies need not wait for the rest of the backward pass.
-                torch.cuda.set_stream(stream := self._streams[device])
-                stream.wait_event(ready)
-                self._watchdog.guard(work.name, act)
-                stream.synchronize()
+                with torch.cuda.stream(stream := self._streams[gpu]):
+                    stream.wait_event(ready)
+                    self._watchdog.guard(work.name, act)
+                    stream.synchronize()
         except Exception as error:
             work.end(error)
         else:

@@ -23,7 +23,8 @@ class Staging:
         """The tensor's values. MPI forbids a call's input and output to overlap, and torch does not."""
         overlaps = apart_from is not None and _overlap(tensor, apart_from)
         staged = self.scratch(tensor, 1).view(tensor.shape) if overlaps else self.room(tensor)
-        self.write(staged, tensor)
+        if staged is not tensor:
+            self.write(staged, tensor)
         return staged
 
     def scratch(self, like: Tensor, rows: int) -> Tensor:

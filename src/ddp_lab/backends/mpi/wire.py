@@ -16,7 +16,7 @@ from ddp_lab.backends.mpi.reductions import Reduction
 from ddp_lab.backends.mpi.staging import Staging
 
 _MAX_PIECE_BYTES = 2**28  # bounds the pinned memory, and libraries' own byte counts, which overflow before ours
-_COMBINED_BYTES = 2**21  # a rank's share of a piece that torch reduces: it should still be in the cache
+_SHARE_BYTES = 2**21  # of a reduction's piece, for each rank: what has arrived should still be in the cache
 
 
 class Wire:
@@ -24,30 +24,42 @@ class Wire:
         self.comm, self.staging, self._max_count = comm, staging, max_count
         self._rank, self._size = comm.rank, comm.size
         self._piece_bytes = min(max_count, _MAX_PIECE_BYTES)
+        self._reduced_bytes = min(self._piece_bytes, _SHARE_BYTES * self._size)
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction) -> None:
-        def reduce(piece: Tensor) -> None:
-            self.comm.Allreduce(MPI.IN_PLACE, self._message(piece, reduction.datatype), reduction.op)
-            reduction.finish(piece, self._size)
-
-        self._in_pieces(tensor, reduce if reduction.datatype else lambda piece: self._combine(piece, reduction))
+        if tensor.nbytes > self._reduced_bytes:
+            self._in_pieces(tensor, self._reduced_bytes, lambda piece: self.all_reduce(piece, reduction))
+            return
+        staged = self.staging.read(tensor)
+        if reduction.datatype is None:
+            self._combine(staged, reduction)
+        else:
+            self.comm.Allreduce(MPI.IN_PLACE, self._message(staged, reduction.datatype), reduction.op)
+            reduction.finish(staged, self._size)
+        self.staging.write(tensor, staged)
 
     def reduce(self, tensor: Tensor, reduction: Reduction, root: int) -> None:
-        def reduce(piece: Tensor) -> None:
-            message = self._message(piece, reduction.datatype)
-            if self._rank == root:
-                self.comm.Reduce(MPI.IN_PLACE, message, reduction.op, root)
-                reduction.finish(piece, self._size)
-            else:
-                self.comm.Reduce(message, None, reduction.op, root)
-
-        if reduction.datatype:
-            self._in_pieces(tensor, reduce)
-        else:
+        if reduction.datatype is None:
             self.all_reduce(tensor if self._rank == root else tensor.clone(), reduction)
+        elif tensor.nbytes > self._reduced_bytes:
+            self._in_pieces(tensor, self._reduced_bytes, lambda piece: self.reduce(piece, reduction, root))
+        elif self._rank == root:
+            staged = self.staging.read(tensor)
+            self.comm.Reduce(MPI.IN_PLACE, self._message(staged, reduction.datatype), reduction.op, root)
+            reduction.finish(staged, self._size)
+            self.staging.write(tensor, staged)
+        else:
+            staged = self.staging.read(tensor)
+            self.comm.Reduce(self._message(staged, reduction.datatype), None, reduction.op, root)
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        self._in_pieces(tensor, lambda piece: self.comm.Bcast(self._message(piece), root))
+        if tensor.nbytes > self._piece_bytes:
+            self._in_pieces(tensor, self._piece_bytes, lambda piece: self.broadcast(piece, root))
+            return
+        staged = self.staging.read(tensor) if self._rank == root else self.staging.room(tensor)
+        self.comm.Bcast(self._message(staged), root)
+        if self._rank != root:
+            self.staging.write(tensor, staged)
 
     def all_gather(self, output: Tensor, tensor: Tensor) -> None:
         mine, whole = self.staging.read(tensor, apart_from=output), self.staging.room(output)
@@ -108,33 +120,25 @@ class Wire:
             return [self._message(tensor)]
         return [self._message(piece) for piece in tensor.view(-1).split(self._piece_bytes // tensor.itemsize)]
 
-    def _in_pieces(self, tensor: Tensor, act: Callable[[Tensor], None]) -> None:
-        """Let `act` change the tensor in place, a staged piece at a time."""
-        if tensor.nbytes <= self._piece_bytes:
-            staged = self.staging.read(tensor)
-            act(staged)
-            self.staging.write(tensor, staged)
-            return
-        dense = tensor.detach().contiguous()
-        for piece in dense.view(-1).split(self._piece_bytes // tensor.itemsize):
-            self._in_pieces(piece, act)
-        self.staging.write(tensor, dense)
+    def _in_pieces(self, tensor: Tensor, piece_bytes: int, act: Callable[[Tensor], None]) -> None:
+        """Let `act` change the tensor in place, a piece at a time."""
+        whole = tensor.detach()
+        dense = whole.contiguous()
+        for piece in dense.view(-1).split(piece_bytes // tensor.itemsize):
+            act(piece)
+        self.staging.write(whole, dense)
 
-    def _combine(self, tensor: Tensor, reduction: Reduction) -> None:
+    def _combine(self, staged: Tensor, reduction: Reduction) -> None:
         """An all-reduce for which MPI has no type: each rank reduces its share, and all gather the shares.
 
         That sends as many bytes as a ring, rounds once, and gives all ranks the same bits.
         """
-        for piece in tensor.detach().view(-1).split(_COMBINED_BYTES * self._size // tensor.itemsize):
-            shares = piece.tensor_split(self._size)
-            mine, sizes = shares[self._rank], [share.nbytes for share in shares]
-            starts = [0, *accumulate(sizes[:-1])]
-            rows = mine.new_empty(self._size, len(mine))
-            self.comm.Alltoallv(
-                [self._memory(piece), (sizes, starts), MPI.BYTE], [self._memory(rows), mine.nbytes, MPI.BYTE]
-            )
-            self.staging.write(mine, reduction.combine(rows))
-            self.comm.Allgatherv(MPI.IN_PLACE, [self._memory(piece), (sizes, starts), MPI.BYTE])
+        shares = staged.detach().view(-1).tensor_split(self._size)
+        mine, sizes = shares[self._rank], [share.nbytes for share in shares]
+        layout, rows = (sizes, [0, *accumulate(sizes[:-1])]), mine.new_empty(self._size, len(mine))
+        self.comm.Alltoallv([self._memory(staged), layout, MPI.BYTE], [self._memory(rows), mine.nbytes, MPI.BYTE])
+        self.staging.write(mine, reduction.combine(rows))
+        self.comm.Allgatherv(MPI.IN_PLACE, [self._memory(staged), layout, MPI.BYTE])
 
     def _rows(self, tensor: Tensor) -> Sequence[Tensor]:
         return tensor.detach().view(self._size, tensor.numel() // self._size).unbind()

@@ -1,4 +1,4 @@
-"""What a collective returns: one that has ended, one that a thread will run, or a send or receive under way."""
+"""What an asynchronous call returns: a collective that a thread will run, or a send or receive under way."""
 
 import threading
 import time
@@ -24,10 +24,6 @@ class _Work(dist.Work):
     def result(self) -> list[Tensor]:
         return self.outputs
 
-    def _new_future(self) -> Future[list[Tensor]]:
-        # With its devices, a future makes the streams of callbacks and waiters wait for each other.
-        return Future(devices=list({tensor.device for tensor in self.outputs if tensor.is_cuda}))
-
     def _wait_at_most(self, timeout: timedelta | None) -> None:
         if timeout:
             deadline = time.monotonic() + timeout.total_seconds()
@@ -37,32 +33,21 @@ class _Work(dist.Work):
                 time.sleep(1e-4)
 
 
-class Finished(_Work):
-    def is_completed(self) -> bool:
-        return True
-
-    def wait(self, timeout: timedelta = _NO_TIMEOUT) -> bool:
-        return True
-
-    def get_future(self) -> Future[list[Tensor]]:
-        future = self._new_future()
-        future.set_result(self.outputs)
-        return future
-
-
 class Queued(_Work):
     def __init__(self, name: str, outputs: Sequence[Tensor]) -> None:
         super().__init__(name, outputs)
         errors: list[Exception] = []
 
+        # To C++, Future.set_exception is a success whose value is an exception, and DDP crashes on that.
+        # A callback that raises makes a real failure.
         def outcome(ended: Future[list[Tensor]]) -> list[Tensor]:
             if errors:
                 raise errors[0]
             return ended.value()
 
-        # To C++, Future.set_exception is a success whose value is an exception, and DDP crashes on that.
-        # A callback that raises makes a real failure.
-        self._errors, self._ended = errors, self._new_future()
+        self._errors = errors
+        # With its devices, a future makes the streams of callbacks and waiters wait for each other.
+        self._ended: Future[list[Tensor]] = Future(devices=list({t.device for t in outputs if t.is_cuda}))
         self._future = self._ended.then(outcome)
 
     def end(self, error: Exception | None) -> None:
