@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any
 
-_CARRIER = "DDP_LAB_SECRET_"
+CARRIER = "DDP_LAB_SECRET_"
 _PLACEHOLDER = re.compile(r"<secret (\w+)>")
 # Whole words only, so that TOKENIZERS_PARALLELISM, max_tokens and token_level are no secrets.
 _SECRET_NAME = re.compile(
@@ -32,11 +32,11 @@ class Secrets:
 
     def __init__(self, environ: Mapping[str, str]) -> None:
         self._values = {
-            name.removeprefix(_CARRIER): value
+            name.removeprefix(CARRIER): value
             for name, value in environ.items()
             if re.fullmatch(r"\w+", name) and is_secret_name(name) and not value.startswith("/") and value
         }
-        self._values.update({k.removeprefix(_CARRIER): v for k, v in environ.items() if k.startswith(_CARRIER)})
+        self._values.update({k.removeprefix(CARRIER): v for k, v in environ.items() if k.startswith(CARRIER)})
         self._used: set[str] = set()
 
     def hide(self, data: Any) -> Any:
@@ -49,7 +49,7 @@ class Secrets:
 
     def carriers(self) -> dict[str, str]:
         """The variables that take the hidden values to the ranks."""
-        return {_CARRIER + name: self._values[name] for name in self._used}
+        return {CARRIER + name: self._values[name] for name in self._used}
 
     def scrub(self, text: str) -> str:
         """Free text, such as a log, without the known secrets and without what looks like one."""

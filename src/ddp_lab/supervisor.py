@@ -10,6 +10,7 @@ from ddp_lab.conclusion import conclude
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.keeper import GRACE_S
 from ddp_lab.launchers.base import Launch, Ranks
+from ddp_lab.launchers.linked import LinkedRanks
 from ddp_lab.lookout import Lookout
 from ddp_lab.runs.records import Ending, Finding, Reason, Report, Result
 from ddp_lab.secrets import Secrets
@@ -20,9 +21,9 @@ _SETTLE_S = 0.5  # for the other ranks to meet the same failure, so that the fir
 
 def supervise(launch: Launch, on_tick: Callable[[], None], on_finding: Callable[[Finding], None]) -> Result:
     started = time.monotonic()
-    with _noting_signals() as signals:
+    with noting_signals() as signals:
         try:
-            ranks: Ranks = launch.job.launcher.build().start(launch)
+            ranks: Ranks = LinkedRanks(launch, launch.hub) if launch.hub else launch.job.launcher.build().start(launch)
         except (InvalidInput, Unsupported) as error:
             return refuse(launch, error)
         try:
@@ -38,13 +39,13 @@ def supervise(launch: Launch, on_tick: Callable[[], None], on_finding: Callable[
                 ranks.wait(GRACE_S + 1)
         finally:
             ranks.close()
-        return _record_conclusion(launch)
+        return record_conclusion(launch)
 
 
 def refuse(launch: Launch, error: InvalidInput | Unsupported) -> Result:
     """Conclude a job for which no rank is started."""
     launch.folder.rank(0).write(Report.of_refusal(type(error)(Secrets(launch.environment()).scrub(str(error)))))
-    return _record_conclusion(launch)
+    return record_conclusion(launch)
 
 
 def _watch(launch: Launch, ranks: Ranks, lookout: Lookout, signals: list[int], on_tick: Callable[[], None]) -> Reason:
@@ -61,7 +62,7 @@ def _watch(launch: Launch, ranks: Ranks, lookout: Lookout, signals: list[int], o
     return "interrupted" if signals or ranks.were_interrupted() else "finished"
 
 
-def _record_conclusion(launch: Launch) -> Result:
+def record_conclusion(launch: Launch) -> Result:
     result = conclude(launch.folder)
     try:
         launch.folder.write_result(result)
@@ -71,7 +72,7 @@ def _record_conclusion(launch: Launch) -> Result:
 
 
 @contextmanager
-def _noting_signals() -> Iterator[list[int]]:
+def noting_signals() -> Iterator[list[int]]:
     """Turns Ctrl-C and its kin into entries of a list, so that stopping and concluding are never cut short."""
     received: list[int] = []
     numbers = [signal.SIGINT, signal.SIGTERM]

@@ -90,15 +90,16 @@ def find_key(sources: Iterable[ConfigSource], choices: Mapping[str, str | None],
         if source is None:
             continue
         root = yaml.compose(read_text(Path(source.file(name))), yaml.SafeLoader)
-        if line := _line_of(root, key.split(".")) or _line_of(root, key.removeprefix(f"{group}.").split(".")):
-            return f"{source.file(name)}:{line}"
+        if found := _node_at(root, key.split(".")) or _node_at(root, key.removeprefix(f"{group}.").split(".")):
+            return f"{source.file(name)}:{found[0].start_mark.line + 1}"
     return None
 
 
-def _line_of(node: yaml.Node | None, path: list[str]) -> int | None:
+def _node_at(node: yaml.Node | None, path: list[str]) -> tuple[yaml.Node, yaml.Node] | None:
+    """The key and the value."""
     for name, child in node.value if isinstance(node, yaml.MappingNode) else ():
         if name.value == path[0]:
-            return _line_of(child, path[1:]) if path[1:] else name.start_mark.line + 1
+            return _node_at(child, path[1:]) if path[1:] else (name, child)
     return None
 
 
@@ -108,7 +109,7 @@ def _read(file: Path, _modified: int) -> tuple[dict[str, Any], str | None]:
     try:
         text = read_text(file)
         header = ConfigSource._get_header_dict(text)
-        if not isinstance(yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
+        if not isinstance(root := yaml.compose(text, yaml.SafeLoader), yaml.MappingNode | None):
             raise ConfigError(f"{file}:1: expected `key: value` lines, with a space after each colon.")
         config = OmegaConf.load(io.StringIO(text))
     except yaml.MarkedYAMLError as error:
@@ -120,6 +121,9 @@ def _read(file: Path, _modified: int) -> tuple[dict[str, Any], str | None]:
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
         raise ConfigError(f"{file}: {str(error).splitlines()[0]}") from None
     assert isinstance(config, DictConfig)
+    limit = _node_at(root, ["slurm", "time"])
+    if limit and ":" in str(limit[1].value):  # YAML reads 2:00:00 as the number 7200, which Slurm takes for minutes
+        config.slurm.time = limit[1].value
     return OmegaConf.to_container(config), header["package"]  # type: ignore[return-value]
 
 

@@ -63,6 +63,20 @@ class Display(Terminal):
         yield print_lines
         print_lines()
 
+    @contextmanager
+    def queued(self, launch: Launch, name: str) -> Iterator[Callable[[str], None]]:
+        """As `progress`, for a job in a scheduler's hands. The function takes its state."""
+        states = [""]
+        with self.progress(launch) as on_tick:
+
+            def on_state(state: str) -> None:
+                if state != states[-1]:
+                    states.append(state)
+                    self.line(f"{name} is {state}.", "dim")
+                on_tick()
+
+            yield on_state
+
     def summary(self, result: Result, folder: RunFolder) -> None:
         where = ", ".join(filter(None, (result.device, result.backend, result.precision, result.launcher)))
         status = Text(result.status.upper(), f"bold {COLOURS.get(result.status, 'yellow')}")

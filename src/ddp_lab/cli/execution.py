@@ -1,6 +1,7 @@
 """Runs one planned job in its folder, alone or as part of a sweep."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,10 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_lab.cli.composer import expose
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.plan import Plan
-from ddp_lab.errors import InvalidInput
+from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.follower import follow
+from ddp_lab.launchers.base import Exporter, Launch, Scheduler, Ticket
+from ddp_lab.link.hub import Hub
 from ddp_lab.runs.claim import claim
 from ddp_lab.runs.records import Result
 from ddp_lab.supervisor import refuse, supervise
@@ -24,18 +28,56 @@ def claim_output(config: DictConfig, kind: str, mark: str) -> Path:
     return claim(Path(str(config.hydra[kind].dir)).expanduser(), mark, key=f"hydra.{kind}.dir", may_rename=by_time)
 
 
-def execute(plan: Plan, path: Path, display: Display) -> Result:
+@dataclass(frozen=True)
+class Prepared:
+    """A job whose folder is written, and which is queued if its launcher is a scheduler."""
+
+    launch: Launch
+    refusal: InvalidInput | Unsupported | None = None
+    ticket: Ticket | None = None
+
+
+def execute(plan: Plan, path: Path, display: Display, hub: Hub | None = None) -> Result:
+    """With a `hub`, the ranks have been started already."""
+    return finish(prepare(plan, path, hub), display)
+
+
+def prepare(plan: Plan, path: Path, hub: Hub | None = None) -> Prepared:
     try:
-        launch = plan.write(path)
+        launch = replace(plan.write(path), hub=hub)
     except OSError as error:
         raise InvalidInput(f"Cannot write to {path}: {error.strerror}. Choose another output_root.") from None
-    if plan.refusal is not None:
-        result = refuse(launch, plan.refusal)
+    if not isinstance(launcher := plan.launcher, Scheduler):
+        return Prepared(launch, plan.refusal)
+    try:
+        return Prepared(launch, ticket=launcher.submit(launch))
+    except (InvalidInput, Unsupported) as refusal:
+        return Prepared(launch, refusal)
+
+
+def finish(job: Prepared, display: Display, behind: Sequence[Ticket] = ()) -> Result:
+    if job.refusal is not None:
+        result = refuse(job.launch, job.refusal)
+    elif job.ticket is not None:
+        with display.queued(job.launch, job.ticket.name) as on_state:
+            result = follow(job.launch, job.ticket, on_state, display.finding, behind)
     else:
-        with display.progress(launch) as on_tick:
-            result = supervise(launch, on_tick, display.finding)
-    display.summary(result, launch.folder)
+        with display.progress(job.launch) as on_tick:
+            result = supervise(job.launch, on_tick, display.finding)
+    display.summary(result, job.launch.folder)
     return result
+
+
+def export(plan: Plan, path: Path, display: Display) -> Result | None:
+    """For a launcher that only writes a file. There is a result only if it refuses."""
+    job, launcher = prepare(plan, path), plan.launcher
+    assert isinstance(launcher, Exporter)
+    try:
+        for line in launcher.export(job.launch):
+            display.line(line)
+    except (InvalidInput, Unsupported) as refusal:
+        return finish(replace(job, refusal=refusal), display)
+    return None
 
 
 def exit_status(results: Sequence[Result]) -> int:

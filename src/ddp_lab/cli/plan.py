@@ -32,10 +32,14 @@ class Plan:
     program: tuple[str, ...] | None = None
     refusal: InvalidInput | None = None  # why the job is invalid, though it composes
 
+    @property
+    def launcher(self) -> Launcher | None:
+        return None if self.refusal else self.job.launcher.build()
+
     def warm_up(self) -> None:
         """Let the launcher get ready while the rest of a sweep is composed."""
-        if self.refusal is None:
-            self.job.launcher.build().warm_up(Launch(self.job, RunFolder(Path()), {}, self.preload, self.program))
+        if launcher := self.launcher:
+            launcher.warm_up(Launch(self.job, RunFolder(Path()), {}, self.preload, self.program))
 
     def write(self, path: Path) -> Launch:
         """Fill a claimed folder with what Hydra would put there, and with job.json."""

@@ -6,14 +6,17 @@ from collections.abc import Mapping, Sequence
 from hydra.types import RunMode
 
 from ddp_lab.cli import usage
+from ddp_lab.cli.as_rank import run_as_rank
 from ddp_lab.cli.composer import Composer, parse_flags
 from ddp_lab.cli.display import Display
-from ddp_lab.cli.execution import claim_output, execute, exit_status
+from ddp_lab.cli.execution import claim_output, execute, exit_status, export
+from ddp_lab.cli.external import recognise
 from ddp_lab.cli.overrides import normalise
 from ddp_lab.cli.plan import plan
 from ddp_lab.cli.sweep import Sweep
 from ddp_lab.cli.sweep_summary import conclude_sweep
 from ddp_lab.errors import ConfigError
+from ddp_lab.launchers.base import Exporter
 from ddp_lab.runs.folder import JOB_FILE
 
 
@@ -30,6 +33,9 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     if composer.inform(flags, overrides):
         return 0
 
+    if seat := recognise(overrides):
+        return run_as_rank(seat, composer, overrides, is_sweep=flags.multirun)
+
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
@@ -38,7 +44,7 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     if flags.multirun or config.hydra.mode == RunMode.MULTIRUN:
         sweep = Sweep(composer, config, display)
         sweep.run()
-        return conclude_sweep(display, sweep.path, sweep.results)
+        return conclude_sweep(display, sweep.path, sweep.results) if sweep.results else 0
 
     if config.hydra.sweeper.get("params"):
         raise ConfigError(f"experiment={config.hydra.runtime.choices.experiment} is a sweep. Add -m.")
@@ -48,4 +54,5 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
         raise job_plan.refusal
     with composer.explaining_errors():
         path = claim_output(config, "run", JOB_FILE)
-    return exit_status([execute(job_plan, path, display)])
+    result = (export if isinstance(job_plan.launcher, Exporter) else execute)(job_plan, path, display)
+    return exit_status([result]) if result else 0

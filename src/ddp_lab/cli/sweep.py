@@ -1,7 +1,8 @@
 """Runs a sweep: any Hydra sweeper chooses the jobs, and hands them in batches to the lab."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,13 +15,16 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.display import Display
-from ddp_lab.cli.execution import claim_output, execute
+from ddp_lab.cli.execution import Prepared, claim_output, execute, export, finish, prepare
 from ddp_lab.cli.plan import Plan, plan
 from ddp_lab.errors import ConfigError
+from ddp_lab.follower import abandon
+from ddp_lab.launchers.base import Exporter, Scheduler
 from ddp_lab.runs.claim import claim
 from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE
 from ddp_lab.runs.records import Result
 from ddp_lab.secrets import Secrets
+from ddp_lab.supervisor import noting_signals
 
 _OBJECTIVE = "step_time_ms_median"  # what a job returns to a sweeper that optimises
 
@@ -29,6 +33,7 @@ class Sweep:
     def __init__(self, composer: Composer, master: DictConfig, display: Display) -> None:
         self._composer, self._master, self._display = composer, master, display
         self._plans: dict[tuple[str, ...], Plan] = {}
+        self._count = 0  # of the jobs that the sweeper has asked for
         self.results: list[Result] = []
         self.path = Path()
 
@@ -85,18 +90,44 @@ class Sweep:
         plans = [self._plan(overrides) for overrides in batch]
         # With repeats outermost, a drift of the machine's speed falls on every config alike.
         order = sorted(range(len(plans)), key=lambda index: plans[index].job.repeat)
-        first, returns = len(self.results), {}
-        for number, index in enumerate(order, start=first):
-            job_plan = plans[index]
-            self._display.announce(number, first + len(plans), job_plan.job.name)
-            result = execute(job_plan, self._claim_job_folder(job_plan, number), self._display)
-            self.results.append(result)
-            if result.status == "interrupted":
-                raise KeyboardInterrupt
-            returns[index] = JobReturn(overrides=batch[index], status=JobStatus.COMPLETED)
-            usable = result.status == "passed" and _OBJECTIVE in result.metrics
-            returns[index].return_value = result.metrics[_OBJECTIVE] if usable else float("inf")
+        first, self._count = self._count, self._count + len(plans)
+        results = self._run({number: plans[index] for number, index in enumerate(order, start=first)})
+        returns = {index: _job_return(batch[index], result) for index, result in zip(order, results, strict=True)}
         return [returns[index] for index in range(len(plans))]
+
+    def _run(self, plans: Mapping[int, Plan]) -> list[Result | None]:
+        """A scheduler gets all of its jobs at once. The results are then taken in order."""
+        queued: dict[int, Prepared] = {}
+        try:
+            for number, job_plan in plans.items():
+                if isinstance(job_plan.launcher, Scheduler):
+                    with noting_signals() as signals:  # else a job could be queued and its number lost
+                        queued[number] = prepare(job_plan, self._claim_job_folder(job_plan, number))
+                    if signals:
+                        raise KeyboardInterrupt
+            return [self._take(number, job_plan, queued) for number, job_plan in plans.items()]
+        finally:
+            left = [(job.launch, job.ticket) for job in reversed(queued.values()) if job.ticket]
+            with noting_signals():
+                for _, ticket in left:
+                    ticket.cancel()
+                for launch, ticket in left:
+                    abandon(launch, ticket)
+
+    def _take(self, number: int, job_plan: Plan, queued: dict[int, Prepared]) -> Result | None:
+        self._display.announce(number, self._count, job_plan.job.name)
+        result: Result | None
+        if number in queued:
+            behind = [job.ticket for other, job in queued.items() if job.ticket and other != number]
+            result = finish(queued[number], self._display, behind)
+            del queued[number]
+        else:
+            run = export if isinstance(job_plan.launcher, Exporter) else execute
+            result = run(job_plan, self._claim_job_folder(job_plan, number), self._display)
+        self.results += [result] if result else []
+        if result and result.status == "interrupted":
+            raise KeyboardInterrupt
+        return result
 
     def _claim_job_folder(self, job_plan: Plan, number: int) -> Path:
         config, secrets = job_plan.config, Secrets(os.environ)
@@ -105,3 +136,10 @@ class Sweep:
         expose(config)
         subfolder = secrets.scrub(str(config.hydra.sweep.subdir))
         return claim(self.path / subfolder, JOB_FILE, key="hydra.sweep.subdir", may_rename=True)
+
+
+def _job_return(overrides: Sequence[str], result: Result | None) -> JobReturn:
+    job_return = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
+    metrics = result.metrics if result and result.status == "passed" else {}
+    job_return.return_value = metrics.get(_OBJECTIVE, math.inf)
+    return job_return

@@ -14,11 +14,13 @@ import ddp_lab
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.job import Job
 from ddp_lab.launchers.seat import MPI_NAMES
+from ddp_lab.link.hub import Hub
 from ddp_lab.machine import threads_per_rank
 from ddp_lab.runs.folder import RunFolder
 
 SUPERVISOR_VARIABLE = "DDP_LAB_SUPERVISOR_PID"
 PROGRAM_VARIABLE = "DDP_LAB_PROGRAM"
+JOB_VARIABLE = "DDP_LAB_JOB"  # holds the whole job, for a launcher that shares no file with its ranks
 # Left by a launcher around this process, these would send the ranks to its rendezvous.
 _STALE_NAMES = {"RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}
 _STALE_NAMES |= {"GROUP_RANK", "GROUP_WORLD_SIZE", "ROLE_RANK", *(name for names in MPI_NAMES for name in names)}
@@ -34,6 +36,7 @@ class Launch:
     secrets: Mapping[str, str]  # variables that carry what job.json must not hold
     preload: tuple[str, ...] = ()
     program: tuple[str, ...] | None = None  # the interpreter's arguments, where a rank is a user's own script
+    hub: Hub | None = None  # where the ranks have been started already, and call this
 
     def environment(self) -> dict[str, str]:
         """The variables that all ranks on this host share, before the launcher adds its own."""
@@ -113,8 +116,8 @@ class Ticket(ABC):
     name: str  # "Slurm job 12"
 
     @abstractmethod
-    def state(self) -> str | None:
-        """A few words while the job waits or runs, and None once it is over."""
+    def state(self, *, soon: bool = False) -> str | None:
+        """A few words while the job waits or runs, and None once it is over. With `soon`, that is expected."""
 
     @abstractmethod
     def cancel(self) -> None: ...

@@ -126,6 +126,11 @@ class RunFolder:
         for stem, text in files.items():
             (self.path / subfolder / f"{stem}.yaml").write_text(text, encoding="utf-8")
 
+    def read_hydra(self) -> dict[str, str]:
+        """The texts of the composed config and of its overrides."""
+        paths = [self.path / ".hydra" / f"{stem}.yaml" for stem in ("config", "overrides")]
+        return {path.stem: path.read_text(encoding="utf-8") for path in paths if path.exists()}
+
     def write_job(self, job: Mapping[str, Any]) -> None:
         write_json(self.path / JOB_FILE, {"format_version": FORMAT_VERSION, **job})
 

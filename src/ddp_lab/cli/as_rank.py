@@ -1,0 +1,89 @@
+"""The default command and `watch`, where the user's own launcher has started this process as one of the ranks."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+
+from hydra.types import RunMode
+
+from ddp_lab.cli.composer import Composer
+from ddp_lab.cli.display import Display
+from ddp_lab.cli.execution import claim_output, execute, exit_status
+from ddp_lab.cli.external import join, typed_value
+from ddp_lab.cli.plan import Plan, plan
+from ddp_lab.errors import InvalidInput
+from ddp_lab.launchers.linked import start_limit_s
+from ddp_lab.launchers.seat import Seat
+from ddp_lab.link.hub import Hub
+from ddp_lab.runs.folder import JOB_FILE
+from ddp_lab.runs.records import Contact, Ending
+from ddp_lab.secrets import Secrets
+from ddp_lab.supervisor import record_conclusion
+
+
+def run_as_rank(seat: Seat, composer: Composer, overrides: Sequence[str], *, is_sweep: bool) -> int:
+    """Rank 0's config is the job's. Another rank composes only for its secrets, or when rank 0 is missing."""
+
+    @functools.cache
+    def planned() -> Plan:
+        return _plan(seat, composer, overrides, is_sweep)
+
+    def supervise(hub: Hub) -> int:
+        with composer.explaining_errors():
+            path = claim_output(planned().config, "run", JOB_FILE)
+        return exit_status([execute(planned(), path, Display(stderr=planned().program is not None), hub)])
+
+    def find_secrets() -> Mapping[str, str]:
+        secrets = Secrets(os.environ)
+        secrets.hide(planned().job.to_dict())
+        return secrets.carriers()
+
+    def without_rank_0(waited_s: float, advice: str) -> int | None:
+        limit_s = start_limit_s(planned().job.hang_timeout_s, planned().job.timeout_s)
+        if waited_s < limit_s:
+            return None
+        if seat.local_rank == 0 or seat.rank == 1:  # one rank speaks for its node
+            _conclude_without_rank_0(seat, planned(), [f"nothing was heard of it for {limit_s:g} s", advice])
+        else:
+            time.sleep(2)  # the launcher ends that one when this one fails
+        return 1
+
+    return join(seat, supervise, without_rank_0, find_secrets)
+
+
+def _plan(seat: Seat, composer: Composer, overrides: Sequence[str], is_sweep: bool) -> Plan:
+    refusal = InvalidInput(
+        f"A sweep cannot run inside {seat.starter}: each job needs fresh ranks, and these were started once. "
+        "Let the lab start them (launcher=slurm, mpirun or torchrun), or loop over the values in your shell."
+    )
+    if is_sweep:
+        raise refusal
+    sizes = {"world_size": seat.world_size, "nodes": seat.nodes}
+    for key, size in sizes.items():
+        if (typed := typed_value(overrides, key)) not in (None, str(size)):
+            raise InvalidInput(
+                f"{key}={typed}, but {seat.starter} has started {size}. Remove it, or add launcher=local "
+                "if this process is to start ranks of its own."
+            )
+    config = composer.compose([*(text for text in overrides if text != "launcher=external"), "launcher=external"])
+    if config.hydra.mode == RunMode.MULTIRUN or config.hydra.sweeper.get("params"):
+        raise refusal
+    config.merge_with(sizes)
+    config.hydra.mode = RunMode.RUN
+    job_plan = plan(composer, config)
+    if job_plan.refusal is not None:
+        raise job_plan.refusal
+    return job_plan
+
+
+def _conclude_without_rank_0(seat: Seat, job_plan: Plan, detail: list[str]) -> None:
+    try:
+        launch = job_plan.write(claim_output(job_plan.config, "run", JOB_FILE))
+    except InvalidInput as error:  # as when another node has done this already
+        print(f"error: rank {seat.rank} heard nothing of rank 0. {detail[-1]} {error}", file=sys.stderr)
+        return
+    launch.folder.write_contact(Contact("", absent=[0], detail=detail))
+    launch.folder.write_ending(Ending(time.time(), "failed"))
+    Display(stderr=launch.program is not None).summary(record_conclusion(launch), launch.folder)

@@ -1,0 +1,90 @@
+"""Joins ranks that the user's own launcher started. Rank 0 starts the supervisor beside itself."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.launchers.meeting import Meeting
+from ddp_lab.launchers.seat import Seat, find_seat
+from ddp_lab.link.greeting import Dismissed, Hello, greet
+from ddp_lab.link.hub import Hub
+from ddp_lab.link.line import Line
+from ddp_lab.member import take_part
+from ddp_lab.secrets import Secrets
+
+_PATIENCE_S = 10.0  # before a rank asks how long the job would have it wait
+_STRAGGLERS_S = 5.0  # for ranks that arrive after the job was refused
+
+
+def recognise(overrides: Sequence[str]) -> Seat | None:
+    """This process's seat, if it is to join ranks that are already there. A typed launcher= has the last word."""
+    seat, typed = find_seat(os.environ), typed_value(overrides, "launcher")
+    if seat is None or typed is not None:
+        return seat if typed == "external" else None
+    # A single task, as in `srun -n1 ./study.sh`, is a way to get onto a node.
+    return None if seat.starter == "srun" and seat.world_size == 1 else seat
+
+
+def typed_value(overrides: Sequence[str], key: str) -> str | None:
+    values = [text.partition("=")[2] for text in overrides if text.lstrip("+").startswith(f"{key}=")]
+    return values[-1] if values else None
+
+
+def join(
+    seat: Seat,
+    supervise: Callable[[Hub], int],
+    without_rank_0: Callable[[float, str], int | None],
+    find_secrets: Callable[[], Mapping[str, str]] = dict,
+    note_folder: Path | None = None,
+) -> int:
+    """Returns the job's exit status, on every rank.
+
+    `supervise` runs once, in a process of its own. While that does not answer, `without_rank_0` gets the seconds
+    waited and some advice, and returns an exit status to give up with.
+    """
+    meeting = Meeting(seat, os.environ, note_folder or Path.cwd())
+    if seat.rank == 0:
+        with meeting.listen() as listener:
+            sys.stdout.flush()
+            if os.fork() == 0:
+                _be_supervisor(Hub(listener, meeting.key, seat.world_size), meeting, supervise)
+
+    def greet_rank_0(hello: Hello) -> tuple[Line, str]:
+        started = time.monotonic()
+        while not (found := greet(meeting.endpoints(), meeting.key, hello)):
+            waited_s = time.monotonic() - started
+            if waited_s >= _PATIENCE_S and (status := without_rank_0(waited_s, meeting.advice())) is not None:
+                raise Dismissed(status)
+            time.sleep(min(1.0, 0.02 + waited_s / 10))
+        return found
+
+    return take_part(seat, greet_rank_0, find_secrets)
+
+
+def _be_supervisor(hub: Hub, meeting: Meeting, supervise: Callable[[Hub], int]) -> NoReturn:
+    status = 1
+    try:
+        os.setsid()  # it must outlive the ranks, which their launcher may kill by process group
+        status = supervise(hub)
+    except (InvalidInput, Unsupported) as error:
+        print(f"error: {Secrets(os.environ).scrub(str(error))}", file=sys.stderr)
+        status = 2
+    except KeyboardInterrupt:
+        status = 130
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        try:
+            sys.stdout.flush()
+        finally:
+            hub.wait(lambda: len(hub.keepers) == hub.world_size, _STRAGGLERS_S if status == 2 else 0)
+            meeting.clear()
+            hub.release(status)
+            # Closing a line with unread words on it would reset it, and the status could be lost.
+            hub.wait(lambda: all(keeper.has_hung_up for keeper in hub.keepers), 1.0)
+            os._exit(status)

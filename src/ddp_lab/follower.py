@@ -1,0 +1,56 @@
+"""One job in a scheduler's queue, seen from where it was submitted. Its supervisor runs inside the allocation."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from ddp_lab.launchers.base import Launch, Ticket
+from ddp_lab.runs.records import Ending, Finding, Result
+from ddp_lab.supervisor import noting_signals, record_conclusion
+
+_TICK_S = 0.2
+_CANCEL_S = 30.0  # for a cancelled job to leave
+
+
+def follow(
+    launch: Launch,
+    ticket: Ticket,
+    on_tick: Callable[[str], None],
+    on_finding: Callable[[Finding], None],
+    behind: Sequence[Ticket] = (),
+) -> Result:
+    """`on_tick` gets the job's state. Ctrl-C also cancels the jobs that are `behind` it."""
+    folder, told = launch.folder, 0
+    with noting_signals() as signals:
+        while not signals and (state := ticket.state(soon=folder.read_ending() is not None)):
+            on_tick(state)
+            if (result := folder.read_result()) and result.status == "passed":
+                return result
+            sightings = folder.read_sightings()
+            for sighting in sightings[told:]:
+                on_finding(sighting.finding)
+            told = len(sightings)
+            time.sleep(_TICK_S)
+        if signals:
+            for each in reversed((ticket, *behind)):  # the last first, lest one start in the place of another
+                each.cancel()
+            return abandon(launch, ticket)
+        result, ending, verdict = folder.read_result(), folder.read_ending(), ticket.verdict()
+        if result and (verdict is None or result.status == "passed" or (ending and ending.reason == "hung")):
+            return result
+        error = None if verdict else ticket.error()
+        return _conclude(launch, Ending(time.time(), "failed", ending.wall_s if ending else 0.0, error, verdict))
+
+
+def abandon(launch: Launch, ticket: Ticket) -> Result:
+    """Conclude a job that was cancelled from here."""
+    deadline = time.monotonic() + _CANCEL_S
+    while launch.folder.read_result() is None and ticket.state(soon=True) and time.monotonic() < deadline:
+        time.sleep(_TICK_S)
+    return launch.folder.read_result() or _conclude(launch, Ending(time.time(), "interrupted"))
+
+
+def _conclude(launch: Launch, ending: Ending) -> Result:
+    with suppress(OSError):
+        launch.folder.write_ending(ending)
+    return record_conclusion(launch)

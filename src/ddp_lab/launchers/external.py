@@ -1,0 +1,18 @@
+"""launcher=external: the user's own torchrun, srun or mpirun has started the ranks. cli/external.py joins them."""
+
+from ddp_lab.errors import InvalidInput
+from ddp_lab.job import Job
+from ddp_lab.launchers.base import Launch, Launcher, Ranks
+
+
+class External(Launcher):
+    spans_hosts = True
+
+    def check(self, job: Job) -> None:
+        pass  # each node checks its own interpreter
+
+    def start(self, launch: Launch) -> Ranks:
+        raise InvalidInput(
+            "launcher=external, but no torchrun, srun or mpirun has started this process as a rank. "
+            "Put one in front, as in `srun python -m ddp_lab ...`, or use launcher=local."
+        )

@@ -1,0 +1,143 @@
+"""launcher=kubeflow: writes a Kubeflow Trainer v2 TrainJob that carries the resolved job with it."""
+
+import json
+import re
+import secrets
+import shlex
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import yaml
+
+from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.job import Job
+from ddp_lab.launchers.base import JOB_VARIABLE, Exporter, Launch
+from ddp_lab.launchers.mpirun import open_mpi_options
+from ddp_lab.link import KEY_VARIABLE
+from ddp_lab.secrets import CARRIER
+
+_RUNTIMES = {"torch": "torch-distributed", "mpi": "deepspeed-distributed"}
+_PODS = {"torch": ("node",), "mpi": ("launcher", "node")}  # in each, the container is called `node`
+_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_QUANTITY = re.compile(r"\d+(\.\d+)?([mkMGTP]|[KMGTP]i)?")
+
+
+class Kubeflow(Exporter):
+    def check(self, job: Job) -> None:
+        settings = job.kubeflow
+        if settings.volume_claim is None:
+            raise InvalidInput("launcher=kubeflow needs a volume for the results. Set kubeflow.volume_claim.")
+        for key in ("volume_claim", "namespace", "runtime_name", "secret"):
+            if (name := getattr(settings, key)) is not None and not _NAME.fullmatch(name):
+                raise InvalidInput(f"kubeflow.{key}={name} is no Kubernetes name. Use a-z, 0-9, - and . only.")
+        if not settings.mount_path.startswith("/"):
+            raise InvalidInput(f"kubeflow.mount_path={settings.mount_path} must be absolute, such as /results.")
+        for name, amount in settings.resources.items():
+            if not _QUANTITY.fullmatch(amount):
+                raise InvalidInput(f"kubeflow.resources: {name}={amount} is no quantity. Write 8, 500m or 64Gi.")
+        if job.backend.name == "mpi" and settings.runtime != "mpi":
+            raise InvalidInput("backend=mpi needs ranks that mpirun started. Set kubeflow.runtime=mpi.")
+
+    def export(self, launch: Launch) -> list[str]:
+        results, settings = _results_folder(launch), launch.job.kubeflow
+        manifest = _validated(_train_job(launch, results))
+        path = launch.folder.write_launcher_file("trainjob.yaml", yaml.safe_dump(manifest, sort_keys=False))
+        caveat = "note: Kubeflow gives kubeflow.image to the launcher pod only. The runtime's nodes need it too."
+        return [
+            *([caveat] if settings.runtime == "mpi" and settings.image else []),
+            f"Wrote the TrainJob {manifest['metadata']['name']}. Its results will be in {results}, "
+            f"on the volume {settings.volume_claim}. Submit it with:",
+            f"  kubectl apply -f {shlex.quote(str(path))}",
+        ]
+
+
+def _results_folder(launch: Launch) -> PurePosixPath:
+    """A sweep's jobs stand side by side on the volume, as they would here."""
+    path, root = launch.folder.path, Path(launch.job.output_root).expanduser().absolute()
+    if not path.parent.is_relative_to(root):
+        root = path.parent.parent if path.name.isdecimal() else path.parent
+    return PurePosixPath(launch.job.kubeflow.mount_path) / path.relative_to(root)
+
+
+def _train_job(launch: Launch, results: PurePosixPath) -> dict[str, Any]:
+    job, settings = launch.job, launch.job.kubeflow
+    parcel = {"folder": str(results), "job": launch.folder.read_job(), "hydra": launch.folder.read_hydra()}
+    variables: list[dict[str, Any]] = [
+        {"name": KEY_VARIABLE, "value": secrets.token_hex(16)},
+        *(_from_secret(job, name) for name in sorted(launch.secrets)),
+        {"name": JOB_VARIABLE, "value": _literal(json.dumps(parcel))},
+    ]
+    entry = ["-m", "ddp_lab.cli.carried"]
+    if settings.runtime == "mpi":
+        forwarded = [word for variable in variables for word in ("-x", variable["name"])]
+        command = ["mpirun", "--allow-run-as-root", *open_mpi_options(job), *forwarded, job.python or "python", *entry]
+    else:  # torchrun takes the sizes and the address from the runtime's PET_ variables
+        torchrun = [job.python, "-m", "torch.distributed.run"] if job.python else ["torchrun"]
+        command = [*torchrun, *job.torchrun.args, *entry]
+    trainer = {
+        "image": settings.image,
+        "command": [_literal(word) for word in command],
+        "numNodes": job.nodes,
+        "numProcPerNode": job.world_size // job.nodes,
+        "resourcesPerNode": {"limits": settings.resources} if settings.resources else None,
+        "env": variables,
+    }
+    stem = re.sub(r"[^a-z0-9]+", "-", f"ddp-lab-{job.label or job.workload.name}".lower())[:32].rstrip("-")
+    metadata = {"name": f"{stem}-{secrets.token_hex(3)}", "namespace": settings.namespace, "labels": settings.labels}
+    pods = [{"name": name, "template": {"spec": {"template": {"spec": _pod(job)}}}} for name in _PODS[settings.runtime]]
+    return {
+        "apiVersion": "trainer.kubeflow.org/v1alpha1",
+        "kind": "TrainJob",
+        "metadata": {name: value for name, value in metadata.items() if value},
+        "spec": {
+            "runtimeRef": {"name": settings.runtime_name or _RUNTIMES[settings.runtime]},
+            "runtimePatches": [
+                {"manager": "ddp-lab", "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": pods}}}}
+            ],
+            "trainer": {name: value for name, value in trainer.items() if value},
+        },
+    }
+
+
+def _pod(job: Job) -> dict[str, Any]:
+    # A container's own /dev/shm has 64 MB, too little for NCCL and for data loaders.
+    mounts = {"ddp-lab-results": job.kubeflow.mount_path, "ddp-lab-shm": "/dev/shm"}
+    return {
+        "volumes": [
+            {"name": "ddp-lab-results", "persistentVolumeClaim": {"claimName": job.kubeflow.volume_claim}},
+            {"name": "ddp-lab-shm", "emptyDir": {"medium": "Memory"}},
+        ],
+        "containers": [{"name": "node", "volumeMounts": [{"name": k, "mountPath": v} for k, v in mounts.items()]}],
+    }
+
+
+def _from_secret(job: Job, variable: str) -> dict[str, Any]:
+    entry = variable.removeprefix(CARRIER)
+    if job.kubeflow.secret is None:
+        raise InvalidInput(
+            f"The config holds the secret {entry}, which must not stand in a manifest. "
+            f"Put it into a Kubernetes Secret under the key {entry}, and name that with kubeflow.secret."
+        )
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": job.kubeflow.secret, "key": entry}}}
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in commands and values, and turns $$ into $."""
+    return text.replace("$", "$$")
+
+
+def _validated(manifest: dict[str, Any]) -> dict[str, Any]:
+    try:
+        from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
+    except ImportError:
+        raise Unsupported(
+            "launcher=kubeflow checks its manifest against Kubeflow's API models. "
+            "Install them with `pip install 'kubeflow-trainer-api>=2.3'`."
+        ) from None
+    try:
+        understood = TrainerV1alpha1TrainJob.from_dict(manifest)
+    except ValueError as error:
+        raise InvalidInput(f"Kubeflow's API models refuse the TrainJob: {' '.join(str(error).split())}") from None
+    if understood is None or understood.to_dict() != manifest:  # the models drop a field that they do not know
+        raise Unsupported("The installed kubeflow-trainer-api lacks some of the TrainJob's fields. Install 2.3.")
+    return manifest
