@@ -74,7 +74,7 @@ class Mpi(Backend):
         )
         if ctx.device.type == "cuda":
             is_direct = native.is_in_use() or library.is_cuda_aware(self.cuda_aware)
-            ctx.add_info(mpi_gpu_tensors="direct" if is_direct else "through pinned host memory")
+            ctx.add_info(mpi_gpu_tensors="directly" if is_direct else "through pinned host memory")
         return [native.SizeGuard(self.max_count)] if native.is_in_use() else []
 
     def leave(self) -> None:
