@@ -23,6 +23,7 @@ ddp-lab runs a distributed PyTorch job and says whether it is right, how fast it
   ddp-lab compare DIR...           runs and sweeps side by side
   ddp-lab tune [KEY=VALUE ...] [-- train.py [ARGS]]
                                    predicts, then confirms, the best bucket_cap_mb
+  ddp-lab doctor                   which devices, backends, precisions and launchers work here
 
   ddp-lab workload=reducer bucket_cap_mb=25,100 -m
   ddp-lab workload=sft --help      the keys of another workload
