@@ -133,7 +133,7 @@ def notes(comparison: Comparison, *, advice: bool = True) -> list[str]:
 def method(comparison: Comparison) -> str | None:
     if not comparison.comparisons:
         return None
-    together = f", for all {comparison.comparisons} comparisons at once" if comparison.comparisons > 1 else ""
+    together = f", for the {comparison.comparisons} comparisons together" if comparison.comparisons > 1 else ""
     return (
         f"Intervals have {1 - ERROR_RATE:.0%} confidence{together}. "
         f"Same means within {comparison.question.gate_percent:g}%."

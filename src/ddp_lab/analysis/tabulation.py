@@ -22,9 +22,9 @@ class Table:
     rows: list[Row]
 
 
-def tables(comparison: Comparison) -> list[Table]:
-    """First one for each judged metric, with a row a group."""
-    entries = comparison.entries
+def tables(comparison: Comparison, *, narrow: bool = False) -> list[Table]:
+    """First one for each judged metric, with a row a group. Without intervals it has room for the other metrics."""
+    entries, apart = comparison.entries, narrow or comparison.comparisons > 0
     heads = _heads(comparison)
     others = [{name: _figure(typical(e.group.values(name))) for name in comparison.other_metrics} for e in entries]
     found = []
@@ -32,9 +32,9 @@ def tables(comparison: Comparison) -> list[Table]:
         rows = [head | {"status": entry.group.status} for head, entry in zip(heads, entries, strict=True)]
         for row, entry, other in zip(rows, entries, others, strict=True):
             row |= _judged(entry.judgements[index], has_verdict=len(entries) > 1)
-            row |= other if not comparison.comparisons else {}  # there is room, without intervals
+            row |= {} if apart else other
         found.append(_table(None, rows, [*heads[0], "status", "verdict"]))
-    if comparison.comparisons and comparison.other_metrics:
+    if apart and comparison.other_metrics:
         found.append(_table("Other metrics", [head | row for head, row in zip(heads, others, strict=True)], heads[0]))
     if scaled := [_scaled(entry) for entry in entries if entry.scaling]:
         found.append(_table("Scaling", scaled, ["group", "measured by"]))

@@ -8,7 +8,14 @@ from collections.abc import Sequence
 from ddp_lab.errors import InvalidInput, Unsupported, suggest
 from ddp_lab.secrets import Secrets
 
-COMMANDS = ("watch", "diagnose", "compare", "tune", "doctor")  # each is a module of this package with a main(arguments)
+COMMANDS = (
+    "watch",
+    "diagnose",
+    "compare",
+    "report",
+    "tune",
+    "doctor",
+)  # each is a module of this package with a main(arguments)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -20,7 +20,8 @@ ddp-lab runs a distributed PyTorch job and says whether it is right, how fast it
   ddp-lab watch [KEY=VALUE ...] -- train.py [ARGS]
                                    your own DDP script, unmodified, recorded and diagnosed
   ddp-lab diagnose RUN_DIR         what went wrong, from the folder alone
-  ddp-lab compare DIR...           runs and sweeps side by side
+  ddp-lab compare DIR...           runs and sweeps side by side, with verdicts; --gate 5 fails on a regression
+  ddp-lab report DIR... [-o FILE]  the same with charts, as one HTML page
   ddp-lab tune [KEY=VALUE ...] [-- train.py [ARGS]]
                                    predicts, then confirms, the best bucket_cap_mb
   ddp-lab doctor                   which devices, backends, precisions and launchers work here
