@@ -12,6 +12,10 @@ workload:
   batch_size: ${oc.env:BENCH_BATCH_SIZE,2}
   max_seq_length: ${oc.env:BENCH_MAX_SEQ_LENGTH,512}
   padding: max_length
+  labelled_logits: false
+  fused_optimizer: false
+  prefetch: false
+  balance_tokens: false
   learning_rate: ${oc.env:BENCH_LEARNING_RATE,2e-5}
   num_workers: 2
   log_every: ${ddp_lab.updates:${oc.env:BENCH_LOG_FREQ,10},${grad_accum}}

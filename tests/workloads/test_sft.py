@@ -10,9 +10,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ddp_lab.data.conversations import Conversation
 from ddp_lab.errors import InvalidInput
-from ddp_lab.workloads.sft.batches import collate, deal
+from ddp_lab.workloads.sft.batches import deal
 from ddp_lab.workloads.sft.examples import IGNORED, tokenize
-from ddp_lab.workloads.sft.models import byte_tokenizer, next_token_loss
+from ddp_lab.workloads.sft.layouts import padded
+from ddp_lab.workloads.sft.loss import next_token_loss
+from ddp_lab.workloads.sft.models import byte_tokenizer
 from ddp_lab.workloads.sft.shapes import SHAPES
 
 SFT = ("workload=sft", "steps=3", "warmup_steps=1")
@@ -60,12 +62,12 @@ def test_the_loss_equals_transformers_own_and_ignores_padding():
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES["tiny"]))
     examples = tokenize([chat("a long question", "an answer"), chat("q", "a")], byte_tokenizer(), 64)
-    data, sizes = collate(examples, pad_id=257, length=None)
+    data = padded(examples, pad_id=257, length=None)
     labels = data["targets"].roll(1, dims=1)
     theirs = model(input_ids=data["input_ids"], attention_mask=data["attention_mask"], labels=labels).loss
-    assert sizes["loss_terms"] == len("an answer") + len("a") + 2
+    assert sum(example.label_count for example in examples) == len("an answer") + len("a") + 2
     torch.testing.assert_close(next_token_loss(model, **data), theirs)
-    torch.testing.assert_close(next_token_loss(model, **collate(examples, pad_id=257, length=64)[0]), theirs)
+    torch.testing.assert_close(next_token_loss(model, **padded(examples, pad_id=257, length=64)), theirs)
 
 
 @given(st.integers(1, 30), st.integers(1, 4), st.integers(1, 4), st.integers(0, 9))
@@ -89,9 +91,9 @@ def test_the_default_run_learns_and_sums_up(lab):
 
 def test_padding_and_workers_change_no_loss(lab):
     plain = lab(*SFT).passed()
-    padded = lab(*SFT, "workload.padding=max_length", "workload.num_workers=2").passed()
-    assert [s["loss"] for s in padded.steps()] == pytest.approx([s["loss"] for s in plain.steps()], rel=1e-5)
-    assert {step["tokens"] + step["padding_tokens"] for step in padded.steps()} == {2 * 512}
+    full = lab(*SFT, "workload.padding=max_length", "workload.num_workers=2").passed()
+    assert [s["loss"] for s in full.steps()] == pytest.approx([s["loss"] for s in plain.steps()], rel=1e-5)
+    assert {step["tokens"] + step["padding_tokens"] for step in full.steps()} == {2 * 512}
 
 
 def write_rows(path, *rows):

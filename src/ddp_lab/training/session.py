@@ -45,13 +45,13 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
         model.register_comm_hook(None, buckets.reduce)
     elif comm_hook is not None:
         model.register_comm_hook(None, comm_hook)
-    if flops := workload.flops_per_token(module):
-        listeners.append(Work(ctx, flops))
     if is_verified(ctx, module):
         listeners.append(GradientCheck(ctx, workload, numerics))
     listeners += workload.hooks(ctx)
     if job.probe_buckets:
         listeners.append(BucketProbe(ctx.files))
+    if flops := workload.flops_per_token(module):
+        listeners.append(Work(ctx, flops))  # last, so that no listener sees it measure the device
 
     Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners)).run()
 

@@ -27,15 +27,18 @@ def build_everywhere(
         return build()
 
 
+def first_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+
+
 @contextmanager
 def explaining(setting: str, kind: str, shapes: Iterable[str], local_files_only: bool) -> Iterator[None]:
     """`setting` is key=value, and `kind` what it should name, such as "a causal language model"."""
     try:
         yield
     except (OSError, ValueError) as error:
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0]
         cached = " With workload.local_files_only=true it must be in the cache." if local_files_only else ""
         raise InvalidInput(
-            f"{setting} cannot be loaded: {cause}\nGive {kind}'s hub name or folder, or one "
+            f"{setting} cannot be loaded: {first_line(error)}\nGive {kind}'s hub name or folder, or one "
             f"of the shapes that need no download: {', '.join(shapes)}.{cached}"
         ) from error

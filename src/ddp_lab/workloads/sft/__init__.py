@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ddp_lab.job import Job
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sft(TrainingWorkload):
     model: str = setting(
         "tiny",
@@ -41,10 +41,17 @@ class Sft(TrainingWorkload):
 
     batch_size: int = setting(2, "Examples per rank and micro-step.", at_least=1)
     max_seq_length: int = setting(512, "Longer examples lose their end.", at_least=2)
-    padding: Literal["longest", "max_length"] = setting("longest", "Pad to a batch's longest, or to max_length.")
     num_workers: int = setting(0, "Data-loader processes per rank.", at_least=0)
     learning_rate: float = setting(2e-5, "For AdamW.", above=0)
     log_every: int = setting(10, "Log every so many updates.", at_least=1)
+
+    padding: Literal["longest", "max_length", "packed"] = setting(
+        "longest", "Pad to a batch's longest, or to max_length; packed lays its examples end to end, with none."
+    )
+    labelled_logits: bool = setting(True, "Compute logits only for the tokens that have a label.")
+    fused_optimizer: bool = setting(True, "Use AdamW's fused kernel.")
+    prefetch: bool = setting(True, "Prepare the next update's batches while this one runs.")
+    balance_tokens: bool = setting(False, "Deal each update's rows so that the ranks get about as many tokens.")
 
     preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.models")
 
@@ -57,23 +64,41 @@ class Sft(TrainingWorkload):
 
     def build_model(self, ctx: Context) -> torch.nn.Module:
         from ddp_lab.workloads.sft.models import load_model
+        from ddp_lab.workloads.sft.speed import choose_speed
 
-        return load_model(self, ctx)
+        model = load_model(self, ctx).to(ctx.device)
+        self._speed = choose_speed(self, ctx, model)
+        return model
+
+    def compile_model(self, ctx: Context, model: torch.nn.Module) -> None:
+        from ddp_lab.workloads.sft.speed import LayerCompiler
+
+        compiler = LayerCompiler(self, ctx)
+        compiler.compile_layers(model)
+        self._speed.criterion = compiler.compile(self._speed.criterion)
 
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
         from ddp_lab.training.optimizers import adamw
 
-        return adamw(model, self.learning_rate, ctx.dtype)
+        return adamw(model, self.learning_rate, ctx.dtype, self.fused_optimizer)
 
     def batches(self, ctx: Context) -> Iterable[Batch]:
         from ddp_lab.workloads.sft.batches import load_batches
 
-        return load_batches(self, ctx)
+        return load_batches(self, ctx, self._speed)
+
+    def prefetches(self) -> bool:
+        return self.prefetch
 
     def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
-        from ddp_lab.workloads.sft.models import next_token_loss
+        from ddp_lab.workloads.sft.loss import next_token_loss
 
-        return next_token_loss(model, **data)
+        return next_token_loss(model, criterion=self._speed.criterion, **data)
+
+    def flops_per_token(self, model: torch.nn.Module) -> float:
+        from ddp_lab.workloads.sft.models import active_parameters
+
+        return 6 * active_parameters(model)  # a multiplication and an addition forwards, and twice that backwards
 
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         from ddp_lab.training.step_log import StepLog

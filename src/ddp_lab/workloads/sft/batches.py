@@ -1,11 +1,12 @@
 """Prepares the examples once a node, and deals them out to the ranks."""
 
-import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
+import numpy
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from ddp_lab.context import Context
@@ -14,24 +15,32 @@ from ddp_lab.data.word_problems import word_problems
 from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import name_some
 from ddp_lab.workload import Batch
-from ddp_lab.workloads.sft import Sft
-from ddp_lab.workloads.sft.examples import IGNORED, Example, tokenize
+from ddp_lab.workloads.sft import Sft, layouts
+from ddp_lab.workloads.sft.examples import Example, tokenize
 from ddp_lab.workloads.sft.models import load_config, load_tokenizer
+from ddp_lab.workloads.sft.speed import Speed
 
 _GENERATED_ROWS = 512
 
 
-def load_batches(sft: Sft, ctx: Context) -> Iterable[Batch]:
+def load_batches(sft: Sft, ctx: Context, speed: Speed) -> Iterable[Batch]:
+    job = ctx.job
     examples, pad_id = ctx.once_per_node(lambda: _prepare(sft, ctx))
-    indices = deal(len(examples), sft.batch_size, ctx.rank, ctx.world_size, ctx.job.seed)
-    length = sft.max_seq_length if sft.padding == "max_length" else None
+    if sft.balance_tokens:
+        lengths = numpy.array([len(example.tokens) for example in examples])
+        indices = deal_by_tokens(lengths, sft.batch_size, job.grad_accum, ctx.rank, ctx.world_size, job.seed)
+    else:
+        indices = deal(len(examples), sft.batch_size, ctx.rank, ctx.world_size, job.seed)
+    length = sft.max_seq_length if speed.padding == "max_length" else None
+    lay_out = layouts.packed if speed.padding == "packed" else partial(layouts.padded, pad_id=pad_id, length=length)
     loader = DataLoader(
         examples,  # type: ignore[arg-type]
-        batch_sampler=itertools.islice(indices, ctx.job.total_steps * ctx.job.grad_accum),
-        collate_fn=functools.partial(collate, pad_id=pad_id, length=length),
+        batch_sampler=itertools.islice(indices, job.total_steps * job.grad_accum),
+        collate_fn=partial(collate, lay_out=lay_out, labelled_only=speed.labelled_logits),
         num_workers=sft.num_workers,
         pin_memory=ctx.device.type == "cuda",
     )  # type: ignore[var-annotated]
+    # The loader draws a seed and forks its workers here, as the generator is made, and not on the input thread.
     return (Batch(data, **sizes) for data, sizes in loader)
 
 
@@ -50,23 +59,32 @@ def deal(rows: int, batch_size: int, rank: int, world_size: int, seed: int) -> I
         yield turn[rank * batch_size : (rank + 1) * batch_size]
 
 
+def deal_by_tokens(
+    lengths: NDArray[numpy.int64], batch_size: int, grad_accum: int, rank: int, world_size: int, seed: int
+) -> Iterator[list[int]]:
+    """The same rows for each update as `deal` gives, and as many to each rank, but about as many tokens too."""
+    for update in deal(len(lengths), batch_size * grad_accum * world_size, 0, 1, seed):
+        rows = numpy.array(update)
+        tokens, own = numpy.zeros(world_size, numpy.int64), []
+        # From the longest rows down, a row for each rank: the longer the row, the less its rank has so far.
+        for turn in rows[numpy.argsort(-lengths[rows], kind="stable")].reshape(-1, world_size):
+            dealt = turn[tokens.argsort(kind="stable").argsort()]
+            tokens += lengths[dealt]
+            own.append(int(dealt[rank]))
+        yield from (own[micro_step::grad_accum] for micro_step in range(grad_accum))
+
+
 def collate(
-    examples: Sequence[Example], pad_id: int, length: int | None
-) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    lengths = [len(example.tokens) for example in examples]
-    shape = (len(examples), length or max(lengths))
-    input_ids, targets = torch.full(shape, pad_id), torch.full(shape, IGNORED)
-    for row, example in enumerate(examples):
-        input_ids[row, : lengths[row]] = torch.from_numpy(example.tokens)
-        targets[row, : lengths[row]] = torch.from_numpy(example.targets)
-    attention_mask = (torch.arange(shape[1]) < torch.tensor(lengths)[:, None]).long()
+    examples: Sequence[Example], lay_out: Callable[[Sequence[Example]], layouts.Data], labelled_only: bool
+) -> tuple[layouts.Data, dict[str, int]]:
+    data, tokens = lay_out(examples), sum(len(example.tokens) for example in examples)
     sizes = {
         "samples": len(examples),
         "loss_terms": sum(example.label_count for example in examples),
-        "tokens": sum(lengths),
-        "padding_tokens": input_ids.numel() - sum(lengths),
+        "tokens": tokens,
+        "padding_tokens": data["input_ids"].numel() - tokens,
     }
-    return {"input_ids": input_ids, "attention_mask": attention_mask, "targets": targets}, sizes
+    return layouts.labelled_only(data) if labelled_only else data, sizes
 
 
 def _prepare(sft: Sft, ctx: Context) -> tuple[list[Example], int]:

@@ -1,4 +1,4 @@
-"""Loads the model and its tokenizer, and computes the loss."""
+"""Loads the model and its tokenizer."""
 
 import os
 from contextlib import AbstractContextManager
@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama  # noqa: F401  the default 
 
 from ddp_lab.context import Context
 from ddp_lab.errors import InvalidInput
-from ddp_lab.workloads.huggingface.chat import IGNORED, byte_tokenizer
+from ddp_lab.workloads.huggingface.chat import byte_tokenizer
 from ddp_lab.workloads.huggingface.loading import build_everywhere, explaining, follow_log_level
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.shapes import SHAPES
@@ -55,17 +55,13 @@ def load_tokenizer(sft: Sft) -> Any:
         )
 
 
-def next_token_loss(
-    model: torch.nn.Module, input_ids: torch.Tensor, attention_mask: torch.Tensor, targets: torch.Tensor
-) -> torch.Tensor:
-    """The mean over the labelled tokens, and zero for a batch that has none."""
-    logits = model(
-        input_ids=input_ids, attention_mask=attention_mask, use_cache=False
-    ).logits  # [batch, length, vocabulary]
-    total = torch.nn.functional.cross_entropy(
-        logits.flatten(0, 1).float(), targets.flatten(), ignore_index=IGNORED, reduction="sum"
-    )
-    return total / (targets != IGNORED).sum().clamp(min=1)
+def active_parameters(model: Any) -> float:
+    """The parameters that a token meets: all, but of a mixture's experts only the share that it is routed to."""
+    config = model.config.get_text_config()
+    counts = (getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
+    experts, routed = next(filter(None, counts), None), getattr(config, "num_experts_per_tok", None)
+    share = routed / experts if isinstance(experts, int) and isinstance(routed, int) else 1
+    return sum(p.numel() * (share if ".experts." in name else 1) for name, p in model.named_parameters())
 
 
 def _is_bare_shape(model: str) -> bool:

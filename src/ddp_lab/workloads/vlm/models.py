@@ -60,5 +60,6 @@ def choose_what_trains(model: Any, vlm: VlmSettings) -> None:
                 module.requires_grad_(False)
     if vlm.gradient_checkpointing:
         # The reentrant kind hides parameters from find_unused_parameters.
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})  # transformers 5.17 has only the second name, which 5.27 deprecates
         model.disable_input_require_grads()  # only that kind needs it, and it would differentiate a frozen tower

@@ -1,0 +1,89 @@
+"""Causal attention over examples that lie end to end in one row, none of which sees another."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.attention.varlen import varlen_attn
+from transformers import AttentionInterface
+
+PACKED = "ddp_lab_packed"  # the name under which transformers knows it; for such a name it builds no mask
+# Older versions of torch take fewer key heads than query heads without being told.
+_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
+_NOT_IMPLEMENTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a position bias"}
+
+
+class Packing(NamedTuple):
+    """Where the examples lie. It is worked out with the batch, so that no step has to ask the device."""
+
+    bounds: torch.Tensor  # [examples + 1] int32: each example's first token, and the end of the last
+    grid: torch.Tensor  # [examples, longest]: each example's tokens, and then its last one again
+    cells: torch.Tensor  # [tokens]: each token's place in the flattened grid
+
+    @classmethod
+    def of(cls, lengths: list[int]) -> "Packing":
+        sizes, columns = torch.tensor(lengths)[:, None], torch.arange(max(lengths))
+        bounds = torch.tensor([0, *lengths]).cumsum(0)
+        grid = bounds[:-1, None] + torch.minimum(columns, sizes - 1)
+        return cls(bounds.int(), grid, (columns < sizes).flatten().nonzero()[:, 0])
+
+    @property
+    def positions(self) -> torch.Tensor:
+        return self.cells % self.grid.shape[1]
+
+
+def packed_attention(
+    module: torch.nn.Module,
+    query: torch.Tensor,  # [1, heads, tokens, width]; the keys and values may have fewer heads
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    *,
+    packing: Packing | None = None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """In the form that transformers calls. The output is [1, tokens, heads, width]."""
+    if packing is None or attention_mask is not None:
+        raise NotImplementedError("its layers do not pass the examples' bounds on, or make a mask of their own")
+    for name, trait in _NOT_IMPLEMENTED.items():
+        if others.get(name) is not None:
+            raise NotImplementedError(f"its attention {trait}")
+    # Under autocast the rotary embedding leaves queries and keys in float32.
+    query, key, value = (part.squeeze(0).transpose(0, 1).to(value.dtype) for part in (query, key, value))
+    if _has_kernel(query, value, dropout):
+        bounds, longest = packing.bounds, packing.grid.shape[1]
+        output: Any = varlen_attn(
+            query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=(-1, 0), **_GROUPED
+        )
+    else:
+        output = _on_the_grid(query, key, value, packing, dropout, scaling)
+    return output.unsqueeze(0), None
+
+
+def _has_kernel(query: torch.Tensor, value: torch.Tensor, dropout: float) -> bool:
+    """The terms of FlashAttention's variable-length kernel."""
+    width = query.shape[-1]
+    fits = width == value.shape[-1] and width % 8 == 0 and width <= 256 and not dropout
+    is_half = query.dtype in (torch.float16, torch.bfloat16)
+    return fits and is_half and query.is_cuda and torch.cuda.get_device_properties(query.device).major >= 8
+
+
+def _on_the_grid(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, dropout: float, scale: float | None
+) -> torch.Tensor:
+    """Gives each example a row, for attention alone. What fills a row comes after its tokens, so none sees it."""
+
+    def rows(part: torch.Tensor) -> torch.Tensor:  # [tokens, heads, width] to [examples, heads, longest, width]
+        spread = part.index_select(0, packing.grid.flatten()).unflatten(0, packing.grid.shape)
+        # With fewer key heads, a GPU's float32 attention would fall back to the slowest kernel.
+        return spread.repeat_interleave(query.shape[1] // part.shape[1], dim=2).transpose(1, 2)
+
+    output = torch.nn.functional.scaled_dot_product_attention(
+        rows(query), rows(key), rows(value), dropout_p=dropout, is_causal=True, scale=scale
+    )
+    return output.transpose(1, 2).flatten(0, 1).index_select(0, packing.cells)
+
+
+AttentionInterface.register(PACKED, packed_attention)

@@ -1,0 +1,70 @@
+"""The fast options that a job asks for and its model can take."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ddp_lab import torch_private
+from ddp_lab.context import Context
+from ddp_lab.workloads.huggingface.loading import first_line
+from ddp_lab.workloads.sft import Sft
+from ddp_lab.workloads.sft.loss import Criterion, mean_cross_entropy
+from ddp_lab.workloads.sft.trials import Trials
+
+
+@dataclass
+class Speed:
+    padding: str
+    labelled_logits: bool
+    criterion: Criterion = mean_cross_entropy
+
+
+def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
+    speed = Speed(sft.padding, sft.labelled_logits)
+    if sft.padding == "packed" or sft.labelled_logits:
+        is_exact = ctx.dtype == torch.float32 and not ctx.precision.tf32
+        trials = Trials(model.eval(), tolerance=1e-3 if is_exact else 0.05)
+        if sft.labelled_logits and (obstacle := trials.labelled_logits()):
+            speed.labelled_logits = False
+            _fall_back(sft, ctx, "workload.labelled_logits=true", obstacle, "computes all logits")
+        if sft.padding == "packed" and (obstacle := trials.packing(sft.max_seq_length)):
+            speed.padding = "longest"
+            _fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
+    ctx.add_info(padding=speed.padding, logits="labelled" if speed.labelled_logits else "all")
+    return speed
+
+
+class LayerCompiler:
+    """Compiles a layer once for all layers and all lengths, which takes a fraction of the whole model's time."""
+
+    def __init__(self, sft: Sft, ctx: Context) -> None:
+        self._sft, self._ctx, self._has_failed = sft, ctx, False
+        torch_private.tune_compiler_for_layers()
+
+    def compile_layers(self, model: torch.nn.Module) -> None:
+        stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
+        for layer in max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[model]):
+            torch_private.compile_in_place(layer, self.compile)
+
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        compiled = torch.compile(function, dynamic=True)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not self._has_failed:
+                try:
+                    return compiled(*args, **kwargs)
+                except Exception as error:
+                    if not torch_private.is_compiler_error(error):
+                        raise
+                    self._has_failed = True
+                    obstacle = f"the compiler fails: {first_line(getattr(error, 'inner_exception', error))}"
+                    _fall_back(self._sft, self._ctx, "compile=true", obstacle, "runs uncompiled")
+            return function(*args, **kwargs)
+
+        return call
+
+
+def _fall_back(sft: Sft, ctx: Context, option: str, obstacle: str, instead: str) -> None:
+    ctx.add_note(f"workload.model={sft.model} cannot take {option}: {obstacle.rstrip('.')}. The job {instead}.")

@@ -1,0 +1,89 @@
+"""Tries a fast option on a model, against the plain padded pass. Each trial returns what stands in the way, if any.
+
+transformers has hundreds of architectures and declares none of this, so asking the model itself is the only safe way.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import torch
+
+from ddp_lab.nested import map_tensors
+from ddp_lab.workloads.huggingface.loading import first_line
+from ddp_lab.workloads.sft import layouts
+from ddp_lab.workloads.sft.attention import PACKED
+from ddp_lab.workloads.sft.examples import IGNORED, Example
+from ddp_lab.workloads.sft.loss import logits_of
+
+_LENGTHS = (7, 4)
+
+
+class Trials:
+    """The model must be in evaluation mode, so that it draws no random numbers."""
+
+    def __init__(self, model: Any, tolerance: float) -> None:
+        self._model, self._tolerance = model, tolerance
+        self._examples = [_example(first=1 + 10 * index, length=length) for index, length in enumerate(_LENGTHS)]
+        self._padded = layouts.padded(self._examples, pad_id=0, length=None)
+        with torch.no_grad():
+            self._plain = self._logits(self._padded)
+
+    def labelled_logits(self) -> str | None:
+        def attempt() -> str | None:
+            data = layouts.labelled_only(self._padded)
+            with torch.no_grad():
+                return self._difference(self._logits(data), data["labelled"])
+
+        return _obstacle(attempt)
+
+    def packing(self, max_length: int) -> str | None:
+        """Leaves the model with packed attention if nothing stands in the way."""
+        model, config = self._model, self._model.config.get_text_config()
+        # No trial of a few tokens would show these two.
+        if getattr(config, "attention_chunk_size", None):
+            return "it attends in chunks"
+        if 0 < (window := getattr(config, "sliding_window", None) or 0) < max_length:
+            return f"its attention window of {window} is shorter than workload.max_seq_length={max_length}"
+        if not model.is_backend_compatible():
+            return "transformers cannot replace its attention"
+        original = model.config._attn_implementation
+        if obstacle := _obstacle(self._pack):
+            model.set_attn_implementation(original)
+        return obstacle
+
+    def _pack(self) -> str | None:
+        self._model.set_attn_implementation(PACKED)
+        embedded: list[torch.Tensor] = []
+        with self._model.get_input_embeddings().register_forward_hook(lambda _, _in, out: embedded.append(out)):
+            logits = self._logits(layouts.packed(self._examples))
+        # In any precision, the second example's gradient for the first one's tokens is exactly zero.
+        (influence,) = torch.autograd.grad(logits[_LENGTHS[0] :].float().square().mean(), embedded[0])
+        if influence[0, : _LENGTHS[0]].any():
+            return "its layers carry one example's tokens into the next"
+        return self._difference(logits.detach(), self._padded["attention_mask"].flatten().nonzero()[:, 0])
+
+    def _logits(self, data: layouts.Data) -> torch.Tensor:
+        inputs = {name: value for name, value in data.items() if name != "targets"}
+        return logits_of(self._model, **map_tensors(lambda tensor: tensor.to(self._model.device), inputs))
+
+    def _difference(self, logits: torch.Tensor, places: torch.Tensor) -> str | None:
+        expected = self._plain[places].float()
+        if logits.shape != expected.shape:
+            return "its logits do not come from its output embedding"
+        error = float((logits.float() - expected).norm() / expected.norm())
+        return None if error <= self._tolerance else f"its logits then differ by {error:.2g}"
+
+
+def _example(first: int, length: int) -> Example:
+    tokens = numpy.arange(first, first + length, dtype=numpy.int32)
+    return Example(tokens, numpy.array([IGNORED, *tokens[2:], IGNORED], numpy.int32), truncated=False)
+
+
+def _obstacle(attempt: Callable[[], str | None]) -> str | None:
+    try:
+        return attempt()
+    except NotImplementedError as error:
+        return str(error)
+    except Exception as error:
+        return f"it then raises {type(error).__name__}: {first_line(error)}"

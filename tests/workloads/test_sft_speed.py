@@ -1,0 +1,142 @@
+import json
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from sft_options import ALL, OPTIONS, PLAIN, assert_same_arithmetic, gradient_error, split
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from ddp_lab.workloads.sft.attention import Packing, packed_attention
+from ddp_lab.workloads.sft.batches import deal, deal_by_tokens
+from ddp_lab.workloads.sft.models import active_parameters
+from ddp_lab.workloads.sft.shapes import SHAPES
+from ddp_lab.workloads.sft.trials import Trials
+from harness import call
+
+
+@pytest.fixture(scope="module")
+def plain(module_lab):
+    return module_lab(*PLAIN, *split(1)).passed()
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("option", OPTIONS)
+def test_each_option_gives_the_plain_steps_loss_and_gradients(lab, plain, option, world_size):
+    run = lab(*PLAIN, *split(world_size), *OPTIONS[option]).passed()
+    assert_same_arithmetic(run, plain)
+    assert not run.result["notes"]
+
+
+def test_other_rows_do_not_pass_for_the_same_arithmetic(lab, plain):
+    assert gradient_error(lab(*PLAIN, "world_size=1", "workload.batch_size=7").passed(), plain) > 0.03
+
+
+def test_all_options_together_under_autocast_accumulation_and_workers(lab):
+    plain = lab(*PLAIN, *split(1), "precision=bf16_mixed").passed()
+    overrides = ("precision=bf16_mixed", "workload.batch_size=2", "grad_accum=2", "workload.num_workers=1")
+    run = lab(*PLAIN, *ALL, *overrides, "verify=true").passed()
+    assert_same_arithmetic(run, plain)
+    assert run.check("gradient_matches")["passed"] and run.result["metrics"]["padding_percent"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_compiled_layers_give_the_same_and_compile_in_the_first_step_only(lab, plain, world_size):
+    run = lab(*PLAIN, *split(world_size), *ALL, "compile=true", "workload.backend=aot_eager", "verify=true").passed()
+    assert_same_arithmetic(run, plain)
+    assert len({step["tokens"] for step in run.steps()}) > 2 and not run.result["notes"]
+    assert ["compile_ms" in step for step in run.steps()] == [True, False, False, False]
+    assert run.check("gradient_matches")["passed"]
+
+
+def test_a_compiler_that_fails_costs_a_note(lab, plain):
+    run = lab(*PLAIN, *split(1), "compile=true", "workload.backend=broken").passed()
+    assert_same_arithmetic(run, plain)
+    (note,) = run.result["notes"]
+    assert "cannot take compile=true" in note and "no compiler on this machine" in note
+
+
+def test_a_model_that_cannot_be_packed_is_padded_and_says_so(lab, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["tiny"] | {"model_type": "mistral", "sliding_window": 16}))
+    run = lab("workload=sft", "steps=1", f"workload.model={tmp_path}/config.json", "workload.padding=packed").passed()
+    assert run.result["info"]["padding"] == "longest" and run.result["metrics"]["padding_percent"] > 0
+    assert "cannot take workload.padding=packed: its attention window of 16" in run.result["notes"][0]
+
+
+def build(model_type, **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**SHAPES["tiny"] | {"model_type": model_type, "pad_token_id": 0} | changes)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "obstacle"),
+    [
+        ("qwen2", {}, None),
+        ("gpt2", {}, None),  # learned positions
+        ("granite", {"logits_scaling": 8.0}, None),
+        ("mixtral", {"num_local_experts": 4}, None),
+        ("gemma2", {"head_dim": 16}, "caps its scores"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "carry one example's tokens into the next"),
+        ("bloom", {}, "cannot replace its attention"),
+    ],
+)
+def test_the_trials_tell_which_architectures_can_be_packed(model_type, changes, obstacle):
+    model = build(model_type, **changes)
+    original, state = model.config._attn_implementation, torch.get_rng_state()
+    trials = Trials(model, tolerance=1e-3)
+    assert trials.labelled_logits() is None
+    found = trials.packing(max_length=512)
+    assert found is None if obstacle is None else obstacle in found
+    assert (model.config._attn_implementation == original) == (obstacle is not None)
+    assert torch.get_rng_state().equal(state) and all(p.grad is None for p in model.parameters())
+
+
+def test_the_trials_notice_ignored_positions_and_a_bypassed_head():
+    model = build("gpt2")
+    model.register_forward_pre_hook(lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True)
+    model.get_output_embeddings = lambda: torch.nn.Linear(1, 1)
+    trials = Trials(model, tolerance=1e-3)
+    assert "do not come from its output embedding" in trials.labelled_logits()
+    assert "logits then differ" in trials.packing(max_length=512)
+
+
+def test_a_mixtures_idle_experts_count_for_no_work():
+    two, eight = (build("mixtral", num_local_experts=experts, num_experts_per_tok=2) for experts in (2, 8))
+    assert active_parameters(two) == two.num_parameters() == pytest.approx(active_parameters(eight), rel=0.01)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=5))
+def test_packed_attention_is_each_examples_own(lengths):
+    generator = torch.Generator().manual_seed(0)
+    query, key, value = (torch.randn(1, heads, sum(lengths), 8, generator=generator) for heads in (4, 2, 2))
+    alone = [
+        torch.nn.functional.scaled_dot_product_attention(*parts, is_causal=True, enable_gqa=True)
+        for parts in zip(*(part.split(lengths, dim=2) for part in (query, key, value)), strict=True)
+    ]
+    packing = Packing.of(lengths)
+    output, _ = packed_attention(None, query, key, value, None, packing=packing)
+    torch.testing.assert_close(output, torch.cat(alone, dim=2).transpose(1, 2))
+    assert packing.positions.tolist() == [position for length in lengths for position in range(length)]
+
+
+@given(st.lists(st.integers(1, 512), min_size=1, max_size=40), st.integers(1, 4), st.integers(1, 3), st.integers(1, 5))
+def test_balancing_keeps_each_updates_rows_and_evens_out_the_tokens(lengths, batch_size, grad_accum, world_size):
+    lengths, ranks = numpy.array(lengths), range(world_size)
+    usual = [deal(len(lengths), batch_size, rank, world_size, seed=0) for rank in ranks]
+    balanced = [deal_by_tokens(lengths, batch_size, grad_accum, rank, world_size, seed=0) for rank in ranks]
+    for _ in range(3):
+        expected, rows = (
+            numpy.array([[next(hand) for _ in range(grad_accum)] for hand in hands]) for hands in (usual, balanced)
+        )
+        assert rows.shape == expected.shape and sorted(rows.flat) == sorted(expected.flat)
+        assert numpy.ptp(lengths[rows].sum(axis=(1, 2))) <= numpy.ptp(lengths[rows])
+
+
+def test_the_fast_experiment_turns_on_what_the_reference_study_pins_off():
+    fast, reference = (call(f"experiment={name}", "--cfg", "job")[1] for name in ("sft_fast", "sft_gsm8k"))
+    for key in ("labelled_logits", "fused_optimizer", "prefetch", "balance_tokens", "compile"):
+        assert f"{key}: true" in fast and f"{key}: false" in reference
+    assert "padding: packed" in fast and "padding: max_length" in reference
