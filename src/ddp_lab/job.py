@@ -69,6 +69,7 @@ class Settings:
     output_root: str = setting("outputs", "Where runs land.")
     label: str | None = setting(None, "A name for the run; null uses its overrides.")
     repeat: int = setting(0, "Sweep this to repeat runs. It is always the outermost loop.", at_least=0)
+    skip_finished: bool = setting(False, "Continue the sweep in hydra.sweep.dir, without its finished jobs.")
 
     torchrun: blocks.TorchrunSettings = field(default_factory=blocks.TorchrunSettings)
     accelerate: blocks.AccelerateSettings = field(default_factory=blocks.AccelerateSettings)
@@ -124,7 +125,7 @@ class Job(Settings):
     @property
     def name(self) -> str:
         """The label, or else the overrides that made this job."""
-        unnamed = ("repeat=", "output_root=", "hydra.", "hydra/")
+        unnamed = ("repeat=", "skip_finished=", "output_root=", "hydra.", "hydra/")
         words = [word.lstrip("+").replace("'", "") for word in self.origin.overrides]
         return self.label or " ".join(w for w in words if not w.startswith(unnamed)) or "default"
 

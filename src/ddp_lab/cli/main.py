@@ -8,14 +8,8 @@ from collections.abc import Sequence
 from ddp_lab.errors import InvalidInput, Unsupported, suggest
 from ddp_lab.secrets import Secrets
 
-COMMANDS = (
-    "watch",
-    "diagnose",
-    "compare",
-    "report",
-    "tune",
-    "doctor",
-)  # each is a module of this package with a main(arguments)
+# Each is a module of this package with a main(arguments).
+COMMANDS = ("watch", "diagnose", "compare", "report", "tune", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

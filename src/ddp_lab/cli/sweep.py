@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,11 +14,14 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ddp_lab.analysis.runs import Run
 from ddp_lab.cli.composer import Composer, expose, task_overrides
+from ddp_lab.cli.continuation import EarlierJobs, sole_use
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import Prepared, claim_output, execute, export, finish, prepare
 from ddp_lab.cli.plan import Plan, plan
-from ddp_lab.errors import ConfigError
+from ddp_lab.cli.terminal import short_path
+from ddp_lab.errors import ConfigError, InvalidInput
 from ddp_lab.follower import abandon
 from ddp_lab.launchers.base import Exporter, Scheduler
 from ddp_lab.runs.claim import claim
@@ -34,6 +38,7 @@ class Sweep:
         self._composer, self._master, self._display = composer, master, display
         self._plans: dict[tuple[str, ...], Plan] = {}
         self._count = 0  # of the jobs that the sweeper has asked for
+        self._earlier = EarlierJobs()
         self.results: list[Result] = []
         self.path = Path()
 
@@ -42,14 +47,45 @@ class Sweep:
         if master.hydra.runtime.choices["hydra/launcher"] != "basic":
             raise ConfigError("hydra/launcher cannot be changed. Choose how ranks start with launcher=NAME.")
         with self._composer.explaining_errors():
-            self.path = claim_output(master, "sweep", SWEEP_FILE)
-        try:
-            self._hand_to_sweeper()
-        finally:
-            if not any(path.is_dir() for path in self.path.iterdir()):  # refused whole: leave nothing
-                (self.path / SWEEP_FILE).unlink()
-                with suppress(OSError):
-                    self.path.rmdir()
+            begun = self._begun_folder()
+            self.path = begun or claim_output(master, "sweep", SWEEP_FILE)
+        record = self.path / SWEEP_FILE
+        with sole_use(self.path):
+            self._earlier, as_it_was = EarlierJobs(begun), record.read_bytes()
+            try:
+                self._hand_to_sweeper()
+            except KeyboardInterrupt:
+                if self._count:
+                    folder = Secrets(os.environ).scrub(shlex.quote(short_path(self.path)))
+                    self._display.line(f"To continue, add: skip_finished=true hydra.sweep.dir={folder}", "bold")
+                raise
+            finally:
+                if begun and not self._count:  # refused whole: change nothing
+                    record.write_bytes(as_it_was)
+                elif not any(path.is_dir() for path in self.path.iterdir()):  # and of a new one, leave nothing
+                    record.unlink()
+                    with suppress(OSError):
+                        self.path.rmdir()
+
+    def _begun_folder(self) -> Path | None:
+        """The folder of the sweep that this one continues."""
+        master = self._master
+        expose(master)
+        unresolved: Any = OmegaConf.to_container(master.hydra.sweep)
+        wants_to = master.get("skip_finished") is True
+        if "${now:" in str(unresolved["dir"]):
+            if wants_to and any(text.startswith("skip_finished=") for text in task_overrides(master)):
+                raise ConfigError("skip_finished=true continues a sweep in its folder. Add hydra.sweep.dir=FOLDER.")
+            return None
+        path = Path(str(master.hydra.sweep.dir)).expanduser()
+        if not os.path.isfile(path / SWEEP_FILE):
+            return None
+        if not wants_to:
+            raise InvalidInput(
+                f"hydra.sweep.dir={path} already holds results. "
+                "Choose another folder, or continue that sweep with skip_finished=true."
+            )
+        return path
 
     def _hand_to_sweeper(self) -> None:
         # The sweeper saves the config that it is given, so that one has its secrets hidden.
@@ -98,14 +134,15 @@ class Sweep:
     def _run(self, plans: Mapping[int, Plan]) -> list[Result | None]:
         """A scheduler gets all of its jobs at once. The results are then taken in order."""
         queued: dict[int, Prepared] = {}
+        done = {number: run for number, job_plan in plans.items() if (run := self._earlier.take_finished(job_plan.job))}
         try:
             for number, job_plan in plans.items():
-                if isinstance(job_plan.launcher, Scheduler):
+                if number not in done and isinstance(job_plan.launcher, Scheduler):
                     with noting_signals() as signals:  # else a job could be queued and its number lost
                         queued[number] = prepare(job_plan, self._claim_job_folder(job_plan, number))
                     if signals:
                         raise KeyboardInterrupt
-            return [self._take(number, job_plan, queued) for number, job_plan in plans.items()]
+            return [self._take(number, job_plan, queued, done.get(number)) for number, job_plan in plans.items()]
         finally:
             left = [(job.launch, job.ticket) for job in reversed(queued.values()) if job.ticket]
             with noting_signals():
@@ -114,10 +151,13 @@ class Sweep:
                 for launch, ticket in left:
                     abandon(launch, ticket)
 
-    def _take(self, number: int, job_plan: Plan, queued: dict[int, Prepared]) -> Result | None:
+    def _take(self, number: int, job_plan: Plan, queued: dict[int, Prepared], done: Run | None) -> Result | None:
         self._display.announce(number, self._count, job_plan.job.name)
         result: Result | None
-        if number in queued:
+        if done:
+            result = done.result
+            self._display.line(f"Skipped: it is finished ({done.status}) in {short_path(done.folder.path)}\n", "dim")
+        elif number in queued:
             behind = [job.ticket for other, job in queued.items() if job.ticket and other != number]
             result = finish(queued[number], self._display, behind)
             del queued[number]
@@ -132,6 +172,7 @@ class Sweep:
     def _claim_job_folder(self, job_plan: Plan, number: int) -> Path:
         config, secrets = job_plan.config, Secrets(os.environ)
         secrets.hide(job_plan.job.to_dict())  # the folder may be named after the overrides
+        self._earlier.make_room(job_plan.job, outlives_the_sweep=isinstance(job_plan.launcher, Scheduler | Exporter))
         config.hydra.job.num, config.hydra.job.id = number, str(number)
         expose(config)
         subfolder = secrets.scrub(str(config.hydra.sweep.subdir))
