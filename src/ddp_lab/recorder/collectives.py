@@ -185,7 +185,7 @@ class Collectives:
             for call in self._open:
                 if not (reduced and call.is_gradient) and (call.group in running or not _has_succeeded(call)):
                     remaining.append(call)
-                    if "reduce_scatter" not in call.op:
+                    if call.group not in running and "reduce_scatter" not in call.op and not _has_ended(call):
                         running.add(call.group)
                     continue
                 arrival_ms = call.arrival.ms_since(call.anchor) if call.anchor and call.anchor.has_passed() else None
@@ -216,6 +216,11 @@ def _describe(shapes: tuple[torch.Size, ...], dtype: torch.dtype) -> tuple[str, 
 def _gradient_call(shape: torch.Size, dtype: torch.dtype) -> tuple[str, ...]:
     # A comm hook may average instead, but then on all ranks.
     return "all_reduce", *_describe((shape,), dtype), "sum", "gradient"
+
+
+def _has_ended(call: Call) -> bool:
+    """If only with an error, which the job may have caught."""
+    return call.work is not None and call.work.is_completed()
 
 
 def _has_succeeded(call: Call) -> bool:
