@@ -17,6 +17,7 @@ from ddp_lab.cli.main import main
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 SPECIMENS = ("--config-dir", str(FIXTURES / "lab"))
+SEAT, SUMS = FIXTURES / "scripts" / "seat.py", FIXTURES / "scripts" / "sums.py"
 TINY_REDUCER = ("workload=reducer", "workload.param_count=4", "workload.param_mib=0.0625")
 
 
@@ -40,6 +41,25 @@ class Outcome:
 
     def steps(self, rank=0):
         return [json.loads(line) for line in (self.path / f"metrics_rank{rank}.jsonl").read_text().splitlines()]
+
+    def log(self, rank):
+        return (self.path / f"log_rank{rank}.txt").read_text()
+
+    def seats(self):
+        """What the script SEAT printed on each rank."""
+        return [json.loads(self.log(rank).splitlines()[0]) for rank in range(self.json("job.json")["world_size"])]
+
+    def first_finding(self, *fields):
+        return tuple(self.result["findings"][0][field] for field in fields)
+
+    def ended(self, process, timeout_s=120):
+        """This outcome, once its process has ended."""
+        try:
+            self.output = process.communicate(timeout=timeout_s)[0]
+        finally:
+            process.kill()
+        self.code = process.returncode
+        return self
 
     def table(self, name):
         with (self.path / name).open(newline="") as file:

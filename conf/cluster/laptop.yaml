@@ -1,5 +1,5 @@
 # @package _global_
-# Two CPU ranks on this machine. Copy it to YOUR_FOLDER/cluster/NAME.yaml as a start for your own.
+# Two CPU ranks on this machine. Copy one of these files to YOUR_FOLDER/cluster/NAME.yaml as a start for your own.
 defaults:
   - override /launcher: local
   - override /backend: gloo
@@ -7,3 +7,6 @@ defaults:
 world_size: 2
 device: cpu
 output_root: outputs
+
+env:
+  GLOO_SOCKET_IFNAME: lo  # so that a VPN or a lost Wi-Fi cannot stall the job

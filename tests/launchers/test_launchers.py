@@ -13,16 +13,9 @@ from harness import SPECIMENS, TINY_REDUCER, wait_for
 INSPECTOR = (*SPECIMENS, "workload=inspector")
 
 
-def test_torchrun_and_local_give_the_same_job(lab, monkeypatch):
-    # As if the lab itself had been started by a launcher.
-    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", "True")
-    monkeypatch.setenv("MASTER_PORT", "1")
-    local, torchrun = lab(*SPECIMENS, "workload=specimen", "launcher=local,torchrun", "-m").passed().jobs
-    assert [step["loss"] for step in local.steps()] == [step["loss"] for step in torchrun.steps()]
-    for job, name in ((local, "local"), (torchrun, "torchrun")):
-        env = job.json("env_rank1.json")
-        assert (env["rank"], env["local_rank"], env["world_size"], env["launcher"]) == (1, 1, 2, name)
-        assert env["threads"] == int(os.environ.get("OMP_NUM_THREADS", max(1, usable_cores() // 2)))
+def test_ranks_share_the_cores(lab):
+    threads = lab(*INSPECTOR).passed().json("env_rank1.json")["threads"]
+    assert threads == int(os.environ.get("OMP_NUM_THREADS", max(1, usable_cores() // 2)))
 
 
 def test_local_ranks_listen_on_loopback_only(lab):

@@ -1,0 +1,89 @@
+import signal
+import subprocess
+import time
+
+import pytest
+
+from harness import SEAT, SUMS, call, wait_for
+
+pytestmark = pytest.mark.usefixtures("slurm")
+TWO_NODES = ("watch", "launcher=slurm", "nodes=2", "world_size=4")
+
+
+def ask(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=True, timeout=30).stdout
+
+
+def queue():
+    return ask("squeue", "--noheader", "--states=PENDING,RUNNING", "--format=%i").split()
+
+
+def test_an_overlay_reaches_sbatch_and_the_ranks(lab, tmp_path):
+    (tmp_path / "cluster").mkdir()
+    (tmp_path / "cluster" / "ours.yaml").write_text(
+        "defaults: [override /launcher: slurm]\nnodes: 2\nworld_size: 4\n"
+        "slurm:\n  partition: main\n  account: physics\n  time: 1:30:00\n  cpus_per_task: 2\n"
+        "  setup: [export WORD='set up']\n  options:\n    comment: two words\n"
+    )
+    run = lab("watch", "--config-dir", tmp_path, "cluster=ours", "env.MY_TOKEN=a-long-secret", "--", SEAT, "it's")
+    seats = run.passed().seats()
+    assert ["".join(seat[name] for name in ("RANK", "LOCAL_RANK", "GROUP_RANK")) for seat in seats] == [
+        *("000", "110", "201", "311")
+    ]
+    assert {(seat["WORD"], seat["token"][::-1], *seat["args"]) for seat in seats} == {
+        ("set up", "a-long-secret", "it's")
+    }
+    (script,) = (run.path / "slurm").glob("*_submission.sh")
+    shown = ask("scontrol", "show", "job", script.name.partition("_")[0])
+    for part in ("Account=physics", "TimeLimit=01:30:00", "NodeList=n[1-2]", "CPUs/Task=2", "Comment=two words"):
+        assert part in shown
+    assert not [path for path in run.path.rglob("*") if path.is_file() and b"a-long-secret" in path.read_bytes()]
+
+
+def test_a_hang_on_two_nodes_is_diagnosed(lab):
+    run = lab("watch", "launcher=slurm", "nodes=2", "hang_timeout_s=5", "--", SUMS, 9, "stall")
+    assert (run.code, *run.first_finding("kind", "ranks")) == (1, "stall", [1])
+    assert "sum 2" in run.log(0)
+
+
+def test_a_sweep_waits_in_the_queue_together_and_that_is_no_hang(lab):
+    waiting = ("slurm.options.hold=true", "hang_timeout_s=3", "env.WORD=a,b,c", "-m")
+    process, sweep = lab.start("watch", "launcher=slurm", *waiting, "--", SEAT)
+    wait_for(lambda: len(queue()) == 3)
+    time.sleep(4)
+    ask("scontrol", "release", ",".join(queue()))
+    assert [job.seats()[1]["WORD"] for job in sweep.ended(process).passed().jobs] == ["a", "b", "c"]
+    assert "is pending (JobHeldUser)" in sweep.output
+
+
+def test_ctrl_c_cancels_the_running_job_and_the_queued_ones(lab):
+    process, sweep = lab.start(*TWO_NODES, "slurm.options.exclusive=true", "repeat=0,1,2", "-m", "--", SEAT, "linger")
+    try:
+        wait_for(lambda: len(queue()) == 3 and sweep.jobs[0].log(3))
+    finally:
+        process.send_signal(signal.SIGINT)
+    assert (sweep.ended(process).code, queue()) == (130, [])
+    assert [job.result["status"] for job in sweep.jobs] == ["interrupted"] * 3
+
+
+def test_a_job_that_the_scheduler_ended_says_so(lab):
+    process, run = lab.start(*TWO_NODES, "--", SEAT, "linger")
+    wait_for(lambda: all(map(run.log, range(4))))
+    ask("scancel", *queue())
+    assert (run.ended(process).code, *run.first_finding("cause", "ranks")) == (1, "scheduler", [])
+    assert "it was cancelled (CANCELLED)" in call("diagnose", run.path)[1]
+
+
+def test_slurms_refusal_and_a_failed_set_up_line_are_shown(lab):
+    refused = lab("launcher=slurm", "slurm.partition=elsewhere")
+    assert (refused.code, "invalid partition" in refused.result["error"]) == (2, True)
+    failed = lab("launcher=slurm", "slurm.setup=['echo no such module; exit 9']")
+    assert (failed.code, failed.result["error"].splitlines()[-1]) == (1, "no such module")
+
+
+def test_the_users_own_srun_is_recognised_but_one_task_is_not(lab):
+    process, run = lab.start("watch", "--", SEAT, prefix=("srun", "-N2", "-n4"))
+    assert (run.ended(process).passed().result["launcher"], run.json("job.json")["nodes"]) == ("external", 2)
+    assert [seat["LOCAL_RANK"] for seat in run.seats()] == ["0", "1", "0", "1"]
+    process, run = lab.start("watch", "--", SEAT, prefix=("srun", "-n1"))
+    assert (run.ended(process).passed().result["launcher"], len(run.seats())) == ("local", 2)
