@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -82,11 +83,16 @@ class Context:
         """
         import torch.distributed as dist
 
-        nodes = self.world_size // self.local_world_size
         box = [prepare() if self.local_rank == 0 else None]
         self.wait_for_all()
-        node = dist.new_subgroups(self.local_world_size)[0] if nodes > 1 else None
-        dist.broadcast_object_list(box, src=self.rank - self.local_rank, group=node)
+        if self.local_world_size == self.world_size:
+            dist.broadcast_object_list(box, src=0)
+        else:
+            places: list[Any] = [None] * self.world_size
+            dist.all_gather_object(places, (socket.gethostname(), self.local_rank))
+            nodes = ranks_by_node(places)
+            group = dist.new_subgroups_by_enumeration(nodes)[0]
+            dist.broadcast_object_list(box, src=next(node[0] for node in nodes if self.rank in node), group=group)
         return box[0]  # type: ignore[return-value]
 
     def wait_for_all(self) -> None:
@@ -97,3 +103,15 @@ class Context:
         while arrived < self.world_size:
             time.sleep(pause_s)
             arrived, pause_s = self.store.add(key, 0), min(0.1, pause_s * 1.3)
+
+
+def ranks_by_node(places: Sequence[tuple[str, int]]) -> list[list[int]]:
+    """From each rank's host and local rank. Nodes may be unequal or take ranks in turn, and may share a host."""
+    nodes: list[list[int]] = []
+    newest: dict[str, list[int]] = {}
+    for rank, (host, local_rank) in enumerate(places):
+        if local_rank == 0 or host not in newest:
+            nodes.append([])
+            newest[host] = nodes[-1]
+        newest[host].append(rank)
+    return nodes

@@ -147,7 +147,7 @@ class Job(Settings):
     def validate(self) -> None:
         """Refuse values out of range and impossible combinations. Raises InvalidInput."""
         schema.build(Settings, {name: getattr(self, name) for name in schema.keys_of(Settings)})
-        if self.world_size % self.nodes:
+        if self.world_size % self.nodes and self.launcher.name != "external":  # there the user has placed them
             raise InvalidInput(
                 f"world_size={self.world_size} cannot be shared equally by nodes={self.nodes}. "
                 f"Use a multiple of {self.nodes}."

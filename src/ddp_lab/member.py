@@ -19,7 +19,7 @@ from ddp_lab.launchers.seat import Seat, find_seat
 from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE, network
 from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
 from ddp_lab.link.line import Line
-from ddp_lab.machine import threads_per_rank, usable_cores
+from ddp_lab.machine import usable_cores
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.mirror import node_folder
 from ddp_lab.runs.records import Report
@@ -79,15 +79,10 @@ def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolde
 
 def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: str, near: str) -> dict[str, str]:
     own = {name: value for name, value in os.environ.items() if name not in (HUB_VARIABLE, KEY_VARIABLE)}
-    environment = with_job_variables(own, job, is_program=welcome["is_program"], threads=_share_of_cores(seat))
+    environment = with_job_variables(own, job, seat.local_world_size, _cores_of(seat), welcome["is_program"])
     if welcome["is_program"]:
         add_import_paths(job.origin.import_paths)
         environment[PROGRAM_VARIABLE] = json.dumps(job.workload.build().arguments())
-    elif seat.rank % seat.local_world_size != seat.local_rank:
-        raise InvalidInput(
-            f"rank {seat.rank} is local rank {seat.local_rank} of {seat.local_world_size}. Give every node the same "
-            "number of consecutive ranks, as with `mpirun --map-by ppr:N:node` or `srun --ntasks-per-node N`."
-        )
     if seat.starter == "torchrun":
         environment = seat.variables() | environment
     elif seat.nodes == 1:
@@ -103,7 +98,7 @@ def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: 
     return environment
 
 
-def _share_of_cores(seat: Seat) -> int:
-    if seat.starter == "srun" and "SLURM_CPUS_PER_TASK" in os.environ:
-        return min(int(os.environ["SLURM_CPUS_PER_TASK"]), usable_cores())
-    return threads_per_rank(seat.local_world_size)
+def _cores_of(seat: Seat) -> int | None:
+    """Those that the launcher has given this rank for its own."""
+    cores = os.environ.get("SLURM_CPUS_PER_TASK")
+    return min(int(cores), usable_cores()) if cores and seat.starter == "srun" else None

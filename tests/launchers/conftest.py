@@ -1,7 +1,8 @@
 import shutil
 
-import netns
 import pytest
+
+import netns
 import slurm_cluster
 
 

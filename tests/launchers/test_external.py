@@ -31,10 +31,10 @@ SRUN = BATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1"}
     [
         ({}, None),
         (BATCH, None),
-        (SRUN, Seat("srun", 4, 5, 0, 1)),
+        (SRUN, Seat("srun", 4, 5, 0, 1, (2, 3))),
         (SRUN | {"SLURM_PTY_PORT": "4000"}, None),
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, None),
-        (SRUN | {"PMI_RANK": "4", "PMI_SIZE": "5"}, Seat("srun", 4, 5, 0, 1)),
+        (SRUN | {"PMI_RANK": "4", "PMI_SIZE": "5"}, Seat("srun", 4, 5, 0, 1, (2, 3))),
         (SRUN | OPEN_MPI, Seat("mpirun", 3, 4, 1, 2)),
         (SRUN | OPEN_MPI | TORCHRUN, Seat("torchrun", 5, 8, 1, 4)),
         (

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from harness import SEAT, SUMS, call, wait_for
+from harness import SEAT, SPECIMENS, SUMS, call, wait_for
 
 pytestmark = pytest.mark.usefixtures("slurm")
 TWO_NODES = ("watch", "launcher=slurm", "nodes=2", "world_size=4")
@@ -81,9 +81,9 @@ def test_slurms_refusal_and_a_failed_set_up_line_are_shown(lab):
     assert (failed.code, failed.result["error"].splitlines()[-1]) == (1, "no such module")
 
 
-def test_the_users_own_srun_is_recognised_but_one_task_is_not(lab):
-    process, run = lab.start("watch", "--", SEAT, prefix=("srun", "-N2", "-n4"))
+def test_the_users_own_srun_may_fill_nodes_unequally_and_one_task_is_no_world(lab):
+    process, run = lab.start(*SPECIMENS, "workload=inspector", prefix=("srun", "-N2", "-n3"))
     assert (run.ended(process).passed().result["launcher"], run.json("job.json")["nodes"]) == ("external", 2)
-    assert [seat["LOCAL_RANK"] for seat in run.seats()] == ["0", "1", "0", "1"]
+    assert [run.json(f"env_rank{rank}.json")["local_rank"] for rank in range(3)] == [0, 1, 0]
     process, run = lab.start("watch", "--", SEAT, prefix=("srun", "-n1"))
     assert (run.ended(process).passed().result["launcher"], len(run.seats())) == ("local", 2)

@@ -5,9 +5,9 @@ import os
 import shlex
 
 import pytest
-from netns import ADDRESSES, INTERFACE
 
 from harness import SEAT, SUMS, Lab, Outcome, call, start, wait_for
+from netns import ADDRESSES, INTERFACE
 
 
 @pytest.fixture

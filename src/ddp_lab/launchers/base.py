@@ -40,7 +40,9 @@ class Launch:
 
     def environment(self) -> dict[str, str]:
         """The variables that all ranks on this host share, before the launcher adds its own."""
-        environment = with_job_variables(self.inherited(), self.job, is_program=self.program is not None)
+        environment = with_job_variables(
+            self.inherited(), self.job, self.job.world_size, None, self.program is not None
+        )
         if self.program is not None:
             environment[PROGRAM_VARIABLE] = json.dumps(self.program)
         return environment | {SUPERVISOR_VARIABLE: str(os.getpid())}
@@ -52,16 +54,17 @@ class Launch:
 
 
 def with_job_variables(
-    base: Mapping[str, str], job: Job, *, is_program: bool, threads: int | None = None
+    base: Mapping[str, str], job: Job, ranks_on_host: int, cores: int | None, is_program: bool
 ) -> dict[str, str]:
+    """Without `cores`, a rank gets an equal share of this process's."""
     merged: dict[str, str | None] = {**base, **job.env}
-    ranks_on_host, chosen = job.world_size // job.nodes, merged.get("OMP_NUM_THREADS")
+    chosen = merged.get("OMP_NUM_THREADS")
     if is_program:
         merged["OMP_NUM_THREADS"] = chosen or ("1" if ranks_on_host > 1 else None)  # as torchrun does
         if job.device == "cpu":
             merged["CUDA_VISIBLE_DEVICES"] = ""
     else:
-        merged["OMP_NUM_THREADS"] = chosen or str(threads or threads_per_rank(ranks_on_host))
+        merged["OMP_NUM_THREADS"] = chosen or str(cores or threads_per_rank(ranks_on_host))
     return {name: value for name, value in merged.items() if value is not None}
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 _LAST_REAL_STEP = 0xFFFFFFF0  # the batch script's and salloc's shells have step numbers above this
@@ -24,10 +24,15 @@ class Seat:
     world_size: int
     local_rank: int
     local_world_size: int
+    known_node: tuple[int, int] | None = None  # which of how many, where the launcher says so
+
+    @property
+    def node(self) -> int:
+        return self.known_node[0] if self.known_node else self.rank // self.local_world_size
 
     @property
     def nodes(self) -> int:
-        return -(-self.world_size // self.local_world_size)
+        return self.known_node[1] if self.known_node else -(-self.world_size // self.local_world_size)
 
     def identity(self, environ: Mapping[str, str]) -> str:
         """The same on all ranks of this world, and another in the next."""
@@ -40,7 +45,7 @@ class Seat:
             **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.world_size),
             "LOCAL_RANK": self.local_rank,
             "LOCAL_WORLD_SIZE": self.local_world_size,
-            "GROUP_RANK": self.rank // self.local_world_size,
+            "GROUP_RANK": self.node,
             "GROUP_WORLD_SIZE": self.nodes,
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
@@ -62,11 +67,13 @@ def _of_torchrun(environ: Mapping[str, str]) -> Seat | None:
     rank, world_size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
     local_rank = int(environ.get("LOCAL_RANK", 0))
     if "LOCAL_WORLD_SIZE" in environ:
-        return Seat("torchrun", rank, world_size, local_rank, int(environ["LOCAL_WORLD_SIZE"]))
+        names = ("GROUP_RANK", "GROUP_WORLD_SIZE")
+        node = (int(environ[names[0]]), int(environ[names[1]])) if all(name in environ for name in names) else None
+        return Seat("torchrun", rank, world_size, local_rank, int(environ["LOCAL_WORLD_SIZE"]), node)
     # The user's own script has set the four, perhaps from those of the launcher around it.
     outer = _of_mpirun(environ) or _of_srun(environ)
     if outer and (outer.rank, outer.world_size) == (rank, world_size):
-        return Seat("torchrun", rank, world_size, outer.local_rank, outer.local_world_size)
+        return replace(outer, starter="torchrun")
     if environ["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1"):
         return Seat("torchrun", rank, world_size, rank, world_size)
     return Seat("torchrun", rank, world_size, local_rank, 1)
@@ -88,4 +95,4 @@ def _of_srun(environ: Mapping[str, str]) -> Seat | None:
         for _ in range(int(times or 1))
     ]
     rank, local_rank, node = (int(environ[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
-    return Seat("srun", rank, sum(counts), local_rank, counts[node])
+    return Seat("srun", rank, sum(counts), local_rank, counts[node], (node, len(counts)))
