@@ -50,4 +50,4 @@ class KubeflowSettings:
     mount_path: str = setting("/results", "Where the pods mount it.")
     resources: dict[str, str] = setting({}, "Each pod's limits, such as {nvidia.com/gpu: 8, memory: 64Gi}.")
     labels: dict[str, str] = setting({}, "The TrainJob's labels, such as a queue's name.")
-    secret: str | None = setting(None, "A Secret with an entry for each secret in the config, such as HF_TOKEN.")
+    secret_name: str | None = setting(None, "A Secret with an entry for each secret in the config, such as HF_TOKEN.")

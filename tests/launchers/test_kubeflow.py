@@ -92,7 +92,7 @@ def test_the_torch_runtime(lab, tmp_path):
 
 
 def test_the_mpi_runtime_with_a_secret(lab, tmp_path, open_mpi):
-    settings = ("kubeflow.runtime=mpi", "kubeflow.secret=tokens", "env.MY_TOKEN=a-long-secret")
+    settings = ("kubeflow.runtime=mpi", "kubeflow.secret_name=tokens", "env.MY_TOKEN=a-long-secret")
     manifest, run = manifest_of(lab, tmp_path / "volume", *settings, "kubeflow.resources={memory:4Gi}")
     assert "a-long-secret" not in yaml.dump(manifest)
     assert set(mounts(manifest)) == {"launcher", "node"}
@@ -118,7 +118,7 @@ def test_a_sweep_writes_a_manifest_a_job(lab):
         (["kubeflow.resources.memory=4GB"], "is no quantity"),
         (["kubeflow.mount_path=results"], "must be absolute"),
         (["backend=mpi"], "Set kubeflow.runtime=mpi"),
-        (["env.HF_TOKEN=a-long-secret"], "name that with kubeflow.secret"),
+        (["env.HF_TOKEN=a-long-secret"], "name that with kubeflow.secret_name"),
     ],
 )
 def test_refusals(lab, overrides, message):

@@ -17,7 +17,7 @@ def normalise(override: str, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
     if not _KEY.fullmatch(key) or not (equals or key.startswith("~")):
         raise ConfigError(f"{override} is not an override. Write KEY=VALUE, with no space around the =.")
-    if key.startswith(_OPEN_MAPPINGS):
+    if f"{key}.".startswith(_OPEN_MAPPINGS):
         key = f"++{key}"  # any name may be set there, so none needs Hydra's +
     is_text = key.lstrip("+").startswith(("env.", "label"))
     if equals and not _STRUCTURED.match(value):

@@ -27,7 +27,7 @@ class Kubeflow(Exporter):
         settings = job.kubeflow
         if settings.volume_claim is None:
             raise InvalidInput("launcher=kubeflow needs a volume for the results. Set kubeflow.volume_claim.")
-        for key in ("volume_claim", "namespace", "runtime_name", "secret"):
+        for key in ("volume_claim", "namespace", "runtime_name", "secret_name"):
             if (name := getattr(settings, key)) is not None and not _NAME.fullmatch(name):
                 raise InvalidInput(f"kubeflow.{key}={name} is no Kubernetes name. Use a-z, 0-9, - and . only.")
         if not settings.mount_path.startswith("/"):
@@ -113,12 +113,12 @@ def _pod(job: Job) -> dict[str, Any]:
 
 def _from_secret(job: Job, variable: str) -> dict[str, Any]:
     entry = variable.removeprefix(CARRIER)
-    if job.kubeflow.secret is None:
+    if job.kubeflow.secret_name is None:
         raise InvalidInput(
             f"The config holds the secret {entry}, which must not stand in a manifest. "
-            f"Put it into a Kubernetes Secret under the key {entry}, and name that with kubeflow.secret."
+            f"Put it into a Kubernetes Secret under the key {entry}, and name that with kubeflow.secret_name."
         )
-    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": job.kubeflow.secret, "key": entry}}}
+    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": job.kubeflow.secret_name, "key": entry}}}
 
 
 def _literal(text: str) -> str:
