@@ -9,17 +9,22 @@ from ddp_lab.errors import Unsupported
 from ddp_lab.nested import map_tensors
 
 
+def require_hardware(ctx: Context) -> None:
+    """Raises Unsupported if this rank's device cannot compute in the job's precision."""
+    precision, on_gpu = ctx.precision, ctx.device.type == "cuda"
+    is_ampere = on_gpu and torch.cuda.get_device_capability(ctx.device) >= (8, 0)
+    needs_ampere = precision.tf32 or (on_gpu and "bfloat16" in (precision.parameters, precision.autocast))
+    if needs_ampere and not is_ampere:
+        raise Unsupported(
+            f"precision={ctx.job.precision.name} needs an Ampere GPU or later, and this rank runs on "
+            f"{torch.cuda.get_device_name(ctx.device) if on_gpu else 'the CPU'}. Use precision=fp32."
+        )
+
+
 class Numerics:
     def __init__(self, ctx: Context) -> None:
+        require_hardware(ctx)
         precision, self._device, self._dtype = ctx.precision, ctx.device, ctx.dtype
-        on_gpu = ctx.device.type == "cuda"
-        is_ampere = on_gpu and torch.cuda.get_device_capability(ctx.device) >= (8, 0)
-        needs_ampere = precision.tf32 or (on_gpu and "bfloat16" in (precision.parameters, precision.autocast))
-        if needs_ampere and not is_ampere:
-            raise Unsupported(
-                f"precision={ctx.job.precision.name} needs an Ampere GPU or later, and this rank runs on "
-                f"{torch.cuda.get_device_name(ctx.device) if on_gpu else 'the CPU'}. Use precision=fp32."
-            )
         # torch's default lets convolutions use TF32, and then fp32 would not be what it says.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision.tf32
         self._autocast_dtype = getattr(torch, precision.autocast) if precision.autocast else None

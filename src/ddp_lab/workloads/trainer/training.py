@@ -13,7 +13,7 @@ from torch import Tensor
 from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
 from ddp_lab.precision import Precision
-from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.numerics import require_hardware
 from ddp_lab.workloads.trainer import toys
 from ddp_lab.workloads.trainer.bench import Bench, Conformance, Control, Verdict, greatest
 from ddp_lab.workloads.trainer.toys import Trace
@@ -34,7 +34,7 @@ _NO_RANDOM_STATE = Control("the random state lost")
 def require_precision(bench: Bench) -> None:
     """Raises Unsupported where the device, or Trainer on it, cannot compute in the job's precision."""
     ctx = bench.ctx
-    Numerics(ctx)
+    require_hardware(ctx)
     if ctx.precision.autocast and ctx.device.type == "cpu":
         model = toys.language_model(ctx.job.seed)
         if not bench.trainer(model, _precision_arguments(ctx.precision)).accelerator.native_amp:
