@@ -55,6 +55,11 @@ class Settings:
         60, "Stop the job when nothing has progressed for this long; null never does.", above=0
     )
 
+    checkpoint_every: int | None = setting(None, "Save after so many updates, and after the last.", at_least=1)
+    checkpoint_keep: int | None = setting(2, "How many checkpoints stay; null keeps all.", at_least=1)
+    resume_from: str | None = setting(None, "A run's folder, for its newest checkpoint, or one checkpoint's folder.")
+    max_restarts: int = setting(0, "How often a job that lost a rank starts again from its checkpoint.", at_least=0)
+
     verify: bool | None = setting(
         None, "Check one reduced gradient against one process's. Null does so for models up to 256 MiB."
     )
