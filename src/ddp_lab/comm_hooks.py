@@ -1,6 +1,7 @@
 """The `comm_hook` key: torch's gradient compression hooks, where they can run."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,16 +27,36 @@ def make_comm_hook(
             return compress(group, bucket)  # type: ignore[arg-type]
 
         return compressed
-    if name != "powersgd":
-        return None
-    state = powerSGD_hook.PowerSGDState(group, matrix_approximation_rank=1, start_powerSGD_iter=plain_reductions)
+    return PowerSgd(group, plain_reductions).reduce if name == "powersgd" else None
 
-    def low_rank(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-        future = powerSGD_hook.powerSGD_hook(state, bucket)
-        if "nccl" not in backend:
+
+class PowerSgd:
+    """The one hook that has a state: the error that it has yet to send, and the factors that it starts from."""
+
+    _STATE = ("iter", "error_dict", "p_memory_dict", "q_memory_dict")
+
+    def __init__(self, group: dist.ProcessGroup | None, plain_reductions: int) -> None:
+        self._state = powerSGD_hook.PowerSGDState(
+            group, matrix_approximation_rank=1, start_powerSGD_iter=plain_reductions
+        )
+        self._waits = "nccl" not in dist.get_backend(group)
+
+    @classmethod
+    def behind(cls, hook: CommHook | None) -> "PowerSgd | None":
+        owner = getattr(hook, "__self__", None)
+        return owner if isinstance(owner, cls) else None
+
+    def reduce(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        future = powerSGD_hook.powerSGD_hook(self._state, bucket)
+        if self._waits:
             # Its later all-reduces are issued from gloo's threads. With two buckets in flight their
             # order differs between ranks, and the job hangs or aborts.
             future.wait()
         return future
 
-    return low_rank
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self._state, name) for name in self._STATE}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in self._STATE:
+            setattr(self._state, name, state[name])

@@ -46,12 +46,14 @@ class BucketLog(Hooks):
 
         return self._comm_hook(state, bucket).then(finish)
 
+    def step_begin(self, step: Step) -> None:
+        self._reductions = []
+
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
-        reductions, self._reductions = self._reductions, []
         start, on_gpu = self._clock.started, self._ctx.device.type == "cuda"
         hidden_ms = exposed_ms = 0.0
         spans: list[tuple[float, float]] = []
-        for record in reductions:
+        for record in self._reductions:
             ready_ms, done_ms = record.ready.ms_since(start), record.done.ms_since(start)
             spans.append((ready_ms, done_ms))
             if record.is_last:  # the backward pass has nothing left to compute
@@ -73,7 +75,7 @@ class BucketLog(Hooks):
                 "done_gpu_us": round(done_ms * 1e3) if on_gpu else None,
             }
             self._ctx.files.add_row("buckets", row)
-        metrics["bucket_count"] = len({record.index for record in reductions})
+        metrics["bucket_count"] = len({record.index for record in self._reductions})
         metrics["comm_hidden_ms"], metrics["comm_exposed_ms"] = round(hidden_ms, 4), round(exposed_ms, 4)
 
 

@@ -2,13 +2,16 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
 from ddp_lab.context import Context
 from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import Step
+from ddp_lab.randomness import RandomState, random_state, restore_random_state, seed_everything
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workload import Batch, TrainingWorkload
 
@@ -18,7 +21,12 @@ class Feed:
 
     def __init__(self, ctx: Context, workload: TrainingWorkload, numerics: Numerics) -> None:
         self._ctx, self._numerics = ctx, numerics
-        self._stream = iter(workload.batches(ctx))
+        self._random: RandomState | None = None
+        if not workload.prefetches():
+            self._random = random_state(ctx.device)
+            seed_everything(ctx.job.seed + 1 + ctx.world_size + ctx.rank)  # the model's dropout has a stream apart
+        with self._own_generators():
+            self._stream = iter(workload.batches(ctx))
         self._thread = ThreadPoolExecutor(1, "ddp_lab input", self._select_device) if workload.prefetches() else None
         self._ahead: Future[list[Batch]] | None = None
 
@@ -49,7 +57,26 @@ class Feed:
             self._thread.shutdown(wait=False)
 
     def _read(self) -> list[Batch]:
-        return list(itertools.islice(self._stream, self._ctx.job.grad_accum))
+        with self._own_generators():
+            return list(itertools.islice(self._stream, self._ctx.job.grad_accum))
+
+    @contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """What the batches draw from the global generators must not depend on what the model drew in between.
+
+        A resumed job then finds the same batches again without running the model, also behind `shuffle=True`.
+        """
+        if self._random is None:
+            yield
+            return
+        device = self._ctx.device
+        models = random_state(device)
+        restore_random_state(self._random, device)
+        try:
+            yield
+        finally:
+            self._random = random_state(device)
+            restore_random_state(models, device)
 
     def _select_device(self) -> None:
         if self._ctx.device.type == "cuda":  # else pinning memory would open a context on GPU 0

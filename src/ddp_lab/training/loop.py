@@ -26,26 +26,35 @@ class Loop:
     numerics: Numerics
     clock: StepClock
     hooks: AllHooks
+    feed: Feed
 
-    def run(self) -> None:
+    def run(self, first_step: int = 0) -> None:
         job = self.ctx.job
-        feed = Feed(self.ctx, self.workload, self.numerics)
         self.hooks.emit(Hooks.train_begin, self.model)
-        for index in range(job.total_steps):
+        for index in range(first_step, job.total_steps):
             step = Step(index, index - job.warmup_steps if index >= job.warmup_steps else None)
             self.hooks.emit(Hooks.step_begin, step)
-            metrics = self._update(step, feed)
+            metrics = self._update(step)
             self.hooks.emit(Hooks.step_end, step, metrics)
             self.ctx.files.add_step(metrics)
         self.hooks.emit(Hooks.train_end, self.model)
 
-    def _update(self, step: Step, feed: Feed) -> dict[str, Any]:
+    def rehearse(self, step: Step, batches: list[Batch]) -> None:
+        """An update's passes as DDP sees them, with no update and no listener."""
+        for number, batch in enumerate(batches, start=1):
+            with nullcontext() if self._reduces(step, number) else self.model.no_sync():
+                with self.numerics.autocast():
+                    mean = self._loss(batch)
+                mean.backward()
+        self.model.zero_grad()
+
+    def _update(self, step: Step) -> dict[str, Any]:
         """From the clock's start to its stop, nothing here makes the host wait for a GPU."""
         ctx, job, clock, scaler = self.ctx, self.ctx.job, self.clock, self.numerics.scaler
         loss_scale = scaler.get_scale()
 
         clock.start("input")
-        batches = [self.hooks.thread(Hooks.batch_loaded, step, batch) for batch in feed.take(step)]
+        batches = [self.hooks.thread(Hooks.batch_loaded, step, batch) for batch in self.feed.take(step)]
 
         # The loss is the mean over the terms of all ranks and micro-batches. Their count travels
         # while the first forward pass runs.
@@ -64,7 +73,7 @@ class Loop:
                 counting.wait()
                 share = mean.float() * (batch.weight / terms.clamp(min=1))
                 clock.enter("backward")
-                feed.prepare_after(step)  # only now, since the backward pass leaves the GIL free
+                self.feed.prepare_after(step)  # only now, since the backward pass leaves the GIL free
                 # DDP divides the sum of the ranks' gradients by the world size.
                 scaler.scale(share * ctx.world_size).backward()
             loss += share.detach()

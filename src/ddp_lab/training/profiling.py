@@ -28,7 +28,7 @@ class _Trace(Hooks):
 
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
-        self._last = min(ctx.job.steps, MAX_TRACED_STEPS) - 1
+        self._last: int | None = None  # of the measured steps, once the first has begun
         on_gpu = ctx.device.type == "cuda"
         self._profiler = torch.profiler.profile(
             activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU],
@@ -41,13 +41,16 @@ class _Trace(Hooks):
         self._ctx.add_note("The profiler slows the traced steps, so their times are not representative.")
 
     def step_begin(self, step: Step) -> None:
-        if step.measured == 0:
+        if step.measured is None:
+            return
+        if self._last is None:  # a resumed job begins anywhere
+            self._last = min(self._ctx.job.steps, step.measured + MAX_TRACED_STEPS) - 1
             self._profiler.start()
-        elif step.measured is not None and step.measured <= self._last:
+        elif step.measured <= self._last:
             self._profiler.step()
 
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
-        if step.measured == self._last:
+        if step.measured is not None and step.measured == self._last:
             self._profiler.stop()
             self._profiler.export_chrome_trace(str(self._ctx.files.new_trace()))
 
@@ -55,12 +58,15 @@ class _Trace(Hooks):
 class _CudaProfilerRange(Hooks):
     """For `nsys profile --capture-range=cudaProfilerApi`."""
 
+    _step: Step | None = None
+
     def step_begin(self, step: Step) -> None:
-        if step.measured == 0:
+        if step.measured is not None and self._step is None:
+            self._step = step
             torch.cuda.synchronize()
             torch.cuda.profiler.start()
 
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
-        if step.measured == 0:
+        if step == self._step:
             torch.cuda.synchronize()
             torch.cuda.profiler.stop()

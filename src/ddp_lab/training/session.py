@@ -3,20 +3,24 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP, CommHook, make_comm_hook
+from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP, CommHook, PowerSgd, make_comm_hook
 from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
 from ddp_lab.hooks import AllHooks, Hooks
 from ddp_lab.probe.hooks import BucketProbe
 from ddp_lab.randomness import seed_everything
 from ddp_lab.training.buckets import BucketLog
+from ddp_lab.training.checkpointer import Checkpointer
 from ddp_lab.training.clock import StepClock
 from ddp_lab.training.compilations import Compilations
+from ddp_lab.training.feed import Feed
 from ddp_lab.training.loop import Loop
 from ddp_lab.training.memory import MemoryGauge
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.profiling import select_profiler
 from ddp_lab.training.replicas import ReplicaCheck
+from ddp_lab.training.resume import MarkBeginning, find_checkpoint, resume
+from ddp_lab.training.state import TrainingState
 from ddp_lab.training.verify import GradientCheck, is_verified
 from ddp_lab.training.work import Work
 from ddp_lab.workload import TrainingWorkload
@@ -24,10 +28,11 @@ from ddp_lab.workload import TrainingWorkload
 
 def train(workload: TrainingWorkload, ctx: Context) -> None:
     job = ctx.job
-    # These three refuse what cannot run here, so they come before a model that is slow to load.
+    # These four refuse what cannot run here, so they come before a model that is slow to load.
     numerics = Numerics(ctx)
     comm_hook = _select_comm_hook(ctx)
     profiler = select_profiler(ctx)
+    checkpoint = find_checkpoint(ctx)
 
     module = numerics.place_model(workload.build_model(ctx)).train()
     if job.compile:
@@ -53,7 +58,19 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     if flops := workload.flops_per_token(module):
         listeners.append(Work(ctx, flops))  # last, so that no listener sees it measure the device
 
-    Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners)).run()
+    state = TrainingState(ctx, module, optimizer, numerics.scaler, PowerSgd.behind(comm_hook))
+    if job.checkpoint_every:
+        listeners.insert(0, Checkpointer(ctx, state, job.checkpoint_every))
+    first_step = checkpoint.manifest.step if checkpoint else 0
+    if first_step == job.total_steps:  # there is nothing left to measure, or to save
+        listeners = [ReplicaCheck(ctx)]
+    if job.max_restarts:
+        listeners.append(MarkBeginning(ctx, checkpoint))
+
+    loop = Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners), Feed(ctx, workload, numerics))
+    if checkpoint:
+        resume(checkpoint, state, loop)
+    loop.run(first_step)
 
 
 def _select_comm_hook(ctx: Context) -> CommHook | None:

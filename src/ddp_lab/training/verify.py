@@ -52,6 +52,11 @@ class GradientCheck(Hooks):
         self._module = model.module
 
     def step_begin(self, step: Step) -> None:
+        if step.index > self._step and not self._micro_steps:  # the job was resumed beyond it
+            if self._ctx.job.comm_hook == "powersgd":
+                self._obstacle = "after a resume, PowerSGD carries an error from before the checkpoint"
+            else:
+                self._step = step.index
         if step.index != self._step:
             return
         self._micro_steps, self._clone = [], once_a_tensor(torch.clone)

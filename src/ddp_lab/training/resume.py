@@ -1,0 +1,152 @@
+"""`resume_from` and restarts: finds the checkpoint, and brings a fresh training to where that was taken."""
+
+import pickle
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ddp_lab.context import Context
+from ddp_lab.errors import InvalidInput
+from ddp_lab.hooks import Hooks, Step
+from ddp_lab.phrases import name_some, ranks_phrase
+from ddp_lab.runs.attempts import Beginning, write_beginning
+from ddp_lab.runs.checkpoints import Checkpoint, named_checkpoint, newest_intact
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.schema import show
+from ddp_lab.training.checkpointer import command_line_keys
+from ddp_lab.training.loop import Loop
+from ddp_lab.training.state import State, TrainingState, fingerprint
+
+T = TypeVar("T")
+_MUST_MATCH = {
+    "workload": "it holds that one's model",
+    "world_size": "it holds each rank's place in the data and its random state",
+    "grad_accum": "the place in the data is counted in micro-batches",
+    "precision": "its weights and loss scale are in that precision",
+}
+_SHAPE_THE_LOSSES = ("seed", "no_sync", "max_grad_norm", "compile", "comm_hook")  # and all of the workload's keys
+# DDP settles its buckets after one update, or two under static_graph. They decide the order of the additions.
+_REHEARSED_UPDATES = 2
+
+
+def find_checkpoint(ctx: Context) -> Checkpoint | None:
+    """A collective. A restarted job has checkpoints of its own, which come before `resume_from`."""
+    if ctx.job.resume_from is None and not ctx.job.max_restarts:
+        return None
+    checkpoint = _on_rank_0(ctx, lambda: _choose(ctx))
+    box = [checkpoint]
+    dist.broadcast_object_list(box, src=0)
+    return box[0]
+
+
+def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
+    """A collective."""
+    ctx, step = loop.ctx, checkpoint.manifest.step
+    saved = _on_rank_0(ctx, lambda: _read(checkpoint, state))
+    own: list[Any] = [None]
+    dist.scatter_object_list(own, saved and saved.pop("ranks"), src=0)
+
+    last_batches = None
+    for index in range(step):
+        batches = loop.feed.take(Step(index, None))
+        if index == step - 1:
+            last_batches = fingerprint(batches)
+        if index < _REHEARSED_UPDATES:
+            loop.rehearse(Step(index, None), batches)
+    ctx.wait_for_all()  # one rank's data may be much slower to pass over
+    state.load(saved, own[0])
+
+    same: list[Any] = [None] * ctx.world_size
+    dist.all_gather_object(same, last_batches == own[0]["last_batches_crc32"])
+    if ctx.rank == 0:
+        ctx.add_info(resumed_from=str(checkpoint.path))
+        ctx.add_metrics(resumed_at_step=step)
+        if step == ctx.job.total_steps:
+            ctx.add_note(f"The checkpoint is after all {step} updates, so none was left. Raise steps to train on.")
+        if strayed := [rank for rank, is_same in enumerate(same) if not is_same]:
+            ctx.add_note(
+                f"The resume is not exact: on {ranks_phrase(strayed)} the batches of step {step - 1} are not those "
+                "that the checkpoint's job had. The data has changed, or its order does not follow from the seed."
+            )
+
+
+class MarkBeginning(Hooks):
+    """Records when the first step begins, which is where the time that a restart lost ends."""
+
+    def __init__(self, ctx: Context, checkpoint: Checkpoint | None) -> None:
+        self._ctx, self._manifest = ctx, checkpoint and checkpoint.manifest
+
+    def train_begin(self, model: object) -> None:
+        step, saved_at = (self._manifest.step, self._manifest.time) if self._manifest else (0, None)
+        if self._ctx.rank == 0:
+            write_beginning(RunFolder(self._ctx.files.folder), Beginning(time.time(), step, saved_at))
+
+
+def _choose(ctx: Context) -> Checkpoint | None:
+    checkpoint, flaws = newest_intact(ctx.files.folder)
+    if checkpoint is None and ctx.job.resume_from is not None:
+        checkpoint, more_flaws = named_checkpoint(ctx.job.resume_from)
+        flaws += more_flaws
+    if flaws:
+        instead = f"the older {checkpoint.path.name}" if checkpoint else "step 0"
+        ctx.add_note(f"{' '.join(flaws)} The job goes on from {instead}.")
+    if checkpoint is not None:
+        _compare_jobs(ctx, checkpoint)
+    return checkpoint
+
+
+def _compare_jobs(ctx: Context, checkpoint: Checkpoint) -> None:
+    job, step = ctx.job, checkpoint.manifest.step
+    theirs, ours = checkpoint.manifest.config, command_line_keys(RunFolder(ctx.files.folder).read_job())
+    for key, reason in _MUST_MATCH.items():
+        if theirs.get(key) != ours[key]:
+            was = f"{key}={show(theirs.get(key))}"
+            raise InvalidInput(
+                f"{key}={show(ours[key])}, but {checkpoint.path} was written with {was}, and {reason}. Use {was}."
+            )
+    if step > job.total_steps:
+        raise InvalidInput(
+            f"{checkpoint.path} is after {step} updates, but this job ends after {job.total_steps}. "
+            f"Use steps={step - job.warmup_steps + 1} or more: they count from the first job's beginning."
+        )
+    keys = [key for key in ours if key in theirs and (key in _SHAPE_THE_LOSSES or key.startswith("workload."))]
+    if changed := [f"{key}={show(ours[key])} (was {show(theirs[key])})" for key in keys if ours[key] != theirs[key]]:
+        ctx.add_note(f"The losses may part from those of the checkpoint's job: this one has {name_some(changed)}.")
+
+
+def _read(checkpoint: Checkpoint, state: TrainingState) -> State:
+    try:
+        saved = torch.load(checkpoint.state_file, map_location="cpu", weights_only=True, mmap=True)
+        misfit = state.misfit(saved)
+    except pickle.UnpicklingError:
+        raise InvalidInput(
+            f"{checkpoint.state_file} holds more than tensors and plain values, and is not loaded, since that could "
+            "run any code. Use a checkpoint as ddp_lab wrote it."
+        ) from None
+    except (RuntimeError, OSError, KeyError, TypeError) as error:
+        raise InvalidInput(
+            f"{checkpoint.state_file} cannot be read as a checkpoint ({error!r}). Use one as ddp_lab wrote it."
+        ) from None
+    if misfit:
+        raise InvalidInput(
+            f"{checkpoint.path} holds {misfit}. Give this job the workload's keys that its checkpoint.json lists."
+        )
+    return saved
+
+
+def _on_rank_0(ctx: Context, work: Callable[[], T]) -> T | None:
+    """The others wait without a timeout and get None. If rank 0 refuses, all do."""
+    result, refusal = None, [""]
+    if ctx.rank == 0:
+        try:
+            result = work()
+        except InvalidInput as error:
+            refusal = [str(error)]
+    ctx.wait_for_all()
+    dist.broadcast_object_list(refusal, src=0)
+    if refusal[0]:
+        raise InvalidInput(refusal[0])
+    return result

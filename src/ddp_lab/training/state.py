@@ -1,0 +1,149 @@
+"""What a checkpoint holds, as tensors and plain values only, and how that gets back into a training."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from ddp_lab.comm_hooks import PowerSgd
+from ddp_lab.context import Context
+from ddp_lab.nested import map_tensors, tensors_in
+from ddp_lab.randomness import random_state, restore_random_state
+from ddp_lab.workload import Batch
+
+State = dict[str, Any]
+
+
+@dataclass
+class TrainingState:
+    """The parts of a training that change as it goes on. Make it before the first update."""
+
+    ctx: Context
+    module: torch.nn.Module
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler
+    power_sgd: PowerSgd | None
+    _first_settings: list[State] = field(init=False)
+
+    def __post_init__(self) -> None:
+        groups = self.optimizer.param_groups
+        self._first_settings = [{k: v for k, v in group.items() if _is_setting(k, v)} for group in groups]
+
+    def shared(self) -> State:
+        """What is the same on all ranks. Buffers may differ, but DDP spreads rank 0's before the next forward pass."""
+        return {
+            "model": self.module.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "optimizer_layout": self._optimizer_layout(),
+            "optimizer_first_settings": self._first_settings,
+            "scaler": self.scaler.state_dict(),
+        }
+
+    def own(self, step: int, last_batches: Sequence[Batch]) -> State:
+        python, (kind, keys, *rest), on_cpu, on_device = random_state(self.ctx.device)
+        return {
+            "batches": step * self.ctx.job.grad_accum,
+            "last_batches_crc32": fingerprint(last_batches),
+            "random": {"python": python, "numpy": (kind, keys.tolist(), *rest), "cpu": on_cpu, "cuda": on_device},
+            "powersgd": self.power_sgd and map_tensors(torch.Tensor.cpu, self.power_sgd.state_dict()),
+        }
+
+    def misfit(self, shared: State) -> str | None:
+        """Why that state is not one of this model and optimizer."""
+        ours, theirs = _shapes(self.module.state_dict()), _shapes(shared["model"])
+        if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
+            there, here = (shapes.get(differing[0], "absent") for shapes in (theirs, ours))
+            more = f", and {len(differing) - 1} more differ" if differing[1:] else ""
+            return f"another model: {differing[0]} is {there} there and {here} here{more}"
+        kinds = shared["optimizer_layout"]["kind"], type(self.optimizer).__name__
+        if kinds[0] != kinds[1]:
+            return f"another optimizer: {kinds[0]} there and {kinds[1]} here"
+        if shared["optimizer_layout"] != self._optimizer_layout():
+            return "an optimizer of other parameters, or of other groups of them"
+        return None
+
+    def load(self, shared: State | None, own: State) -> None:
+        """A collective. Only rank 0 has `shared`, so that the others need not see its disk."""
+        device, small = self.ctx.device, [_without_bulk(shared) if shared else None]
+        dist.broadcast_object_list(small, src=0)
+        assert small[0] is not None
+        sources = iter(_bulk(shared)) if shared else None
+
+        def receive(tensor: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
+            if not tensor.is_meta:
+                return tensor
+            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+            if sources is not None:
+                buffer.copy_(next(sources))
+            dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
+            return buffer if into is None else into.copy_(buffer)
+
+        # A tensor at a time and in place, so that there is never a second model on the device.
+        model, current = small[0]["model"], self.module.state_dict()
+        for name, value in model.items():
+            is_tensor = isinstance(value, torch.Tensor)
+            model[name] = receive(value, current[name]) if is_tensor else map_tensors(receive, value)
+        self.module.load_state_dict(model)
+        optimizer = map_tensors(receive, small[0]["optimizer"])
+        # A setting that a schedule has changed goes on from there, unless this job asks for another than that one did.
+        groups = zip(optimizer["param_groups"], small[0]["optimizer_first_settings"], self._first_settings, strict=True)
+        for group, theirs, ours in groups:
+            group.update({name: value for name, value in ours.items() if name not in theirs or theirs[name] != value})
+        self.optimizer.load_state_dict(optimizer)
+        if small[0]["scaler"]:
+            self.scaler.load_state_dict(small[0]["scaler"])
+        if self.power_sgd and own["powersgd"]:
+            self.power_sgd.load_state_dict(map_tensors(lambda tensor: tensor.to(device), own["powersgd"]))
+
+        saved, (kind, keys, *rest) = own["random"], own["random"]["numpy"]
+        on_device = random_state(device)[3] if saved["cuda"] is None else saved["cuda"]
+        restore_random_state((saved["python"], (kind, numpy.array(keys), *rest), saved["cpu"], on_device), device)
+
+    def _optimizer_layout(self) -> State:
+        names = {parameter: name for name, parameter in self.module.named_parameters()}
+        groups = [[names.get(parameter) for parameter in group["params"]] for group in self.optimizer.param_groups]
+        return {"kind": type(self.optimizer).__name__, "groups": groups}
+
+
+def fingerprint(batches: Sequence[Batch]) -> int:
+    crc32 = 0
+    for tensor in (tensor for batch in batches for tensor in tensors_in(batch.data)):
+        if _is_dense(tensor):
+            crc32 = zlib.crc32(tensor.detach().contiguous().view(-1).view(torch.uint8).cpu().numpy().data, crc32)
+    return crc32
+
+
+def _is_setting(name: str, value: object) -> bool:
+    return name != "params" and isinstance(value, bool | int | float | str | tuple | None)
+
+
+def _shapes(state: State) -> dict[str, str]:
+    return {name: str(list(v.shape)) if isinstance(v, torch.Tensor) else "no tensor" for name, v in state.items()}
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
+
+
+def _is_bulk(tensor: torch.Tensor) -> bool:
+    return _is_dense(tensor) and tensor.dim() > 0  # an optimizer wants its counts of steps on the CPU
+
+
+def _without_bulk(shared: State) -> State:
+    return map_tensors(lambda tensor: tensor.to("meta") if _is_bulk(tensor) else tensor.clone(), shared)
+
+
+def _bulk(shared: State) -> list[torch.Tensor]:
+    """In the order in which `load` meets their places."""
+    found: list[torch.Tensor] = []
+
+    def collect(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(collect, [shared["model"], shared["optimizer"]])
+    return list(filter(_is_bulk, found))
