@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from ddp_lab.analysis.lost_work import with_lost_work
 from ddp_lab.analysis.summary import summarise
 from ddp_lab.diagnosis.rules import diagnose
 from ddp_lab.drill import score
 from ddp_lab.job import Job
 from ddp_lab.phrases import ranks_phrase
+from ddp_lab.runs.attempts import earlier_attempts
 from ddp_lab.runs.events import Joining
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
@@ -45,7 +47,9 @@ def conclude(folder: RunFolder) -> Result:
         findings=findings,
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)) + _gaps(evidence),
     )
-    return score(result, job, folder, evidence)
+    attempts = earlier_attempts(folder)
+    result = score(result, job, folder, evidence, earlier=[attempt.read_result() for attempt in attempts])
+    return with_lost_work(result, folder, attempts) if attempts else result
 
 
 def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check], has_error: bool) -> Status:

@@ -14,11 +14,18 @@ SURVIVED = "survived"
 _NEED_A_MAJORITY = ("collective_mismatch", "replica_divergence", "duplicate_data")
 
 
-def score(result: Result, job: Job, folder: RunFolder, evidence: Evidence) -> Result:
+def score(
+    result: Result, job: Job, folder: RunFolder, evidence: Evidence, earlier: Sequence[Result | None] = ()
+) -> Result:
+    """`earlier` are the results of the attempts before a restart."""
     fault = job.fault.arguments
     if "expect" not in fault or result.status in ("invalid", "unsupported", "interrupted"):
         return result
     rank, expected = int(fault["rank"]), str(fault["expect"])
+    struck = next((attempt for attempt in earlier if attempt and attempt.drill and attempt.drill["fired"]), None)
+    if struck and struck.drill and expected != SURVIVED:  # it was diagnosed then, and the job must now have recovered
+        result = replace(result, drill=struck.drill)
+        return result if struck.drill["caught"] else replace(result, status="failed", error=struck.error)
     firing = folder.rank(rank).read(Firing)
     finding = _verdict(result.findings, expected)
     name = _case_name(job)

@@ -73,14 +73,25 @@ def record_conclusion(launch: Launch) -> Result:
 
 @contextmanager
 def noting_signals() -> Iterator[list[int]]:
-    """Turns Ctrl-C and its kin into entries of a list, so that stopping and concluding are never cut short."""
-    received: list[int] = []
+    """Turns Ctrl-C and its kin into entries of a list, so that stopping and concluding are never cut short.
+
+    Inside another, it gives the same list.
+    """
+    if isinstance(outer := signal.getsignal(signal.SIGTERM), _Signals):
+        yield outer
+        return
+    received = _Signals()
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
         numbers.append(signal.SIGHUP)
-    previous = {number: signal.signal(number, lambda number, _frame: received.append(number)) for number in numbers}
+    previous = {number: signal.signal(number, received) for number in numbers}
     try:
         yield received
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+class _Signals(list[int]):
+    def __call__(self, number: int, _frame: object) -> None:
+        self.append(number)

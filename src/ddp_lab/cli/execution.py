@@ -1,6 +1,6 @@
 """Runs one planned job in its folder, alone or as part of a sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.follower import follow
 from ddp_lab.launchers.base import Exporter, Launch, Scheduler, Ticket
 from ddp_lab.link.hub import Hub
+from ddp_lab.restarts import obstacle, with_restarts
 from ddp_lab.runs.claim import claim
-from ddp_lab.runs.records import Result
+from ddp_lab.runs.records import Finding, Result
 from ddp_lab.supervisor import refuse, supervise
 
 
@@ -47,31 +48,54 @@ def prepare(plan: Plan, path: Path, hub: Hub | None = None) -> Prepared:
         launch = replace(plan.write(path), hub=hub)
     except OSError as error:
         raise InvalidInput(f"Cannot write to {path}: {error.strerror}. Choose another output_root.") from None
-    if not isinstance(launcher := plan.launcher, Scheduler):
-        return Prepared(launch, plan.refusal)
+    launcher = plan.launcher
+    refusal = plan.refusal or obstacle(plan.job, can_start_again=hub is None and not isinstance(launcher, Exporter))
+    return Prepared(launch, refusal) if refusal or not isinstance(launcher, Scheduler) else _queue(launch, launcher)
+
+
+def finish(job: Prepared, display: Display, behind: Sequence[Ticket] = ()) -> Result:
+    launch = job.launch
+
+    def on_restart(cause: Finding, sentence: str) -> None:
+        display.finding(cause)
+        display.line(sentence, "bold yellow")
+
+    if job.refusal is not None:
+        result = refuse(launch, job.refusal)
+    elif job.ticket is not None:
+        attempts = _queued_attempts(job, display, behind)
+        result = with_restarts(launch, lambda: next(attempts), on_restart)
+    else:
+        with display.progress(launch) as on_tick:
+            result = with_restarts(launch, lambda: supervise(launch, on_tick, display.finding), on_restart)
+    display.summary(result, launch.folder)
+    return result
+
+
+def _queue(launch: Launch, scheduler: Scheduler) -> Prepared:
     try:
-        return Prepared(launch, ticket=launcher.submit(launch))
+        return Prepared(launch, ticket=scheduler.submit(launch))
     except (InvalidInput, Unsupported) as refusal:
         return Prepared(launch, refusal)
 
 
-def finish(job: Prepared, display: Display, behind: Sequence[Ticket] = ()) -> Result:
-    if job.refusal is not None:
-        result = refuse(job.launch, job.refusal)
-    elif job.ticket is not None:
+def _queued_attempts(job: Prepared, display: Display, behind: Sequence[Ticket]) -> Iterator[Result]:
+    """Each further result that is asked for queues the job anew, so it may get other nodes."""
+    while job.ticket is not None:
         with display.queued(job.launch, job.ticket.name) as on_state:
             result = follow(job.launch, job.ticket, on_state, display.finding, behind)
-    else:
-        with display.progress(job.launch) as on_tick:
-            result = supervise(job.launch, on_tick, display.finding)
-    display.summary(result, job.launch.folder)
-    return result
+        yield result
+        job = _queue(job.launch, job.launch.job.launcher.build())
+    if job.refusal is not None:
+        yield refuse(job.launch, job.refusal)
 
 
 def export(plan: Plan, path: Path, display: Display) -> Result | None:
     """For a launcher that only writes a file. There is a result only if it refuses."""
     job, launcher = prepare(plan, path), plan.launcher
     assert isinstance(launcher, Exporter)
+    if job.refusal is not None:
+        return finish(job, display)
     try:
         for line in launcher.export(job.launch):
             display.line(line)

@@ -55,6 +55,8 @@ class Fault(Hooks):
 
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         self.ctx, self._has_fired = ctx, False
+        # After a restart it has struck already, and to strike again would only use up the restarts.
+        self._is_spent = ctx.files.read(Firing) is not None
         return [self]
 
     def is_due(self, step: Step) -> bool:
@@ -62,7 +64,7 @@ class Fault(Hooks):
 
     def strikes(self, step: Step) -> bool:
         """Whether to strike now on this rank. If so, that is on record before it happens."""
-        if self.ctx.rank != self.rank or not self.is_due(step):
+        if self.ctx.rank != self.rank or self._is_spent or not self.is_due(step):
             return False
         if not self._has_fired:
             self._has_fired = True
