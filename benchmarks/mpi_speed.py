@@ -30,6 +30,13 @@ class Race(Workload):
 
         from ddp_lab.recorder import taps
 
+        class Thinnest(dist.ProcessGroup):
+            """Only the bare call: what it takes beyond that is torch's own dist.all_reduce."""
+
+            def allreduce(self, _tensors: object, _options: object) -> None:
+                MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array)
+
+        thinnest = Thinnest(ctx.rank, ctx.world_size)
         gloo, order, rows = dist.new_group(backend="gloo"), random.Random(0), []
         for mib in SIZES_MIB:
             tensor, calls = torch.zeros(mib * 2**18), max(1, 40 // mib)
@@ -38,6 +45,7 @@ class Race(Workload):
                 "bare": lambda array=array: MPI.COMM_WORLD.Allreduce(MPI.IN_PLACE, array),
                 "mpi": lambda tensor=tensor: dist.all_reduce(tensor),
                 "unrecorded": lambda tensor=tensor: dist.all_reduce(tensor),
+                "thinnest": lambda tensor=tensor: dist.all_reduce(tensor, group=thinnest),
                 "gloo": lambda tensor=tensor: dist.all_reduce(tensor, group=gloo),
             }
             times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -49,8 +57,8 @@ class Race(Workload):
                         for _ in range(calls):
                             contenders[name]()
                         times[name].append((time.perf_counter() - started) / calls * 1e6)
-            row = {"mib": mib} | {f"{name}_us": statistics.median(values) for name, values in times.items()}
-            for one, other in (("mpi", "bare"), ("unrecorded", "bare"), ("gloo", "mpi")):
+            row = {"mib": mib} | {f"{name}_us": statistics.median(times[name]) for name in ("bare", "mpi", "gloo")}
+            for one, other in (("mpi", "bare"), ("unrecorded", "bare"), ("thinnest", "bare"), ("gloo", "mpi")):
                 row[f"{one}/{other}"] = statistics.median(a / b for a, b in zip(times[one], times[other], strict=True))
             rows.append(row)
         ctx.add_table("all_reduce", rows)

@@ -58,7 +58,7 @@ class Signature:
 
     def group_in(self, arguments: Sequence[Any]) -> dist.ProcessGroup:
         group = arguments[self.group]  # an operator's is boxed, a Python group's method has the group itself
-        return group if isinstance(group, dist.ProcessGroup) else torch_private.unbox_group(group)
+        return torch_private.unbox_group(group) if type(group) is torch.ScriptObject else group
 
     def is_async(self, arguments: Sequence[Any]) -> bool:
         if self.op == "monitored_barrier":

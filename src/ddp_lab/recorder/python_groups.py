@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from inspect import isfunction
+from itertools import repeat
+from types import SimpleNamespace
 from typing import Any
 
 import torch.distributed as dist
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from ddp_lab.recorder.collectives import Signature
 
 _OPTIONS = {"reduce_op": "reduceOp", "root_rank": "rootRank", "async_op": "asyncOp"}
-_DEFAULTS = {"reduceOp": dist.AllreduceOptions().reduceOp, "rootRank": 0, "asyncOp": True}
+_DEFAULTS = SimpleNamespace(reduceOp=dist.AllreduceOptions().reduceOp, rootRank=0, asyncOp=True)
 _REDUCING, _ROOTED, _PLAIN = ("reduce_op", "async_op"), ("root_rank", "async_op"), ("async_op",)
 _ONE, _TWO = ("tensors",), ("outputs", "inputs")
 # The methods, their operator, their arguments, and what the operator takes from their options.
@@ -49,8 +51,7 @@ class Method:
         """`args` begin with the group."""
         count = self._count
         opts = args[count + 1] if len(args) > count + 1 else kwargs.get("opts")
-        options = [getattr(opts, name, _DEFAULTS[name]) for name in self._options]
-        return [*(args[1 : count + 1] or [[]]), args[0], *options]
+        return [*(args[1 : count + 1] or [[]]), args[0], *map(getattr, repeat(opts or _DEFAULTS), self._options)]
 
 
 def methods_of(group_class: type) -> Iterator[Method]:
