@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 SPECIMENS = ("--config-dir", str(FIXTURES / "lab"))
 SEAT, SUMS = FIXTURES / "scripts" / "seat.py", FIXTURES / "scripts" / "sums.py"
+WARM = ("--config-dir", str(FIXTURES / "warm"), "launcher=warm")  # for a script, without a fresh interpreter
 TINY_REDUCER = ("workload=reducer", "workload.param_count=4", "workload.param_mib=0.0625")
 
 

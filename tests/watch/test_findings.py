@@ -4,9 +4,18 @@ import json
 
 import pytest
 
-from harness import FIXTURES, call
+from harness import FIXTURES, WARM, call
 
 FAULTY = FIXTURES / "scripts" / "faulty.py"
+
+
+@pytest.fixture(scope="module")
+def pausing(module_lab):
+    """A job that mostly waits, so it runs beside the cases below."""
+    process, outcome = module_lab.start("watch", "--", FAULTY, "pause")
+    with process:
+        yield process, outcome
+        process.terminate()
 
 
 def line_of(marker):
@@ -35,8 +44,11 @@ def line_of(marker):
         ("gc", ("straggler", [1], 1, "garbage_collection"), None, "gc.freeze()"),
     ],
 )
+@pytest.mark.usefixtures("pausing")
 def test_the_first_finding(lab, flaw, expected, marker, mention):
-    outcome = lab("watch", "world_size=3", "--", FAULTY, flaw)  # no hang_timeout_s: each deadlock here is proved
+    launcher = () if flaw == "exception" else WARM  # one meets the interpreter's own handling of an exception
+    # No hang_timeout_s: each deadlock here is proved.
+    outcome = lab("watch", *launcher, "world_size=3", "--", FAULTY, flaw)
     first, *others = outcome.result["findings"]
     assert (first["kind"], first["ranks"], first["step"], first["cause"]) == expected, outcome.output
     assert mention in json.dumps(first)
@@ -56,28 +68,30 @@ def test_the_first_finding(lab, flaw, expected, marker, mention):
     ],
 )
 def test_warnings_fail_no_job(lab, flaws, expected):
-    findings = lab("watch", "--", FAULTY, *flaws.split()).passed().result["findings"]
+    findings = lab("watch", *WARM, "--", FAULTY, *flaws.split()).passed().result["findings"]
     assert [(f["kind"], f["cause"]) for f in findings if f["kind"] != "oversubscribed"] == expected
 
 
 def test_a_rank_that_is_stuck_with_the_gil_still_gives_its_line(lab):
-    first = lab("watch", "hang_timeout_s=5", "--", FAULTY, "gil").result["findings"][0]
+    first = lab("watch", *WARM, "hang_timeout_s=4", "--", FAULTY, "gil").result["findings"][0]
     assert (first["kind"], first["ranks"], first["step"]) == ("stall", [1], 2)
     assert first["where"].endswith(line_of("gil"))
 
 
 def test_a_skipped_new_group_blames_the_rank_that_skipped_it(lab):
-    first = lab("watch", "world_size=3", "hang_timeout_s=5", "--", FAULTY, "new_group").result["findings"][0]
+    first = lab("watch", *WARM, "world_size=3", "hang_timeout_s=2", "--", FAULTY, "new_group").result["findings"][0]
     assert (first["kind"], first["ranks"]) == ("collective_mismatch", [2])
     assert first["where"].endswith(line_of("new_group"))
 
 
-def test_a_long_pause_is_only_suspected_and_the_job_passes(lab):
-    outcome = lab("watch", "--", FAULTY, "pause").passed()
-    assert f"{line_of('pause')}." in outcome.output.partition("Suspected: Rank 0 stopped making progress at step 2")[2]
-    assert [f for f in outcome.result["findings"] if f["kind"] != "oversubscribed"] == []
-
-
 def test_the_groups_own_timeout_does_not_blame_the_ranks_that_waited(lab):
-    first = lab("watch", "timeout_s=5", "--", FAULTY, "pause").result["findings"][0]
+    first = lab("watch", *WARM, "timeout_s=3", "--", FAULTY, "pause").result["findings"][0]
     assert (first["kind"], first["severity"], first["ranks"]) == ("stall", "error", [0])
+
+
+def test_a_long_pause_is_only_suspected_and_the_job_passes(pausing):
+    process, outcome = pausing
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 0, output
+    assert f"{line_of('pause')}." in output.partition("Suspected: Rank 0 stopped making progress at step 2")[2]
+    assert [f for f in outcome.result["findings"] if f["kind"] != "oversubscribed"] == []

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import FIXTURES, call
+from harness import FIXTURES, WARM, call
 
 SCRIPTS = FIXTURES / "scripts"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
@@ -15,6 +15,11 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 
 def alarms(outcome):
     return [f for f in outcome.result["findings"] if f["kind"] != "oversubscribed"] + outcome.result["notes"]
+
+
+def checksums(outcome):
+    logs = "".join(path.read_text() for path in sorted(outcome.path.glob("log_rank*.txt")))
+    return [line for line in logs.splitlines() if line.startswith("checksum")]
 
 
 def reports(stdout):
@@ -26,10 +31,10 @@ def reports(stdout):
 )
 def test_a_script_is_started_as_torchrun_would(lab, launcher, command):
     command = [*command, "--lr", "0.1", "a b", "it's ${x} \\${y}", "-m", "--help", "k=[1,2]", "--", "--token", "s3cr"]
+    process, run = lab.start("watch", f"launcher={launcher}", "--", *command, cwd=SCRIPTS, stderr=subprocess.PIPE)
     bare = subprocess.run(
         [*TORCHRUN, "--nproc-per-node=2", *command], cwd=SCRIPTS, capture_output=True, text=True, timeout=120
     )
-    process, run = lab.start("watch", f"launcher={launcher}", "--", *command, cwd=SCRIPTS, stderr=subprocess.PIPE)
     stdout, stderr = process.communicate(timeout=120)
     assert process.returncode == 0, stderr
     assert reports(stdout) == reports(bare.stdout) and len(reports(stdout)) == 2
@@ -71,26 +76,24 @@ def test_a_sweep_of_ddp_keys_in_an_environment_with_only_torch(lab, tmp_path):
 
 
 def test_healthy_look_alikes_give_no_finding_and_the_same_numbers(lab):
-    bare = subprocess.run(
-        [*TORCHRUN, "--nproc-per-node=3", SCRIPTS / "healthy.py"], capture_output=True, text=True, timeout=120
-    )
-    outcome = lab("watch", "world_size=3", "--", SCRIPTS / "healthy.py").passed()
+    bare = lab("watch", *WARM, "env.DDP_LAB_UNWATCHED=1", "world_size=3", "--", SCRIPTS / "healthy.py").passed()
+    assert not list(bare.path.glob("journal/*.jsonl"))
+    outcome = lab("watch", *WARM, "world_size=3", "--", SCRIPTS / "healthy.py").passed()
     assert alarms(outcome) == [] and "error:" not in outcome.output
-    checksums = [line for line in bare.stdout.splitlines() if line.startswith("checksum")]
-    logs = "".join((outcome.path / f"log_rank{rank}.txt").read_text() for rank in range(3))
-    assert len(checksums) == 3 and all(line in logs for line in checksums)
+    assert len(checksums(bare)) == 3 and checksums(outcome) == checksums(bare)
     assert any(step.get("skipped") for step in outcome.steps())
 
 
 @pytest.mark.parametrize("framework", ["trainer", "accelerate", "lightning", "fsdp", "compiled", "local_sgd"])
 def test_a_framework_is_followed_without_a_false_alarm(lab, framework):
-    outcome = lab("watch", "--", SCRIPTS / "frameworks.py", framework).passed()
+    launcher = () if framework == "compiled" else WARM  # the compiler must be imported after the recorder came in
+    outcome = lab("watch", *launcher, "--", SCRIPTS / "frameworks.py", framework).passed()
     assert alarms(outcome) == []
     assert [len(outcome.steps(rank)) for rank in range(2)] == [8, 8]
 
 
 def test_a_script_that_is_itself_a_hydra_app(lab, tmp_path):
-    outcome = lab("watch", "--", SCRIPTS / "hydra_app.py", "+failing_rank=1", f"hydra.run.dir={tmp_path}/theirs")
+    outcome = lab("watch", *WARM, "--", SCRIPTS / "hydra_app.py", "+failing_rank=1", f"hydra.run.dir={tmp_path}/theirs")
     first = outcome.result["findings"][0]
     assert (first["kind"], first["ranks"]) == ("crash", [1]) and "ValueError: inside the app" in first["message"]
     assert (tmp_path / "theirs" / ".hydra").is_dir()
@@ -101,9 +104,19 @@ def test_a_script_that_is_itself_a_hydra_app(lab, tmp_path):
     [("fork", "none", []), ("spawn", "exception", [([2], 3, "exception")]), ("fork", "kill", [([2], 3, "signal")])],
 )
 def test_a_script_is_followed_into_the_ranks_that_it_spawns(lab, method, flaw, expected):
-    outcome = lab("watch", "--", SCRIPTS / "spawner.py", method, flaw)
+    outcome = lab("watch", *(WARM if method == "fork" else ()), "--", SCRIPTS / "spawner.py", method, flaw)
     assert [(f["ranks"], f["step"], f["cause"]) for f in alarms(outcome)] == expected
     assert (outcome.code, outcome.result["world_size"], len(outcome.steps(2))) == ((1, 3, 3) if expected else (0, 3, 6))
+
+
+def test_steps_ends_a_script_early_and_lets_it_clean_up(lab):
+    outcome = lab("watch", "steps=2", "--", SCRIPTS / "two_wrappers.py").passed()
+    assert alarms(outcome) == []
+    assert [[step["warmup"] for step in outcome.steps(rank)] for rank in range(2)] == [[True, False, False]] * 2
+    log = (outcome.path / "log_rank1.txt").read_text()
+    assert "cleaned up" in log and "trained to the end" not in log
+    spawned = lab("watch", *WARM, "steps=1", "--", SCRIPTS / "spawner.py", "fork", "exception").passed()
+    assert (alarms(spawned), len(spawned.steps(2))) == ([], 2)
 
 
 def test_a_script_without_a_process_group_is_not_called_healthy_in_silence(lab, tmp_path):
@@ -121,6 +134,8 @@ def test_a_script_without_a_process_group_is_not_called_healthy_in_silence(lab, 
         (["--", "absent.py"], "absent.py does not exist"),
         (["--", "python", "train.py"], "Leave out python"),
         (["grad_accum=2", "--", os.devnull], "grad_accum=2 has no effect on a script"),
+        (["probe_buckets=true", "--", os.devnull], "Add steps=N"),
+        (["steps=2", "workload.stop_after_steps=false", "--", os.devnull], "without workload.stop_after_steps"),
         (["fault=kill", "--", os.devnull], "needs the lab's training loop"),
     ],
 )

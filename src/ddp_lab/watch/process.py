@@ -56,8 +56,11 @@ def start() -> None:
     os.register_at_fork(after_in_child=lambda: setattr(watched, "recorder", None))
     atexit.register(watched.ended)
     _see_exceptions(watched)
-    # Importing torch now would come before the script sets the variables that torch reads.
-    sys.meta_path.insert(0, _AfterImport("torch", lambda: _torch_imported(watched)))
+    if "torch" in sys.modules:  # by the environment's own sitecustomize
+        _torch_imported(watched)
+    else:
+        # Importing torch now would come before the script sets the variables that torch reads.
+        sys.meta_path.insert(0, _AfterImport("torch", lambda: _torch_imported(watched)))
 
 
 def _torch_imported(watched: Watched) -> None:
