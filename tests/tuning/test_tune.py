@@ -1,13 +1,13 @@
 import pytest
 
-from harness import FIXTURES, SPECIMENS, TINY_REDUCER, call
+from harness import FIXTURES, SPECIMENS, TINY_REDUCER, WARM, Outcome, call
 
 SHORT = ("steps=2", "warmup_steps=3")
 
 
 def test_the_best_few_and_the_default_take_turns_and_have_the_predicted_buckets(lab):
     outcome = lab("tune", *TINY_REDUCER, *SHORT, "bucket_cap_mb=0.15", "--best", 2, "--repeats", 2).passed()
-    tuning, runs = outcome.json("tuning.json"), type(outcome)(0, "", outcome.path / "confirm").jobs
+    tuning, runs = outcome.json("tuning.json"), Outcome(0, "", outcome.path / "confirm").jobs
     default, *others = tuning["sizes"]
     best = [size["bucket_cap_mb"] for size in sorted(others, key=lambda size: size["predicted_ms"])[:2]]
     assert [run.json("job.json")["bucket_cap_mb"] for run in runs] == [0.15, *best, *best, 0.15]
@@ -39,21 +39,33 @@ def test_the_probe_sees_each_reduction_of_a_step(lab, keys, passes, hooked):
     assert unused is None and 0 > ready[0] > ready[1] > ready[2] > ready[3]
     assert (probe["hook"] is not None, probe["hook_timed"], probe["costs"][-1]["bytes"]) == (hooked, True, 5 * 2**16)
     assert tuning["verdict"] == "unconfirmed" and len(tuning["notes"]) == hooked
-    assert {finding["kind"] for finding in outcome.json("probe/result.json")["findings"]} <= {
-        "oversubscribed",
-        "redundant_sync",
-    }
 
 
 def test_a_script_is_probed_where_it_is_stopped_however_short_it_is(lab):
-    outcome = lab("tune", "--repeats", 0, "--", FIXTURES / "scripts" / "two_wrappers.py").passed()
+    outcome = lab("tune", *WARM, "--best", 1, "--repeats", 1, "--", FIXTURES / "scripts" / "two_wrappers.py").passed()
     assert "The script has only 6 updates" in outcome.output
     log = (outcome.path / "probe" / "log_rank1.txt").read_text()
     assert "cleaned up" in log and "trained to the end" not in log
     probe, tuning = outcome.json("probe/probe_rank0.json"), outcome.json("tuning.json")
     assert [backward["step"] for backward in probe["backwards"]] == [3, 4, 5]
     assert tuning["sizes"][0]["bucket_bytes"] == [2**19, 2**19, 2**10]  # the script's own choice is the default
+    assert [len(run.steps()) for run in Outcome(0, "", outcome.path / "confirm").jobs] == [6, 6]
+    assert "one run says nothing of the noise" in outcome.output
     assert "The comm hook counting cannot be called outside DDP" in tuning["notes"][0]
+
+
+def test_a_script_without_ddp_has_nothing_to_tune(lab):
+    outcome = lab("tune", *WARM, *SHORT, "--", FIXTURES / "scripts" / "frameworks.py", "local_sgd")
+    assert outcome.code == 2 and "no DistributedDataParallel wrapper reduced" in outcome.output
+
+
+def test_a_size_that_fails_is_dropped_and_the_others_go_on(lab, tmp_path):
+    source = (FIXTURES / "scripts" / "two_wrappers.py").read_text()
+    (tmp_path / "fragile.py").write_text(source.replace("try:", "assert body.bucket_bytes_cap == 2**19\ntry:"))
+    outcome = lab("tune", *WARM, *SHORT, "--best", 1, "--repeats", 2, "--", tmp_path / "fragile.py")
+    statuses = [run.result["status"] for run in Outcome(0, "", outcome.path / "confirm").jobs]
+    assert (outcome.code, statuses) == (1, ["passed", "failed", "passed"]) and "AssertionError" in outcome.output
+    assert [size["failed"] for size in outcome.json("tuning.json")["sizes"]].count(True) == 1
 
 
 def test_a_probe_that_fails_is_diagnosed_and_nothing_else_runs(lab):

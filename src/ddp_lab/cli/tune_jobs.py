@@ -85,6 +85,7 @@ class TuningJobs:
     def confirm(self, best: int, repeats: int) -> int:
         """Run the default and the `best` other sizes in turn, `repeats` times. Returns the exit status."""
         sizes = [prediction.bucket_cap_mb for prediction in best_few(Predictor(read_measurements(self._probe)), best)]
+        repeats = repeats if len(sizes) > 1 else min(repeats, 1)  # there is nothing to compare
         # A drift of the machine's speed falls on every size alike, and each round begins with another.
         rounds = [(r, sizes[(r + n) % len(sizes)]) for r in range(repeats) for n in range(len(sizes))]
         results: list[Result] = []

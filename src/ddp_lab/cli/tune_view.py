@@ -14,7 +14,7 @@ def show(outcome: Outcome, terminal: Terminal) -> None:
     network, default = outcome.predictor.network, outcome.sizes[0]
     facts = [f"{number(sum(default.prediction.bucket_bytes) / 2**20)} MiB of gradients"]
     facts.append(f"{counted(network.world_size, 'rank')} ({network.backend})")
-    if network.link_gbit_s:
+    if network.link_gbit_s and max(cost.bytes for cost in network.costs) >= 2**20:  # less is all latency
         facts.append(f"all-reduce at {network.link_gbit_s:.3g} Gbit/s")
     terminal.line(f"Step time by bucket size: {', '.join(facts)}", "bold")
     _table(terminal, [_size_row(size, outcome) for size in sorted(outcome.sizes, key=_by_bucket_count)])
