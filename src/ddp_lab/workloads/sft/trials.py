@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy
 import torch
+from numpy.typing import NDArray
 
 from ddp_lab.nested import map_tensors
 from ddp_lab.workloads.huggingface.loading import first_line
@@ -24,7 +25,8 @@ class Trials:
 
     def __init__(self, model: Any, tolerance: float) -> None:
         self._model, self._tolerance = model, tolerance
-        self._examples = [_example(first=1 + 10 * index, length=length) for index, length in enumerate(_LENGTHS)]
+        tokens = numpy.arange(1, 1 + sum(_LENGTHS), dtype=numpy.int32) % model.config.get_text_config().vocab_size
+        self._examples = [_example(own) for own in numpy.split(tokens, _LENGTHS[:1])]
         self._padded = layouts.padded(self._examples, pad_id=0, length=None)
         with torch.no_grad():
             self._plain = self._logits(self._padded)
@@ -75,8 +77,7 @@ class Trials:
         return None if error <= self._tolerance else f"its logits then differ by {error:.2g}"
 
 
-def _example(first: int, length: int) -> Example:
-    tokens = numpy.arange(first, first + length, dtype=numpy.int32)
+def _example(tokens: NDArray[numpy.int32]) -> Example:
     return Example(tokens, numpy.array([IGNORED, *tokens[2:], IGNORED], numpy.int32), truncated=False)
 
 
