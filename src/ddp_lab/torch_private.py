@@ -62,9 +62,18 @@ def tune_compiler_for_layers() -> None:
     dynamo.optimize_ddp = False  # it would cut each layer at DDP's buckets, which overlap between layers anyway
     dynamo.specialize_float = True  # an epsilon is a constant
     shapes.use_duck_shape = False  # two sizes that are equal in the first batch need not stay so
+    inductor.size_asserts = inductor.alignment_asserts = False  # the host is hardly faster than the GPU as it is
     # Else a norm's backward pass is compiled again when a batch first has more, or fewer, than 4096 tokens.
     if hasattr(inductor.triton, "mix_order_reduction_non_strict_mode"):
         inductor.triton.mix_order_reduction_non_strict_mode = True
+
+
+def causal_flash_attention(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: torch.Tensor, longest: int, scale: float | None
+) -> torch.Tensor:
+    """What torch.nn.attention.varlen calls, without its operator in Python, which costs the host 0.2 ms a layer."""
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(query, key, value, bounds, bounds, longest, longest, 0.0, True, False, scale=scale)[0]
 
 
 def is_compiler_error(error: Exception) -> bool:
