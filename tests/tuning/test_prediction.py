@@ -51,6 +51,7 @@ def predictor(path, **facts):
         ({}, {1: 108, 2: 116, 4: 132, None: 124}),  # only the last bucket is exposed
         ({"latency": 6}, {1: 126, 2: 124, 4: 138}),  # small buckets queue up
         ({"drag": 1}, {1: 132, 2: 132, 4: 132}),  # nothing is hidden where the two need the same core
+        ({"drag": 1.5, "tail_ms": 48}, {1: 148, 2: 148}),
         ({"drag": 0.5}, {1: 120, 2: 124}),
         ({"drag": 1, "cores": 0.0}, {1: 108, 2: 116}),  # unless the backward pass only sleeps
         ({"passes": 3}, {1: 124, 4: 196}),  # without no_sync

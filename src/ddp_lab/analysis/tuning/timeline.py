@@ -55,11 +55,11 @@ def added_ms(buckets: Sequence[Bucket], busy: float, on_gpu: bool) -> float:
         issued, blocked = rank.now, 0.0 if on_gpu else cost.issue_ms
         rank.now += blocked
         begin = max(rank.now, link_free)
-        link_free = max(begin, max(issued, link_free) + cost.queued_ms)
         taken = busy * max(0.0, cost.drag_ms - blocked)
+        # Switching between the two can cost more than the whole reduction takes by itself.
+        link_free = max(begin + taken, max(issued, link_free) + cost.queued_ms)
         if link_free > begin:
             rank.reductions.append((begin, link_free, min(1.0, taken / (link_free - begin))))
-        rank.now += max(0.0, taken - (link_free - begin))  # switching between the two can cost more than both
         done.append(max(link_free, issued + cost.alone_ms))
     rank.compute(-reached)
     for bucket, done_ms in zip(buckets, done, strict=True):
