@@ -23,7 +23,7 @@ from ddp_lab.machine import usable_cores
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.mirror import node_folder
 from ddp_lab.runs.records import Report
-from ddp_lab.secrets import Secrets
+from ddp_lab.secrets import Secrets, placeholders_in
 
 
 def main() -> NoReturn:
@@ -45,7 +45,7 @@ def take_part(
         return dismissal.status
     with suppress(OSError, TypeError):
         os.chdir(welcome["cwd"])
-    if "<secret " in json.dumps(Secrets(os.environ).reveal(welcome["job"])):
+    if placeholders_in(Secrets(os.environ).reveal(welcome["job"])):
         os.environ.update(find_secrets())
     job = Job.from_dict(Secrets(os.environ).reveal(welcome["job"]))
     folder, is_shared = _find_folder(Path(welcome["folder"]), welcome["run_id"], welcome["job"])

@@ -27,6 +27,11 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name)
 
 
+def placeholders_in(data: Any) -> list[str]:
+    """The names of the secrets that were hidden in nested config data."""
+    return sorted(set(_PLACEHOLDER.findall(repr(data))))
+
+
 class Secrets:
     """The secrets of one job: those in its environment, and those that `hide` meets."""
 

@@ -5,6 +5,8 @@ from ddp_lab.phrases import name_some, ranks_phrase
 from ddp_lab.runs.evidence import Evidence
 from ddp_lab.runs.records import Finding
 
+_IDLE_S = 10.0
+
 
 def never_started(evidence: Evidence) -> Finding | None:
     contact = evidence.contact
@@ -46,12 +48,16 @@ def out_of_reach(evidence: Evidence) -> Finding | None:
 def ended_by_scheduler(evidence: Evidence) -> Finding | None:
     if evidence.ending is None or evidence.ending.scheduler is None:
         return None
+    # A job that hangs until its time limit needs a remedy other than more time.
+    suspicions = [seen.finding for seen in evidence.sightings if seen.finding.message.startswith("Suspected")]
+    is_idle = min(rank.idle_s for rank in evidence.ranks) >= _IDLE_S
     steps = [rank.step for rank in evidence.ranks if rank.step is not None]
     return Finding(
         "crash",
         "error",
         evidence.ending.scheduler,
-        "Ask for more time or memory if it ran out, and set checkpoint_every so that the job can resume.",
+        "If it ran out of time or memory, ask for more. With checkpoint_every, it can resume where it was.",
         step=min(steps, default=None),
         cause="scheduler",
+        evidence=[suspicions[-1].message, *suspicions[-1].evidence] if suspicions and is_idle else [],
     )

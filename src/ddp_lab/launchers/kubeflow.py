@@ -14,7 +14,7 @@ from ddp_lab.job import Job
 from ddp_lab.launchers.base import JOB_VARIABLE, Exporter, Launch
 from ddp_lab.launchers.mpirun import open_mpi_options
 from ddp_lab.link import KEY_VARIABLE
-from ddp_lab.secrets import CARRIER
+from ddp_lab.secrets import CARRIER, placeholders_in
 
 _RUNTIMES = {"torch": "torch-distributed", "mpi": "deepspeed-distributed"}
 _PODS = {"torch": ("node",), "mpi": ("launcher", "node")}  # in each, the container is called `node`
@@ -61,10 +61,14 @@ def _results_folder(launch: Launch) -> PurePosixPath:
 
 def _train_job(launch: Launch, results: PurePosixPath) -> dict[str, Any]:
     job, settings = launch.job, launch.job.kubeflow
-    parcel = {"folder": str(results), "job": launch.folder.read_job(), "hydra": launch.folder.read_hydra()}
+    parcel: dict[str, Any] = {
+        "folder": str(results),
+        "job": launch.folder.read_job(),
+        "hydra": launch.folder.read_hydra(),
+    }
     variables: list[dict[str, Any]] = [
         {"name": KEY_VARIABLE, "value": secrets.token_hex(16)},
-        *(_from_secret(job, name) for name in sorted(launch.secrets)),
+        *(_from_secret(job, name) for name in placeholders_in({**parcel["job"], "origin": None, "label": None})),
         {"name": JOB_VARIABLE, "value": _literal(json.dumps(parcel))},
     ]
     entry = ["-m", "ddp_lab.cli.carried"]
@@ -111,14 +115,13 @@ def _pod(job: Job) -> dict[str, Any]:
     }
 
 
-def _from_secret(job: Job, variable: str) -> dict[str, Any]:
-    entry = variable.removeprefix(CARRIER)
+def _from_secret(job: Job, entry: str) -> dict[str, Any]:
     if job.kubeflow.secret_name is None:
         raise InvalidInput(
             f"The config holds the secret {entry}, which must not stand in a manifest. "
             f"Put it into a Kubernetes Secret under the key {entry}, and name that with kubeflow.secret_name."
         )
-    return {"name": variable, "valueFrom": {"secretKeyRef": {"name": job.kubeflow.secret_name, "key": entry}}}
+    return {"name": CARRIER + entry, "valueFrom": {"secretKeyRef": {"name": job.kubeflow.secret_name, "key": entry}}}
 
 
 def _literal(text: str) -> str:
