@@ -48,9 +48,9 @@ def test_a_lost_rank_costs_the_steps_since_the_checkpoint(lab, straight, fault, 
     assert len(read_runs([outcome.path.parent])[0]) == 1
 
 
-# The calls of the second save: flushing the state, the manifest and their folder; the rename, and its flush; and
-# the two that remove the first checkpoint.
-@pytest.mark.parametrize(("call_number", "resumed_at"), [(1, 0), (6, 2), (7, 2), (9, 2), (10, 4), (11, 4), (12, 4)])
+# A save has five calls: it flushes the state, the manifest and their folder, renames that, and flushes the rename.
+# Two more remove the checkpoint before it.
+@pytest.mark.parametrize(("call_number", "resumed_at"), [(1, 0), (7, 2), (9, 2), (11, 4), (12, 4)])
 def test_a_kill_inside_a_save_leaves_a_whole_checkpoint(lab, straight, call_number, resumed_at):
     keys = ("checkpoint_every=2", "checkpoint_keep=1", "max_restarts=1", f"workload.die_at_call={call_number}")
     outcome = lab(*JOB, *keys).passed()

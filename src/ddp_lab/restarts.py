@@ -52,6 +52,8 @@ def with_restarts(launch: Launch, attempt: Callable[[], Result], on_restart: Cal
                 failed.write_result(replace(result, status="failed"))  # a drill passes by failing as it should
             except OSError as error:
                 print(f"warning: no restart, since {launch.folder.path} cannot be written: {error}", file=sys.stderr)
+                with suppress(OSError):
+                    launch.folder.write_result(result)  # it may have been moved already
                 break
             start = f"step {checkpoint.manifest.step}" if checkpoint else "where the job began"
             evidence = failed.path.relative_to(launch.folder.path)

@@ -33,3 +33,11 @@ def test_a_restart_keeps_the_gpus_random_state(lab, more):
     restarted = lab(*job, "checkpoint_every=4", "max_restarts=1", "fault=kill", "fault.step=6").passed()
     assert restarted.result["metrics"]["steps_lost"] == 2
     assert losses(restarted) == losses(lab(*job).passed())
+
+
+def test_sft_resumes_with_its_fused_optimizer(lab):
+    job = ("workload=sft", "precision=bf16_mixed", "warmup_steps=0", "steps=6", "workload.learning_rate=0.01")
+    straight = lab(*job, "checkpoint_every=3").passed()
+    resumed = lab(*job, f"resume_from={straight.path}/checkpoints/step_00000003").passed()
+    assert losses(resumed) == pytest.approx(losses(straight)[3:], rel=1e-3)  # attention's backward is not reproducible
+    assert not [note for note in resumed.result["notes"] if "not exact" in note]

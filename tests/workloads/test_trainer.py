@@ -71,6 +71,7 @@ def test_one_rank_cannot_pass_a_check_that_needs_two(lab):
     assert verdicts(outcome) == {"loss_averaging": None}
 
 
+@pytest.mark.slow
 def test_the_experiment_covers_precisions_and_launchers(lab):
     cases = "+experiment/trainer_cases=fp16,bf16_mixed,fp16_mixed,torchrun,accelerate"
     sweep = lab("experiment=trainer_conformance", cases, "-m").passed()

@@ -32,7 +32,7 @@ def conclude_sweep(display: Display, path: Path, results: Sequence[Result]) -> i
 
 def _matrix(display: Display, matrix: Matrix) -> None:
     def word(cell: Cell | None) -> str | None:
-        return cell and ("FAILED" if cell.verdict == "failed" else cell.verdict)
+        return None if cell is None else "FAILED" if cell.verdict == "failed" else cell.verdict
 
     rows = [row.values | {column: word(row.cells.get(column)) for column in matrix.columns} for row in matrix.rows]
     if len(matrix.columns) > max(len(rows), _MOST_COLUMNS):

@@ -113,7 +113,7 @@ def prune(newest: Checkpoint, keep: int | None) -> None:
 
 def newest_intact(run: Path) -> tuple[Checkpoint | None, list[str]]:
     """Of a run folder or its checkpoints/; and what is wrong with each newer one."""
-    flaws = []
+    flaws: list[str] = []
     for path in _list(run / FOLDER) or _list(run):
         try:
             return _open(path), flaws

@@ -47,7 +47,7 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
     ctx, step = loop.ctx, checkpoint.manifest.step
     saved = _on_rank_0(ctx, lambda: _read(checkpoint, state))
     own: list[Any] = [None]
-    dist.scatter_object_list(own, saved and saved.pop("ranks"), src=0)
+    dist.scatter_object_list(own, saved.pop("ranks") if saved else None, src=0)
 
     last_batches = None
     for index in range(step):
