@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import shutil
 
 import pytest
@@ -27,12 +28,15 @@ def test_every_collective_is_right_with_a_gpus_tensors(lab, cuda_aware):
 
 @needs_mpi
 def test_sft_under_mpirun_has_nccls_losses_on_mpi(lab):
-    def losses(*overrides):
-        return [step["loss"] for step in lab(*SFT, *overrides).passed().steps()]
-
-    reference = losses("backend=nccl")
-    assert losses("backend=mpi", "backend.cuda_aware=false") == pytest.approx(reference, rel=1e-4)
-    assert losses("backend=mpi", "precision=bf16") == pytest.approx(reference, rel=0.02)
+    cases = list(itertools.product(("fp32", "bf16"), ("nccl", "mpi")))
+    started = [lab.start(*SFT, f"precision={precision}", f"backend={backend}") for precision, backend in cases]
+    losses = {}
+    for case, (process, outcome) in zip(cases, started, strict=True):
+        output = process.communicate(timeout=240)[0]
+        assert process.returncode == 0 and outcome.result["backend"] == case[1], output
+        losses[case] = [step["loss"] for step in outcome.steps()]
+    assert losses["fp32", "mpi"] == pytest.approx(losses["fp32", "nccl"], rel=1e-4)
+    assert losses["bf16", "mpi"] == pytest.approx(losses["bf16", "nccl"], rel=0.01)
 
 
 def test_acceptance_sees_the_transport_that_nccl_chose(lab):

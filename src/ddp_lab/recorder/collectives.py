@@ -33,7 +33,6 @@ _OPERATORS = {
     "gather_": ("gather", 1),
     "recv_any_source_": ("recv", 0),
 }
-_REDUCTIONS = {kind: name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 _MAX_SHAPES = 8
 _MAX_OPEN = 1024  # of collectives whose end cannot be seen, as when C++ code waits for a receive
 
@@ -204,7 +203,12 @@ class Collectives:
 
 
 def _reduction_name(reduction: Any) -> str:
-    return _REDUCTIONS[reduction.op] if type(reduction) is dist.ReduceOp else torch_private.reduction_name(reduction)
+    return torch_private.reduction_name(reduction) if type(reduction) is torch.ScriptObject else _lower(reduction.op)
+
+
+@functools.cache
+def _lower(kind: Any) -> str:
+    return kind.name.lower()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -233,6 +237,6 @@ def _has_succeeded(call: Call) -> bool:
         return False
     try:
         call.work.get_future().value()
-    except RuntimeError:  # a timeout or a lost peer completes a work too; without a future, only a wait tells
+    except Exception:  # a timeout or any other error completes a work too; without a future, only a wait tells
         return False
     return True

@@ -1,5 +1,8 @@
 """A torch ProcessGroup over mpi4py. Its methods have the names and arguments that torch calls them with."""
 
+# The base class's stubs also have overloads for convenience, which torch itself never calls.
+# mypy: disable-error-code="override, assignment"
+
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -33,10 +36,8 @@ class MpiGroup(dist.ProcessGroup):
         self._post = Wire(comm.Dup(), staging, max_count)  # where users' tags cannot meet a collective's messages
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
-        reduction = reduction_of(opts.reduceOp.op, tensors[0].dtype)
-        return self._run(
-            "all_reduce", lambda: [self._wire.all_reduce(t, reduction) for t in tensors], tensors, (), opts
-        )
+        calls = [(tensor, reduction_of(opts.reduceOp.op, tensor.dtype)) for tensor in tensors]
+        return self._run("all_reduce", lambda: _each(self._wire.all_reduce, calls), tensors, (), opts)
 
     def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
@@ -160,15 +161,13 @@ class MpiGroup(dist.ProcessGroup):
         pairs = list(zip(outputs, tensors, strict=True))
         for output, tensor in pairs:
             _same_size(output, tensor, times=self._size)
-        return self._run("all_gather", lambda: [self._wire.all_gather(*pair) for pair in pairs], outputs, tensors, opts)
+        return self._run("all_gather", lambda: _each(self._wire.all_gather, pairs), outputs, tensors, opts)
 
     def _scatter_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Outcome:
         calls = [(out, t, reduction_of(opts.reduceOp.op, t.dtype)) for out, t in zip(outputs, tensors, strict=True)]
         for output, tensor, _ in calls:
             _same_size(tensor, output, times=self._size)
-        return self._run(
-            "reduce_scatter", lambda: [self._wire.reduce_scatter(*call) for call in calls], outputs, tensors, opts
-        )
+        return self._run("reduce_scatter", lambda: _each(self._wire.reduce_scatter, calls), outputs, tensors, opts)
 
     def _receive(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
         (tensor,), post = tensors, self._post
@@ -207,6 +206,11 @@ class MpiGroup(dist.ProcessGroup):
     def _one_for_each_rank(self, parts: Tensors) -> None:
         if len(parts) != self._size:
             raise ValueError(f"expected a tensor for each of {self._size} ranks, and got {len(parts)}")
+
+
+def _each(act: Callable[..., None], calls: Sequence[tuple[Any, ...]]) -> None:
+    for arguments in calls:
+        act(*arguments)
 
 
 def _same_size(whole: Tensor, part: Tensor, times: int = 1) -> None:

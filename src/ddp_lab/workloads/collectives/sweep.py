@@ -43,7 +43,7 @@ def sweep_sizes(study: Collectives, ctx: Context) -> None:
                 *from_all_ranks(ctx, (time_us(ctx, trial.call, dist.barrier), trial.count_wrong())), strict=True
             )
             del trial
-            wrong_on += dict(enumerate(wrongs))  # type: ignore[arg-type]
+            wrong_on += dict(enumerate(wrongs))
             algbw = count * unit / max(times) / 1e3
             rows.append(
                 {
@@ -76,9 +76,10 @@ def _obstacle(ctx: Context, operations: Operations, op: str) -> str | None:
         return "gloo cannot send a GPU's tensors."
     try:
         getattr(operations, op)(1).call()
-    except (RuntimeError, IndexError) as error:
-        # IndexError is how torch's own MPI backend misses a dtype.
-        if isinstance(error, IndexError) or "support" in str(error).lower():
+    except IndexError:  # from the table of types in torch's own MPI backend
+        return "the backend has no such type."
+    except RuntimeError as error:
+        if "support" in str(error).lower():
             return f"the backend lacks it ({str(error).splitlines()[0]})."
         raise
     return None
