@@ -70,7 +70,7 @@ def _examine_links(ctx: Context, verdict: Verdict, size: int) -> None:
         return
     transports = {(a, b): sent[a].get(b, set()) | sent[b].get(a, set()) for a, b in gbps}
     verdict.judge_bandwidth(gbps)
-    verdict.judge_transport(transports, "mpi" if backend == "mpi4py" else backend)
+    verdict.judge_transport(transports, backend)
     if gbps:
         verdict.judge_values(wrong)
         _report_links(ctx, verdict.fleet, gbps, transports)
