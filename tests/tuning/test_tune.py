@@ -1,6 +1,9 @@
+import os
+import socket
+
 import pytest
 
-from harness import FIXTURES, SPECIMENS, TINY_REDUCER, WARM, Outcome, call
+from harness import FIXTURES, SPECIMENS, TINY_REDUCER, WARM, Outcome, call, start
 
 SHORT = ("steps=2", "warmup_steps=3")
 
@@ -50,7 +53,7 @@ def test_a_script_is_probed_where_it_is_stopped_however_short_it_is(lab):
     assert [backward["step"] for backward in probe["backwards"]] == [3, 4, 5]
     assert tuning["sizes"][0]["bucket_bytes"] == [2**19, 2**19, 2**10]  # the script's own choice is the default
     assert [len(run.steps()) for run in Outcome(0, "", outcome.path / "confirm").jobs] == [6, 6]
-    assert "one run says nothing of the noise" in outcome.output
+    assert "One run says nothing of the noise" in outcome.output
     assert "The comm hook counting cannot be called outside DDP" in tuning["notes"][0]
 
 
@@ -66,6 +69,25 @@ def test_a_size_that_fails_is_dropped_and_the_others_go_on(lab, tmp_path):
     statuses = [run.result["status"] for run in Outcome(0, "", outcome.path / "confirm").jobs]
     assert (outcome.code, statuses) == (1, ["passed", "failed", "passed"]) and "AssertionError" in outcome.output
     assert [size["failed"] for size in outcome.json("tuning.json")["sizes"]].count(True) == 1
+
+
+def test_ranks_that_were_started_once_only_predict(tmp_path):
+    keys = ("tune", *TINY_REDUCER, *SHORT, "device=cpu", f"hydra.run.dir={tmp_path}/a b")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        group = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+    processes = [start(*keys, env=os.environ | group | {"RANK": rank}) for rank in "01"]
+    first, second = (Outcome(0, "", tmp_path / "a b").ended(process).passed() for process in processes)
+    assert "no size can be run to confirm" in first.output and "predicted ms" not in second.output
+    assert (first.json("tuning.json")["verdict"], first.json("probe/result.json")["launcher"]) == (
+        "unconfirmed",
+        "external",
+    )
+
+
+def test_kubeflow_gets_the_probe_to_submit(lab):
+    outcome = lab("tune", "launcher=kubeflow", "kubeflow.volume_claim=runs").passed()
+    assert "That job is the probe" in outcome.output
+    assert '"probe_buckets": true' in " ".join((outcome.path / "probe" / "trainjob.yaml").read_text().split())
 
 
 def test_a_probe_that_fails_is_diagnosed_and_nothing_else_runs(lab):

@@ -37,7 +37,8 @@ def main(arguments: Sequence[str]) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, signal.default_int_handler)
     jobs = TuningJobs(words, command, options.config_dir)
-    if status := jobs.probe():
+    status = jobs.probe()
+    if status or not jobs.concludes:
         return status
     status = jobs.confirm(options.best, options.repeats)
     outcome, terminal = conclude_tuning(jobs.path, options.world_sizes, options.link_gbit_s), Terminal()

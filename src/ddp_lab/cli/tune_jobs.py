@@ -9,15 +9,17 @@ from hydra.types import RunMode
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.outcome import CONFIRM_FOLDER, PROBE_FOLDER, best_few, cap_text
 from ddp_lab.analysis.tuning.prediction import Predictor
+from ddp_lab.cli.as_rank import run_as_rank
 from ddp_lab.cli.composer import Composer
 from ddp_lab.cli.display import Display
-from ddp_lab.cli.execution import claim_output, execute, exit_status
-from ddp_lab.cli.overrides import normalise
+from ddp_lab.cli.execution import claim_output, execute, exit_status, export
+from ddp_lab.cli.external import recognise
+from ddp_lab.cli.overrides import literal, normalise, quoted
 from ddp_lab.cli.plan import Plan, plan
 from ddp_lab.cli.watch import is_typed, script_overrides
 from ddp_lab.errors import ConfigError, InvalidInput
 from ddp_lab.job import locate
-from ddp_lab.launchers.base import Launch
+from ddp_lab.launchers.base import Exporter, Launch
 from ddp_lab.phrases import counted, number
 from ddp_lab.runs.claim import claim
 from ddp_lab.runs.folder import JOB_FILE, RunFolder
@@ -37,6 +39,10 @@ class TuningJobs:
         for key in ("repeat", "probe_buckets"):
             if is_typed(key, self._overrides):
                 raise InvalidInput(f"tune sets {key} itself. Remove it; --repeats says how often each size runs.")
+        self._seat = recognise(self._overrides)
+        if self._seat:
+            given = {"launcher": "external", "world_size": self._seat.world_size}
+            self._overrides += [f"{key}={value}" for key, value in given.items() if not is_typed(key, self._overrides)]
         self._composer = Composer(config_dir, None, values)
         try:
             config = self._composer.compose(self._overrides)
@@ -55,14 +61,25 @@ class TuningJobs:
             if getattr(job_plan.job, key) < least and not is_typed(key, self._overrides):
                 self._overrides.append(f"{key}={least}")
         kind = "sweep" if is_typed("hydra.sweep.dir", self._overrides) else "run"
+        self._is_exported = isinstance(job_plan.launcher, Exporter)
+        is_other_rank = self._seat is not None and self._seat.rank > 0
+        self.concludes = not (self._is_exported or is_other_rank)  # whether this process says what was found
         with self._composer.explaining_errors():
-            self.path = claim_output(config, kind, TUNING_FILE)
+            self.path = Path() if is_other_rank else claim_output(config, kind, TUNING_FILE)
         self._probe = RunFolder(self.path / PROBE_FOLDER)
 
     def probe(self) -> int:
         """Returns the exit status."""
+        if self._seat:  # the user's own launcher has started this process as a rank
+            keys = {"probe_buckets": "true", "hydra.run.dir": quoted(literal(str(self._probe.path)))}
+            return run_as_rank(self._seat, self._composer, self._with(**keys), is_sweep=False)
         job_plan = self._plan(probe_buckets="true")
         job = job_plan.job
+        if self._is_exported:
+            refusal = export(job_plan, claim(self._probe.path, JOB_FILE, key="hydra.run.dir"), self._display)
+            if refusal is None:
+                self._display.line("That job is the probe. Once it has run, give its results to `ddp-lab tune DIR`.")
+            return exit_status([refusal] if refusal else [])
         self._display.line(f"Probe: {counted(job.total_steps, 'step')} with one bucket, then the group's all-reduce.")
         result = self._run(job_plan, self._probe.path)
         if result.status != "passed" or has_probe(self._probe.rank(0)) or job_plan.program is None:
@@ -84,6 +101,12 @@ class TuningJobs:
 
     def confirm(self, best: int, repeats: int) -> int:
         """Run the default and the `best` other sizes in turn, `repeats` times. Returns the exit status."""
+        if self._seat:
+            self._display.line(
+                f"These ranks were started once, by {self._seat.starter}, so no size can be run to confirm. "
+                "For that, let the lab start them: launcher=slurm, mpirun or torchrun."
+            )
+            return 0
         sizes = [prediction.bucket_cap_mb for prediction in best_few(Predictor(read_measurements(self._probe)), best)]
         repeats = repeats if len(sizes) > 1 else min(repeats, 1)  # there is nothing to compare
         # A drift of the machine's speed falls on every size alike, and each round begins with another.

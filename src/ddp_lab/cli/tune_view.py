@@ -9,6 +9,8 @@ from ddp_lab.analysis.tuning.prediction import Projection
 from ddp_lab.cli.terminal import Terminal
 from ddp_lab.phrases import counted, number
 
+_MOST_ADVISED_REPEATS = 50
+
 
 def show(outcome: Outcome, terminal: Terminal) -> None:
     network, default = outcome.predictor.network, outcome.sizes[0]
@@ -41,12 +43,18 @@ def verdict(outcome: Outcome) -> str:
             return "Not confirmed: the default is predicted to be as good."
         gain = 100 * (1 - size.prediction.step_time_ms / default.prediction.step_time_ms)
         return f"Not confirmed: {override} is predicted to be {gain:.1f}% faster than the default."
-    seen = f"{override} looks {_gain(size)} than the default" if override else "keep the default; no size looks faster"
+    seen = (
+        f"{override} looks {_gain(size)} than the default"
+        if override
+        else "keep the default, as no size is shown to be faster"
+    )
     noise = max((size.variation_percent or 0.0 for size in outcome.sizes), default=0.0)
     if not noise:
-        return f"Inconclusive: {seen}, but one run says nothing of the noise. Use --repeats 5."
-    way_out = f"About --repeats {choice.repeats} would decide" if choice.repeats else "More steps would steady them"
-    return f"Inconclusive: {seen}, but runs vary by up to {noise:.1f}%. {way_out}."
+        return f"Inconclusive: {seen}. One run says nothing of the noise, so use --repeats 5."
+    way_out = "More steps or a quieter machine would steady them"
+    if choice.repeats and choice.repeats <= _MOST_ADVISED_REPEATS:
+        way_out = f"About --repeats {choice.repeats} would decide"
+    return f"Inconclusive: {seen}. Runs vary by up to {noise:.1f}%. {way_out}."
 
 
 def _gain(size: Size) -> str:

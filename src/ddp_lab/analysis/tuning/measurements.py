@@ -45,8 +45,8 @@ def read_measurements(folder: RunFolder) -> Measurements:
         raise InvalidInput(f"{folder.path} is no probe. Give a folder of tune, or of a run with probe_buckets=true.")
     if not has_probe(folder.rank(0)):
         raise InvalidInput(
-            f"{folder.path} holds no measurements: the job ended early, or no DistributedDataParallel wrapper reduced "
-            "a gradient in its measured steps. Only such a job has buckets to tune."
+            f"{folder.path} holds no measurements: the job ended before its `steps`, or no "
+            "DistributedDataParallel wrapper reduced a gradient in them. Only such a job has buckets to tune."
         )
     first = read_probe(folder.rank(0))
     if len(first.group) < 2:
