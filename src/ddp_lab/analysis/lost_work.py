@@ -21,7 +21,7 @@ def with_lost_work(result: Result, folder: RunFolder, attempts: Sequence[RunFold
     for name in ("steps_lost", "seconds_lost"):
         if known := [row[name] for row in rows if row[name] is not None]:
             metrics[name] = round(sum(known), 2)
-    note = f"The job was restarted {counted(len(attempts), 'time')}; attempts/ has what failed."
+    note = f"The job had {counted(len(attempts), 'restart')}; attempts/ has what failed."
     if "steps_lost" in metrics:
         note += f" That lost {counted(int(metrics['steps_lost']), 'step')} and {metrics['seconds_lost']:g} s."
     return replace(

@@ -22,7 +22,7 @@ from ddp_lab.training.state import State, TrainingState, fingerprint
 
 T = TypeVar("T")
 _MUST_MATCH = {
-    "workload": "it holds that one's model",
+    "workload": "it holds that workload's model",
     "world_size": "it holds each rank's place in the data and its random state",
     "grad_accum": "the place in the data is counted in micro-batches",
     "precision": "its weights and loss scale are in that precision",
@@ -62,7 +62,8 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
     same: list[Any] = [None] * ctx.world_size
     dist.all_gather_object(same, last_batches == own[0]["last_batches_crc32"])
     if ctx.rank == 0:
-        ctx.add_info(resumed_from=str(checkpoint.path))
+        path = checkpoint.path
+        ctx.add_info(resumed_from=str(path.relative_to(ctx.files.folder) if ctx.files.folder in path.parents else path))
         ctx.add_metrics(resumed_at_step=step)
         if step == ctx.job.total_steps:
             ctx.add_note(f"The checkpoint is after all {step} updates, so none was left. Raise steps to train on.")
