@@ -110,6 +110,7 @@ def chosen(predicted, times):
         ({1: [99.5, 100.5, 101.5], 2: [120, 121, 122]}, ("as_good", None)),
         ({1: [70, 90, 110]}, ("inconclusive", 1)),
         ({2: [70, 90, 110]}, ("inconclusive", None)),  # the prediction speaks against it
+        ({1: [72, 92, 112], 2: [70, 90, 110]}, ("inconclusive", 1)),
         ({1: [80]}, ("inconclusive", 1)),
         ({}, ("unconfirmed", 1)),
     ],

@@ -68,7 +68,8 @@ def choose(sizes: Sequence[Size]) -> Choice:
     if all(moved.interval and moved.interval[0] >= -AS_GOOD_PERCENT for moved, _ in tried):
         return Choice("as_good", default)
     # The lowest of several noisy means is low by luck too, so it is offered only where the prediction agrees.
-    moved, size = tried[0]
-    if moved.percent <= -_WORTH_PERCENT and size in promising:
-        return Choice("inconclusive", size, moved.repeats_to_exclude(0) if moved.interval else None)
+    for moved, size in tried:
+        if moved.percent <= -_WORTH_PERCENT and size in promising:
+            return Choice("inconclusive", size, moved.repeats_to_exclude(0) if moved.interval else None)
+    moved = tried[0][0]
     return Choice("inconclusive", default, moved.repeats_to_exclude(-AS_GOOD_PERCENT) if moved.interval else None)
