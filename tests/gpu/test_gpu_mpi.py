@@ -21,7 +21,7 @@ def lab(tmp_path):
 @needs_mpi
 @pytest.mark.parametrize("cuda_aware", ["false", "null"])
 def test_every_collective_is_right_with_a_gpus_tensors(lab, cuda_aware):
-    settings = ("launcher=mpirun", "backend=mpi", "world_size=3", f"backend.cuda_aware={cuda_aware}")
+    settings = ("launcher=mpirun", "backend=mpi", f"backend.cuda_aware={cuda_aware}")
     info = lab("--config-dir", FIXTURES / "mpi", "workload=conformance", *settings).passed().result["info"]
     assert cuda_aware == "null" or info["mpi_gpu_tensors"] == "through pinned host memory"
 

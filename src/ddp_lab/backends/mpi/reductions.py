@@ -41,9 +41,10 @@ class Reduction:
 
     def combine(self, rows: Tensor) -> Tensor:
         """Reduce [ranks, n] to [n] in the order of the ranks, 16-bit floats in float32."""
-        is_narrow = rows.is_floating_point() and rows.itemsize < 4
+        is_one_step = len(rows) == 2 and not self.averages  # that rounds once anyway, and needs no copy
+        widens = rows.is_floating_point() and rows.itemsize < 4 and not is_one_step
         with torch.inference_mode():
-            total = rows[0].float() if is_narrow else rows[0]
+            total = rows[0].float() if widens else rows[0]
             for row in rows[1:]:
                 self.step(total, row.to(total.dtype), out=total)
         self.finish(total, len(rows))
