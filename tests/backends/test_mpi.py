@@ -54,9 +54,11 @@ def test_large_messages_are_split_on_open_mpi_and_a_wait_times_out(lab):
 
 def test_ddp_trains_in_bf16_and_its_own_reductions_are_diagnosed(lab):
     fault = ("fault=skip_backward", "fault.rank=1", "fault.step=4")
-    result = lab("workload=mlp", "precision=bf16", *on_mpi("mpirun.openmpi"), *fault).passed().result
+    outcome = lab("workload=mlp", "precision=bf16", *on_mpi("mpirun.openmpi"), *fault).passed()
+    result = outcome.result
     assert result["drill"]["caught"] and "gradient all_reduce of bfloat16" in result["findings"][0]["message"]
-    assert [check["passed"] for check in result["checks"] if check["name"] == "gradient_matches"] == [True]
+    norms = [[step["grad_norm"] for step in outcome.steps(rank)[:4]] for rank in (0, 1)]
+    assert norms[0] == norms[1] and len(set(norms[0])) == 4
 
 
 @pytest.mark.parametrize(

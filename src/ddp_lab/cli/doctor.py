@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import shutil
+import signal
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ def main(arguments: Sequence[str]) -> int:
     trials = _chosen(list(all_trials(composer.options)), options.only)
     users = [*options.overrides, *([f"--config-dir={options.config_dir}"] if options.config_dir else [])]
     folder, terminal, answers = _new_folder(Path(job.output_root).expanduser()), Terminal(), []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the job under way is stopped too
     try:
         for number, trial in enumerate(trials):
             place = folder / f"{number}_{trial.kind}"

@@ -76,7 +76,7 @@ def _facts(kind: str, result: Result, run: RunFolder) -> str:
     versions = env.get("versions", {})
 
     def named(*names: str) -> list[str]:
-        return [f"{name} {versions[name]}" for name in names if name in versions]
+        return [versions[name] if name == "mpi" else f"{name} {versions[name]}" for name in names if name in versions]
 
     if kind == "device":
         cores = [f"{env.get('cores')} cores"] if result.device == "cpu" else []
