@@ -147,6 +147,7 @@ def test_a_folder_is_read_without_torch_or_hydra(tmp_path):
         (lambda probe: probe["costs"][0].update(alone_ms="1"), "damaged"),
         (lambda probe: probe["backwards"][0]["ready_ms"][0].pop(), "damaged"),
         (lambda probe: probe["models"][0].update(rebuilt=[[0, 9]]), "damaged"),
+        (lambda probe: probe.update(models=[]), "damaged"),
         (lambda probe: probe.update(group=[0, 1, 2]), "probe_rank2.json is missing"),
         (lambda probe: probe.update(group=[0]), "Raise world_size"),
         (lambda probe: probe["models"][0].update(rebuilt=None), "Raise warmup_steps"),

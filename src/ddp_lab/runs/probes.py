@@ -117,5 +117,5 @@ def _check(probe: Probe) -> None:
                 raise ValueError("a backward pass is of other models")
             if {len(backward.ready_ms[index]), len(backward.queued_ms[index])} not in ({0}, {count}):
                 raise ValueError("a backward pass is of other gradients")
-    if not probe.group or any(cost.bytes <= 0 or cost.alone_ms <= 0 for cost in probe.costs):
+    if not (probe.group and probe.models) or any(cost.bytes <= 0 or cost.alone_ms <= 0 for cost in probe.costs):
         raise ValueError("nothing was timed")

@@ -37,9 +37,9 @@ class Predictor:
         # The probe's own reduction was timed in every step, and cannot have outlasted the backward pass.
         tail_ms = statistics.median(sum(backward.tail_ms for backward in step) for step in measured.steps)
         expected_ms = self._communication_ms(ONE_BUCKET_MB, self.network)
-        if expected_ms and not measured.probe.hook_timed:  # that is all that is known of the hook
+        if min(expected_ms, tail_ms) > 0 and not measured.probe.hook_timed:  # that is all that is known of the hook
             self.network = self.network.scaled(tail_ms / expected_ms)
-        elif expected_ms > tail_ms:
+        elif expected_ms > tail_ms > 0:
             self.network = self.network.scaled(tail_ms / expected_ms, max(cost.bytes for cost in self.network.costs))
         self._rest_ms = max(0.0, measured.step_time_ms - self._communication_ms(ONE_BUCKET_MB, self.network))
 
