@@ -29,7 +29,7 @@ class MpiGroup(dist.ProcessGroup):
     def __init__(
         self, comm: MPI.Intracomm, store: dist.Store, timeout_s: float, staging: Staging, max_count: int
     ) -> None:
-        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg, arg-type]
+        super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         self._rank, self._size, self._store, self._name, self._description = comm.rank, comm.size, store, "", ""
         self._watchdog = Watchdog(timeout_s)
         self._wire, self._lane = Wire(comm, staging, max_count), Lane(self._watchdog)
