@@ -37,7 +37,7 @@ class PowerSgd:
 
     def __init__(self, group: dist.ProcessGroup | None, plain_reductions: int) -> None:
         self._state = powerSGD_hook.PowerSGDState(
-            group, matrix_approximation_rank=1, start_powerSGD_iter=plain_reductions
+            group, matrix_approximation_rank=1, start_powerSGD_iter=plain_reductions, orthogonalization_epsilon=1e-20
         )
         self._waits = "nccl" not in dist.get_backend(group)
 
@@ -47,6 +47,10 @@ class PowerSgd:
         return owner if isinstance(owner, cls) else None
 
     def reduce(self, _state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        # A layer that no rank used has a gradient of zero, and then a factor of zero. Without the epsilon that turns
+        # into NaN; with it alone the factor would stay zero, and the layer would never get a gradient again.
+        if (factors := self._state.q_memory_dict.get(bucket.index())) is not None:
+            factors.masked_fill_(factors == 0, 1e-12)
         future = powerSGD_hook.powerSGD_hook(self._state, bucket)
         if self._waits:
             # Its later all-reduces are issued from gloo's threads. With two buckets in flight their
