@@ -18,10 +18,10 @@ from ddp_lab.analysis.intervals import variation_percent
 from ddp_lab.cli.main import main as ddp_lab
 
 PARAMETERS, DELAY_MS, REPEATS = 8, 1.0, 5
-JOB = ("device=cpu", f"workload.param_count={PARAMETERS}", "workload.param_mib=0.5", "steps=10", "verify=false")
+JOB = ("device=cpu", f"workload.param_count={PARAMETERS}", "steps=10", "verify=false")
 
 
-def sweep(path: Path, delays_ms: list[float], labels: str) -> dict[tuple[float, str], list[Path]]:
+def sweep(path: Path, param_mib: float, delays_ms: list[float], labels: str) -> dict[tuple[float, str], list[Path]]:
     """The folders of each group."""
     swept = (
         f"repeat=range({REPEATS})",
@@ -29,7 +29,7 @@ def sweep(path: Path, delays_ms: list[float], labels: str) -> dict[tuple[float, 
         f"label={labels}",
     )
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        if ddp_lab([*JOB, *swept, f"hydra.sweep.dir={path}", "-m"]):
+        if ddp_lab([*JOB, f"workload.param_mib={param_mib}", *swept, f"hydra.sweep.dir={path}", "-m"]):
             raise SystemExit(output.getvalue())
     groups = [entry.group for entry in compare(Question([path])).entries]
     return {
@@ -56,15 +56,17 @@ def summarise(title: str, results: list[tuple[Judgement, float]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=220, help="no trial begins that would end after this")
-    deadline = time.monotonic() + parser.parse_args().seconds
+    parser.add_argument("--param-mib", type=float, default=0.03, help="larger parameters make noisier runs")
+    options = parser.parse_args()
+    deadline = time.monotonic() + options.seconds
     unchanged, slowed, trial_s = [], [], 0.0
     with tempfile.TemporaryDirectory() as name:
-        pilot = sweep(Path(name, "pilot"), [DELAY_MS], "a")[DELAY_MS, "a"]
+        pilot = sweep(Path(name, "pilot"), options.param_mib, [DELAY_MS], "a")[DELAY_MS, "a"]
         step_ms = statistics.median(compare(Question(pilot)).entries[0].group.values("step_time_ms_median"))
         slow_ms = round(DELAY_MS + 0.2 * step_ms / PARAMETERS, 3)
         while time.monotonic() + trial_s < deadline or not slowed:
             started = time.monotonic()
-            runs = sweep(Path(name, str(len(slowed))), [DELAY_MS, slow_ms], "a,b")
+            runs = sweep(Path(name, str(len(slowed))), options.param_mib, [DELAY_MS, slow_ms], "a,b")
             unchanged += [judge(runs[delay, "a"], runs[delay, "b"]) for delay in (DELAY_MS, slow_ms)]
             slowed += [judge(runs[DELAY_MS, label], runs[slow_ms, label]) for label in "ab"]
             trial_s = time.monotonic() - started

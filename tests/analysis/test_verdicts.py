@@ -237,3 +237,17 @@ def test_users_text_stays_text(after, groups):
     tokens = MarkdownIt().enable("table").parse(stdout(after, "--format", "markdown"))
     cell = next(token for token in tokens if "SUM" in token.content)
     assert [(child.type, child.content) for child in cell.children] == [("text", f"{shown} seed=0")]
+
+
+def test_of_very_many_groups_only_a_gate_reads_every_loss_curve(after):
+    for seed in range(203):
+        write_run(after / str(seed), job={"seed": seed}, losses=[1, 1 + (seed == 202)])
+    assert "2 more groups were not read" in call("compare", after)[1]
+    assert call("compare", after, "--loss-tolerance", 1)[0] == 1
+
+
+def test_runs_without_a_step_time_name_their_metrics(after):
+    for size in (2, 4):
+        write_run(after / str(size), job={"world_size": size}, metrics={"step_time_ms_median": None})
+    output = call("compare", after)[1]
+    assert "--metric: samples_per_s" in output and "inconclusive" not in output

@@ -23,7 +23,8 @@ from ddp_lab.analysis.scaling import Scaling, scaling
 from ddp_lab.errors import InvalidInput
 
 DEFAULT_GATE_PERCENT, DEFAULT_LOSS_PERCENT = 5.0, 1.0
-_CURVES_A_GROUP = 5  # unless they are gated: steps take far longer to read than results
+# Steps take far longer to read than results. So unless the loss is gated, only so many runs' curves are.
+_MOST_CURVES, _MOST_CURVES_A_GROUP = 200, 5
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Comparison:
     naming_keys: list[str]  # those of them that the groups' labels show
     environment: list[str]  # what differs in it
     comparisons: int  # how many intervals hold at once
+    unread_curves: int  # groups whose loss was not looked at, to save time
     warnings: list[str]  # of folders that could not be read
 
     @property
@@ -111,9 +113,14 @@ def compare(question: Question) -> Comparison:
     )
     efficiencies = scaling(groups)
 
+    is_gated = question.loss_tolerance is not None
+    curves_a_group = None if is_gated else max(1, min(_MOST_CURVES_A_GROUP, _MOST_CURVES // len(groups)))
+    alike = [group for group, base in baselines.items() if group.config.get("workload") == base.config.get("workload")]
+    with_curves = set(alike if is_gated else alike[:_MOST_CURVES])
+
     @functools.lru_cache(maxsize=2)  # a baseline, and each of its groups in turn
     def curves(group: Group) -> Curves:
-        return read_curves(group.passed[: _CURVES_A_GROUP if question.loss_tolerance is None else None])
+        return read_curves(group.passed[:curves_a_group])
 
     def judge(group: Group, metric: Metric) -> Judgement:
         values, baseline = group.values(metric.name), baselines.get(group)
@@ -126,7 +133,7 @@ def compare(question: Question) -> Comparison:
     def entry(group: Group) -> Entry:
         baseline, found = baselines.get(group), matches.get(group)
         loss = None
-        if baseline and baseline.config.get("workload") == group.config.get("workload") and curves(baseline):
+        if baseline and group in with_curves and curves(baseline):
             loss = agreement(curves(baseline), curves(group), question.loss_percent)
         judgements = [judge(group, metric) for metric in metrics]
         unmatched = found if isinstance(found, str) else None
@@ -137,7 +144,8 @@ def compare(question: Question) -> Comparison:
         groups.sort(key=lambda group: (place[baselines.get(group, group)], group in baselines))
     others = [] if question.metrics else [name for name in BESIDE_STEP_TIME if name in known]
     entries, environment = list(map(entry, groups)), differing_environment(groups, keys)
-    return Comparison(question, entries, metrics, others, keys, named_by, environment, comparisons, warnings)
+    unread = len(alike) - len(with_curves)
+    return Comparison(question, entries, metrics, others, keys, named_by, environment, comparisons, unread, warnings)
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:

@@ -8,6 +8,7 @@ from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
 from ddp_lab.analysis.groups import newer_keys
 from ddp_lab.analysis.intervals import ERROR_RATE, Change
 from ddp_lab.analysis.losses import LossAgreement
+from ddp_lab.analysis.metrics import STEP_TIME
 from ddp_lab.analysis.runs import Run
 from ddp_lab.phrases import counted, name_some, number
 
@@ -86,6 +87,10 @@ def loss_remarks(comparison: Comparison) -> list[str]:
         if largest > comparison.question.loss_percent:
             how += ", as the baseline's own repeats may"
         remarks.append(f"The {'other ' if remarks else ''}loss curves agree over {counted(steps, 'step')}: {how}.")
+    if remarks and comparison.unread_curves:
+        remarks.append(
+            f"The curves of {comparison.unread_curves} more groups were not read. --loss-tolerance reads all."
+        )
     return remarks
 
 
@@ -120,6 +125,9 @@ def notes(comparison: Comparison, *, advice: bool = True) -> list[str]:
     """`advice` says how to get a verdict, which a gate does itself."""
     groups, question = [entry.group for entry in comparison.entries], comparison.question
     found = _merged(_advice(comparison)) if advice else []
+    known = list({name: None for group in groups for run in group.passed if run.result for name in run.result.metrics})
+    if known and not question.metrics and STEP_TIME not in known:
+        found = [f"These runs have no step time. Compare another metric with --metric: {name_some(known, 8)}."]
     if not question.baseline and any(len(g.sources) > 1 and len(g.runs) > len(g.sources) for g in groups):
         found.append("Runs of one config from several folders count as repeats. To compare folders, use --baseline.")
     used = {entry.baseline for entry in comparison.entries}

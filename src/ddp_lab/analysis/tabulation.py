@@ -29,9 +29,10 @@ def tables(comparison: Comparison, *, narrow: bool = False) -> list[Table]:
     others = [{name: _figure(typical(e.group.values(name))) for name in comparison.other_metrics} for e in entries]
     found = []
     for index in range(len(comparison.metrics)):
+        has_verdict = len(entries) > 1 and any(entry.judgements[index].runs for entry in entries)
         rows = [head | {"status": entry.group.status} for head, entry in zip(heads, entries, strict=True)]
         for row, entry, other in zip(rows, entries, others, strict=True):
-            row |= _judged(entry.judgements[index], has_verdict=len(entries) > 1)
+            row |= _judged(entry.judgements[index], has_verdict)
             row |= {} if apart else other
         found.append(_table(None, rows, [*heads[0], "status", "verdict"]))
     if apart and comparison.other_metrics:

@@ -7,8 +7,19 @@ import numpy
 from ddp_lab.analysis.runs import Run
 from ddp_lab.analysis.step_grid import StepGrid
 from ddp_lab.phrases import counted, number
-from ddp_lab.report.chart import BLUE, GREEN, PURPLE, Chart, axis, bin_size, figures, rows_axis
-from ddp_lab.report.group_charts import size_phrase
+from ddp_lab.report.chart import (
+    BLUE,
+    GREEN,
+    INK,
+    PURPLE,
+    Chart,
+    axis,
+    bin_size,
+    figures,
+    rows_axis,
+    size_phrase,
+    upright,
+)
 from ddp_lab.runs.bucket_log import read_reductions
 
 _HIDDEN, _EXPOSED = "hidden", "exposed"
@@ -61,8 +72,7 @@ def bucket_chart(run: Run, grid: StepGrid) -> Chart | None:
     y = rows_axis(["compute", *(f"bucket {bucket}, {size_phrase(size)}" for bucket, size in sizes.items())])
     every = bin_size(len(sizes) + 1, _MOST_ROW_NAMES)
     y |= {"tickvals": y["tickvals"][::every], "ticktext": y["ticktext"][::every]}
-    style = {"color": "#1c2430", "width": 1, "dash": "dot"}
-    marks = [{"type": "line", "yref": "paper", "x0": end, "x1": end, "y0": 0, "y1": 1, "line": style} for end in ends]
+    marks = [upright(end, INK, "dot") for end in ends]
     exposed_ms = max(reduction.done_ms for reduction in reductions) - ends[-1]
     caption = (
         f"The all-reduces of {counted(len(sizes), 'bucket')} in step {grid.steps[column]}, a typical one, "

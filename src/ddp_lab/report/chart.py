@@ -15,6 +15,7 @@ from ddp_lab.analysis.plain_text import printable
 Trace = dict[str, Any]
 
 BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2f6fbf", "#e8912d", "#2a8a57", "#cf3f3f", "#8760c4", "#7a8594"
+INK = "#1c2430"
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, "#27a3b5", "#9a6a45", "#d465a8")
 MOST_LINES = len(PALETTE)
 MOST_COLUMNS = 240  # more steps than these are drawn in bins
@@ -56,6 +57,17 @@ def line(name: str, x: ArrayLike, y: ArrayLike, colour: str, **style: Any) -> Tr
     mode = "lines+markers" if numpy.size(x) <= 16 else "lines"
     look = {"mode": mode, "line": {"color": colour, "width": 1.8, **style}, "marker": {"size": 4}}
     return {"type": "scatter", "name": label(name), "x": numpy.asarray(x).tolist(), "y": figures(y), **look}
+
+
+def upright(x: float | None, colour: str, dash: str = "solid") -> dict[str, Any]:
+    style = {"color": colour, "width": 1, "dash": dash}
+    return {"type": "line", "yref": "paper", "x0": x, "x1": x, "y0": 0, "y1": 1, "line": style, "layer": "below"}
+
+
+def size_phrase(size_bytes: float) -> str:
+    units = [(unit, 2**power) for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10))]
+    unit, scale = next((pair for pair in units if size_bytes >= pair[1]), ("B", 1))
+    return f"{round(size_bytes / scale, 1):g} {unit}"
 
 
 def colours() -> Iterator[str]:

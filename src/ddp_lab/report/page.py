@@ -20,7 +20,8 @@ from ddp_lab.analysis.tabulation import tables
 from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import counted, name_some, number, ranks_phrase
 from ddp_lab.report.chart import Chart
-from ddp_lab.report.group_charts import bandwidth_charts, comparison_charts, loss_charts
+from ddp_lab.report.curve_charts import bandwidth_charts, loss_charts
+from ddp_lab.report.group_charts import comparison_charts
 from ddp_lab.report.matrices import scorecards
 from ddp_lab.report.run_charts import run_charts
 from ddp_lab.report.verdict import cards, headline
