@@ -161,7 +161,7 @@ def label_groups(groups: Sequence[Group], keys: Sequence[str]) -> None:
         for group in alike:
             words = [group.label, *(f"{name}={group.software[name]}" for name in names if name in group.software)]
             first = group.runs[0]
-            given = str(first.result.label) if first.result and len(groups) == 1 else ""
+            given = str(first.result.label or "") if first.result and len(groups) == 1 else ""
             group.label = " ".join(filter(None, words)) or given or ("default" if keys else first.name)
 
 

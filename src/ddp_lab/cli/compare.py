@@ -1,7 +1,9 @@
 """ddp-lab compare: runs and sweeps side by side, and the regression gate."""
 
 import argparse
+import io
 import math
+import sys
 from collections.abc import Sequence
 
 from ddp_lab.analysis.comparison import DEFAULT_GATE_PERCENT, DEFAULT_LOSS_PERCENT, Question, compare
@@ -21,6 +23,8 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     comparison = compare(question_of(options))
     decision = decide(comparison)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label must not turn a gate's status into that of a crash
+        sys.stdout.reconfigure(errors="backslashreplace")
     FORMATS[options.format](comparison, decision)
     return decision.exit_status if decision else 0
 
