@@ -12,3 +12,5 @@ workload:
 
 compile: true
 gradient_as_bucket_view: true
+# Every bucket costs the host time, and this step leaves it little. On a real cluster, let `tune` choose.
+bucket_cap_mb: 256

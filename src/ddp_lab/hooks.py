@@ -55,7 +55,13 @@ class Hooks:
         """The gradients are reduced and unscaled, and not yet clipped. The step's clock is paused."""
 
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
-        """After the step's clock has stopped. `metrics` becomes the step's line, and may be added to."""
+        """After the step's clock has stopped. `metrics` becomes the step's line, and may be added to.
+
+        Where the host runs ahead of a GPU, the times, the loss and the gradient's norm are not in it yet.
+        """
+
+    def step_written(self, step: Step, line: dict[str, Any]) -> None:
+        """The line is complete. Where the host runs ahead, this comes on another thread, during the next step."""
 
     def train_end(self, model: DistributedDataParallel) -> None:
         pass

@@ -49,5 +49,5 @@ def test_waiting_would_be_noticed(lab):
 def test_packed_attention_in_16_bits_runs_the_variable_length_kernel(lab):
     run = lab(*PLAIN, *split(1), *ALL, "precision=bf16", "profile=torch", "max_grad_norm=1").passed()
     trace = (run.path / "traces" / "trace_rank0.json").read_text()
-    assert "_varlen_attn" in trace and "scaled_dot_product" not in trace
+    assert "aten::_flash_attention_forward" in trace and "scaled_dot_product" not in trace
     assert 0 < run.result["metrics"]["matmul_percent"] < 100

@@ -1,6 +1,8 @@
 """Times a step and its phases: with CUDA events on a GPU, where the host runs ahead of the work."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
@@ -27,11 +29,15 @@ class StepClock:
     def pause(self) -> None:
         self.enter(None)
 
-    def stop(self) -> dict[str, float]:
-        """`step_time_ms` and each phase's part of it. On a GPU, also how long the host spent in each."""
+    def stop(self) -> Callable[[], dict[str, float]]:
+        """Returns what reads this step's times. That waits for a GPU, and may be called during a later step."""
         self.pause()
+        return partial(self._read, self._marks)
+
+    def _read(self, marks: list[tuple[str | None, Instant]]) -> dict[str, float]:
+        """`step_time_ms` and each phase's part of it. On a GPU, also how long the host spent in each."""
         times: dict[str, float] = defaultdict(float)
-        for (phase, begin), (_, end) in pairwise(self._marks):
+        for (phase, begin), (_, end) in pairwise(marks):
             if phase is not None:
                 elapsed_ms = end.ms_since(begin)
                 times["step_time_ms"] += elapsed_ms

@@ -3,16 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
-
-import torch
 
 from ddp_lab.context import Context
 from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import Step
 from ddp_lab.randomness import RandomState, random_state, restore_random_state, seed_everything
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.threads import side_thread
 from ddp_lab.workload import Batch, TrainingWorkload
 
 
@@ -21,13 +20,10 @@ class Feed:
 
     def __init__(self, ctx: Context, workload: TrainingWorkload, numerics: Numerics) -> None:
         self._ctx, self._numerics = ctx, numerics
-        self._random: RandomState | None = None
-        if not workload.prefetches():
-            self._random = random_state(ctx.device)
-            seed_everything(ctx.job.seed + 1 + ctx.world_size + ctx.rank)  # the model's dropout has a stream apart
-        with self._own_generators():
-            self._stream = iter(workload.batches(ctx))
-        self._thread = ThreadPoolExecutor(1, "ddp_lab input", self._select_device) if workload.prefetches() else None
+        self._stream = iter(workload.batches(ctx))
+        self._random: RandomState | None = None if workload.prefetches() else random_state(ctx.device)
+        seed_everything(ctx.job.seed + 1 + ctx.world_size + ctx.rank)  # the model's dropout has a stream apart
+        self._thread = side_thread(ctx.device, "input") if workload.prefetches() else None
         self._ahead: Future[list[Batch]] | None = None
 
     def take(self, step: Step) -> list[Batch]:
@@ -77,7 +73,3 @@ class Feed:
         finally:
             self._random = random_state(device)
             restore_random_state(models, device)
-
-    def _select_device(self) -> None:
-        if self._ctx.device.type == "cuda":  # else pinning memory would open a context on GPU 0
-            torch.cuda.set_device(self._ctx.device)

@@ -1,6 +1,6 @@
 """The training loop of every training workload."""
 
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import AllHooks, Hooks, Step
 from ddp_lab.training.clock import StepClock
 from ddp_lab.training.feed import Feed
+from ddp_lab.training.lines import Figures, Lines, fetch
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workload import Batch, TrainingWorkload
 
@@ -28,15 +29,20 @@ class Loop:
     hooks: AllHooks
     feed: Feed
 
+    def __post_init__(self) -> None:
+        self._parameters = list(self.model.parameters())  # each walk through a real model takes the host milliseconds
+
     def run(self, first_step: int = 0) -> None:
         job = self.ctx.job
         self.hooks.emit(Hooks.train_begin, self.model)
-        for index in range(first_step, job.total_steps):
-            step = Step(index, index - job.warmup_steps if index >= job.warmup_steps else None)
-            self.hooks.emit(Hooks.step_begin, step)
-            metrics = self._update(step)
-            self.hooks.emit(Hooks.step_end, step, metrics)
-            self.ctx.files.add_step(metrics)
+        # A fault is to strike at its own step, so in a drill the one before must be over on the device too.
+        ahead = self.ctx.device.type == "cuda" and self.workload.prefetches() and job.fault.name == "none"
+        with closing(Lines(self.ctx, self.hooks, ahead=ahead)) as lines:
+            for index in range(first_step, job.total_steps):
+                step = Step(index, index - job.warmup_steps if index >= job.warmup_steps else None)
+                self.hooks.emit(Hooks.step_begin, step)
+                lines.end_step(step, *self._update(step))
+            lines.catch_up()
         self.hooks.emit(Hooks.train_end, self.model)
 
     def rehearse(self, step: Step, batches: list[Batch]) -> None:
@@ -48,7 +54,7 @@ class Loop:
                 mean.backward()
         self.model.zero_grad()
 
-    def _update(self, step: Step) -> dict[str, Any]:
+    def _update(self, step: Step) -> tuple[dict[str, Any], Figures]:
         """From the clock's start to its stop, nothing here makes the host wait for a GPU."""
         ctx, job, clock, scaler = self.ctx, self.ctx.job, self.clock, self.numerics.scaler
         loss_scale = scaler.get_scale()
@@ -88,20 +94,19 @@ class Loop:
         else:
             clock.enter("optimizer")
             grad_norm = self._grad_norm()
-            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), job.max_grad_norm, grad_norm)
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, job.max_grad_norm, grad_norm)
         scaler.step(self.optimizer)
         scaler.update()
-        self.model.zero_grad()
-        clock.pause()
-
-        # Queued before the host waits, so that a GPU stands idle between two steps as briefly as it can.
-        dist.all_reduce(loss)
+        for parameter in self._parameters:
+            parameter.grad = None
         times = clock.stop()
-        metrics = {"step": step.index, "warmup": step.measured is None, **times}
-        metrics |= {"loss": loss.item(), "grad_norm": grad_norm.item(), **_sizes(batches)}
+
+        dist.all_reduce(loss)
+        values = fetch(ctx.device, loss=loss, grad_norm=grad_norm)
+        metrics: dict[str, Any] = {"step": step.index, "warmup": step.measured is None, **_sizes(batches)}
         if scaler.is_enabled():
             metrics |= {"loss_scale": loss_scale, "skipped": scaler.get_scale() < loss_scale}
-        return metrics
+        return metrics, lambda: values() | times()
 
     def _loss(self, batch: Batch) -> torch.Tensor:
         loss = self.workload.loss(self.model, batch.data)
@@ -119,7 +124,7 @@ class Loop:
         return micro_step == job.grad_accum or not job.no_sync or learning_graph
 
     def _grad_norm(self) -> torch.Tensor:
-        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
         gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
         if self.ctx.dtype == torch.float32:
             return torch.nn.utils.get_total_norm(gradients)

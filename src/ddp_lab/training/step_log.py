@@ -11,7 +11,7 @@ class StepLog(Hooks):
     def __init__(self, ctx: Context, every: int) -> None:
         self._ctx, self._every = ctx, every
 
-    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
+    def step_written(self, step: Step, line: dict[str, Any]) -> None:
         done, total = step.index + 1, self._ctx.job.total_steps
         if done in (1, total) or done % self._every == 0:
-            self._ctx.log.info(step_line(metrics, total))
+            self._ctx.log.info(step_line(line, total))

@@ -22,9 +22,11 @@ class Work(Hooks):
         if "tokens" not in metrics:
             return
         metrics["flops"] = round(self._flops_per_token * metrics["tokens"])
-        self._trained_s += metrics["step_time_ms"] / 1e3
         if step.index + 1 == ctx.job.total_steps:  # any earlier, and the matrices would show in the job's memory
             dtype = getattr(torch, ctx.precision.autocast or ctx.precision.parameters)
             with suppress(torch.OutOfMemoryError):
                 rate = matmul_tflops(ctx.device, dtype, min(_LONGEST_S, _MEASURING_SHARE * self._trained_s))
                 metrics["matmul_tflops_per_s"] = float(f"{rate:.4g}")
+
+    def step_written(self, step: Step, line: dict[str, Any]) -> None:
+        self._trained_s += line["step_time_ms"] / 1e3

@@ -50,7 +50,7 @@ class Sft(TrainingWorkload):
     )
     labelled_logits: bool = setting(True, "Compute logits only for the tokens that have a label.")
     fused_optimizer: bool = setting(True, "Use AdamW's fused kernel.")
-    prefetch: bool = setting(True, "Prepare the next update's batches while this one runs.")
+    prefetch: bool = setting(True, "Prepare the next update's batches, and queue its work, while this one runs.")
     balance_tokens: bool = setting(False, "Deal each update's rows so that the ranks get about as many tokens.")
 
     preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.models")

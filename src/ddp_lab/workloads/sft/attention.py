@@ -1,15 +1,13 @@
 """Causal attention over examples that lie end to end in one row, none of which sees another."""
 
-import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface
 
+from ddp_lab.torch_private import causal_flash_attention
+
 PACKED = "ddp_lab_packed"  # the name under which transformers knows it; for such a name it builds no mask
-# Older versions of torch take fewer key heads than query heads without being told.
-_GROUPED: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 _NOT_IMPLEMENTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a position bias"}
 
 
@@ -53,10 +51,7 @@ def packed_attention(
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key, value = (part.squeeze(0).transpose(0, 1).to(value.dtype) for part in (query, key, value))
     if _has_kernel(query, value, dropout):
-        bounds, longest = packing.bounds, packing.grid.shape[1]
-        output: Any = varlen_attn(
-            query, key, value, bounds, bounds, longest, longest, scale=scaling, window_size=(-1, 0), **_GROUPED
-        )
+        output = causal_flash_attention(query, key, value, packing.bounds, packing.grid.shape[1], scaling)
     else:
         output = _on_the_grid(query, key, value, packing, dropout, scaling)
     return output.unsqueeze(0), None
