@@ -21,7 +21,8 @@ from torch.utils.data import DataLoader
 
 from ddp_lab.recorder import taps
 
-SIZES = {"cpu": (384, 200), "cuda": (2048, 8192)}  # width and batch, for a step of a little over 50 ms
+SIZES = {"cpu": (384, 200), "cuda": (2048, 8192)}  # width, and the batch to begin with
+STEP_MS = 52  # the batch is fitted to this, since the shorter the step, the larger the recorder's share
 STEPS_A_ROUND, WARM_UP_STEPS = 4, 70
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -35,7 +36,7 @@ model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).to(device))
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 pattern = torch.randn(width, device=device)
 torch.manual_seed(dist.get_rank())
-batches = iter(DataLoader(range(10**9), batch_size=batch_size, collate_fn=lambda rows: torch.randn(len(rows), 1)))
+batches = iter(DataLoader(range(10**9), collate_fn=lambda _row: torch.randn(batch_size, 1)))
 
 
 def step_ms(model: nn.Module, steps: int) -> float:
@@ -59,6 +60,10 @@ def background_s() -> float:
 
 
 step_ms(model, WARM_UP_STEPS)
+for _ in range(6):
+    measured = torch.tensor(statistics.median(step_ms(model, 2) for _ in range(7)), device=device)
+    dist.all_reduce(measured, dist.ReduceOp.MAX)
+    batch_size = max(1, round(batch_size * STEP_MS / measured.item()))
 order, bare, recorded = random.Random(0), [], []
 started, background_before = time.perf_counter(), background_s()
 for _ in range(rounds):
@@ -71,7 +76,7 @@ background = (background_s() - background_before) / (time.perf_counter() - start
 if dist.get_rank() == 0:
     ratios = [with_it / without - 1 for with_it, without in zip(recorded, bare, strict=True)]
     medians = sorted(statistics.median(order.choices(ratios, k=rounds)) for _ in range(1000))
-    print(f"{dist.get_world_size()} ranks on {device.type}, bare step {statistics.median(bare):.1f} ms")
+    print(f"{dist.get_world_size()} ranks on {device.type}, batch {batch_size}, step {statistics.median(bare):.1f} ms")
     print(f"recorded: {statistics.median(ratios):+.2%} (95% interval {medians[25]:+.2%} to {medians[-25]:+.2%})")
     print(f"heartbeat, keeper and supervisor: {background:.2%} of one core")
 del model

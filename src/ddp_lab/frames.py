@@ -6,11 +6,13 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Literal
 
 import ddp_lab
 
 PACKAGE = os.path.dirname(ddp_lab.__file__) + os.sep
+_RECORDING = (f"{PACKAGE}recorder{os.sep}", f"{PACKAGE}torch_private")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The lower the number, the better a file serves as the place to look.
 USER, WORKLOAD, LIBRARY, PLUMBING = range(4)
@@ -56,16 +58,35 @@ def walk(frame: FrameType | None) -> Iterator[tuple[str, int]]:
         frame = frame.f_back
 
 
+_lines: dict[tuple[int, int], tuple[CodeType, str | None]] = {}  # by the code's id and the instruction
+
+
 def calling_line() -> str | None:
-    return nearest_line(walk(sys._getframe(1)))
-
-
-def is_in_custom_backward() -> bool:
-    """Whether an autograd Function's backward is running, as SyncBatchNorm's, rather than a hook such as DDP's."""
+    """As nearest_line of the caller's stack. It runs in every step, so it remembers what it can."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name not in ("backward", "_engine_run_backward"):
+    best, best_distance = None, PLUMBING
+    while frame is not None and best_distance != USER:
+        if (found := distance(frame.f_code.co_filename)) < best_distance:
+            best, best_distance = frame, found
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == "backward"
+    if best is None:
+        return None
+    key = id(best.f_code), best.f_lasti
+    if key not in _lines:
+        if len(_lines) >= 4096:
+            _lines.clear()
+        _lines[key] = best.f_code, f"{shorten(best.f_code.co_filename)}:{best.f_lineno}"  # held, it keeps its id
+    return _lines[key][1]
+
+
+def caller_in_backward() -> Literal["function", "hook", "engine"]:
+    """Who issues a collective: an autograd Function's backward, as SyncBatchNorm's, a hook, or DDP's C++ itself."""
+    frame: FrameType | None = sys._getframe(1)
+    caller: Literal["hook", "engine"] = "engine"
+    while frame is not None and frame.f_code.co_name not in ("backward", "_engine_run_backward"):
+        caller = caller if frame.f_code.co_filename.startswith(_RECORDING) else "hook"
+        frame = frame.f_back
+    return "function" if frame is not None and frame.f_code.co_name == "backward" else caller
 
 
 def parse_dump(text: str) -> list[tuple[str, int, str]]:

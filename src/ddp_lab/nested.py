@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+_SEQUENCES = (list, tuple)
+
 
 def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> Any:
     """The same containers with changed tensors. Unlike torch's pytrees it knows any mapping, such as BatchEncoding."""
@@ -30,6 +32,9 @@ def tensors_in(data: Any, depth: int = 3) -> Iterator[torch.Tensor]:
     """Quick rather than complete: it looks only so deep, and only at the start of a long list."""
     if isinstance(data, torch.Tensor):
         yield data
-    elif depth and isinstance(data, list | tuple | Mapping):
-        for item in data.values() if isinstance(data, Mapping) else data[:64]:
+    elif depth and isinstance(data, _SEQUENCES):
+        for item in data[:64]:
+            yield from (item,) if type(item) is torch.Tensor else tensors_in(item, depth - 1)
+    elif depth and isinstance(data, Mapping):
+        for item in data.values():
             yield from tensors_in(item, depth - 1)

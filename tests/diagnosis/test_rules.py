@@ -324,3 +324,13 @@ def test_what_was_seen_live_stands_in_only_for_evidence_that_is_gone():
     assert said(evidence) == []
     evidence.ranks[0].journal.whole = False
     assert said(evidence) == [("collective_mismatch", [3])]
+
+
+@pytest.mark.parametrize("idle_s", [0, 600])
+def test_a_time_limit_blames_no_rank_but_recalls_a_hang(idle_s):
+    evidence = job(lambda rank: rank.idles(idle_s).exits(-signal.SIGTERM))
+    evidence.ending = Ending(0.0, "failed", scheduler="It reached its time limit.")
+    evidence.sightings = [Sighting(0.0, Finding("stall", "warning", "Suspected: Rank 2 stopped."))]
+    (finding,) = diagnose(evidence)
+    assert (finding.cause, finding.ranks, finding.message) == ("scheduler", [], "It reached its time limit.")
+    assert finding.evidence == ["Suspected: Rank 2 stopped."] * bool(idle_s)

@@ -139,14 +139,12 @@ class Collectives:
         recorder.progress += 1
         return Call(name, seq, op, False, tensors, self._device.now(), self.anchor)
 
-    def issuing_gradient(self, group: str, bucket: torch.Tensor, where: str | None) -> Call:
+    def issuing_gradient(self, group: str, call: tuple[str, ...], where: str | None) -> Call:
         """The same for the most frequent collective, of which nearly all is known beforehand."""
         recorder = self._recorder
         with self._device.lock:
             seq = recorder.issued[group] = recorder.issued.get(group, 0) + 1
-            recorder.journal.issue(
-                time.time(), group, seq, _gradient_call(bucket.shape, bucket.dtype), recorder.step, (where, None)
-            )
+            recorder.journal.issue(time.time(), group, seq, call, recorder.step, (where, None))
         recorder.progress += 1
         return Call(group, seq, "all_reduce", True, [], self._device.now(), self.anchor)
 
@@ -171,8 +169,20 @@ class Collectives:
                     call.work, call.end = None, self._device.now()
             self.poll()
 
-    def poll(self, reduced: bool = False) -> None:
-        """With `reduced`, a backward pass has just returned, so on a CPU its all-reduces are known to be done."""
+    def gradients_ended(self) -> None:
+        """A backward pass on a CPU has returned, so its all-reduces are done, and so is all before them."""
+        with self._device.lock:
+            if not all(call.is_gradient for call in self._open):
+                self.poll()  # each of the others keeps its own Done
+            now, last = time.time(), {}
+            for call in self._open:
+                if call.is_gradient:
+                    last[call.group] = call.seq
+                    arrival_ms = call.arrival.ms_since(call.anchor) if call.anchor else None
+                    self._recorder.journal.done(now, call.group, call.seq, arrival_ms)
+            self._open = [call for call in self._open if call.seq > last.get(call.group, 0)]
+
+    def poll(self) -> None:
         if not self._open:
             return
         with self._device.lock:
@@ -182,7 +192,7 @@ class Collectives:
             running: set[str] = set()
             remaining = []
             for call in self._open:
-                if not (reduced and call.is_gradient) and (call.group in running or not _has_succeeded(call)):
+                if call.group in running or not _has_succeeded(call):
                     remaining.append(call)
                     if call.group not in running and "reduce_scatter" not in call.op and not _has_ended(call):
                         running.add(call.group)
@@ -216,10 +226,9 @@ def _describe(shapes: tuple[torch.Size, ...], dtype: torch.dtype) -> tuple[str, 
     return ",".join("x".join(map(str, shape)) or "1" for shape in shapes), str(dtype).removeprefix("torch.")
 
 
-@functools.lru_cache(maxsize=1024)
-def _gradient_call(shape: torch.Size, dtype: torch.dtype) -> tuple[str, ...]:
+def gradient_call(bucket: torch.Tensor) -> tuple[str, ...]:
     # A comm hook may average instead, but then on all ranks.
-    return "all_reduce", *_describe((shape,), dtype), "sum", "gradient"
+    return "all_reduce", *_describe((bucket.shape,), bucket.dtype), "sum", "gradient"
 
 
 def _has_ended(call: Call) -> bool:

@@ -54,9 +54,11 @@ class Recorder:
         try:
             return action(*arguments)
         except Exception as error:
-            name = getattr(action, "func", action).__qualname__  # a partial has none of its own
-            self.journal.give_up(f"{type(error).__name__} in {name}: {error}")
-            return None
+            return self.failed(action, error)
+
+    def failed(self, action: Callable[..., Any], error: Exception) -> Any:
+        name = getattr(action, "func", action).__qualname__  # a partial has none of its own
+        self.journal.give_up(f"{type(error).__name__} in {name}: {error}")
 
     def set_patient(self, patient: bool) -> None:
         """While any rank is patient, the job is not stopped for lack of progress."""

@@ -71,21 +71,23 @@ def is_plain(tensor: object) -> bool:
 
 def sample(tensor: torch.Tensor, most: int) -> torch.Tensor:
     """About `most` evenly spread elements, as a view of one dimension where possible."""
-    return _in_memory_order(tensor.detach()).reshape(-1)[:: _stride(tensor.numel(), most)]
+    return _in_memory_order(tensor.detach()).reshape(-1)[:: stride(tensor.numel(), most)]
 
 
 def sample_bytes(tensor: torch.Tensor, most: int) -> bytes:
     """The same for a CPU tensor, read straight from its memory: with cold caches a torch operator takes far longer."""
     if not tensor.is_contiguous():
         tensor = _in_memory_order(tensor.detach()).contiguous()
-    start, size = tensor.data_ptr(), tensor.element_size()
-    if not start:  # empty, or its storage was freed
-        return b""
-    elements = memoryview(_ALL_MEMORY.from_address(start)).cast("B")[: tensor.nbytes].cast(_WORDS.get(size, "Q"))
-    return elements[:: _stride(len(elements), most)].tobytes()
+    elements = memory_of(tensor).cast(_WORDS.get(tensor.element_size(), "Q")) if tensor.data_ptr() else memoryview(b"")
+    return elements[:: stride(len(elements), most)].tobytes()
 
 
-def _stride(elements: int, most: int) -> int:
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """Of a contiguous CPU tensor that is not empty, and whose storage was not freed."""
+    return memoryview(_ALL_MEMORY.from_address(tensor.data_ptr())).cast("B")[: tensor.nbytes]
+
+
+def stride(elements: int, most: int) -> int:
     return 1 if elements <= most else elements // most | 1  # an odd one does not fall on one column of every row
 
 

@@ -7,7 +7,7 @@ import time
 import torch
 
 from ddp_lab.recorder.core import Recorder
-from ddp_lab.recorder.device import Device, is_plain, sample, sample_bytes
+from ddp_lab.recorder.device import Device, is_plain, memory_of, sample, sample_bytes, stride
 from ddp_lab.recorder.weights import Weights
 from ddp_lab.runs.events import NonFinite
 
@@ -19,6 +19,15 @@ _OVERFLOWED = {
     torch.float16: re.compile(rb"[\x7c-\x7f\xfc-\xff]"),
     **dict.fromkeys((torch.bfloat16, torch.float32, torch.float64), re.compile(rb"[\x7f\xff]")),
 }
+
+
+def exponents_of(tensor: torch.Tensor) -> memoryview | None:
+    """The last bytes of a sample of a large CPU tensor's elements, as a view that is valid while it lives."""
+    is_readable = is_plain(tensor) and tensor.is_cpu and tensor.is_contiguous()
+    if not is_readable or tensor.numel() <= _READ_WHOLE or tensor.dtype not in (torch.bfloat16, torch.float32):
+        return None
+    size = tensor.element_size()
+    return memory_of(tensor)[size - 1 :: size * stride(tensor.numel(), _SAMPLED)]
 
 
 class Finiteness:
@@ -43,6 +52,12 @@ class Finiteness:
                 self._found = source
         elif tensor.device == self._device.current:
             self._sums.append((source, sample(tensor, most).sum(dtype=torch.float32)))
+
+    def look_at_exponents(self, source: str, exponents: memoryview) -> None:
+        """The same for what `exponents_of` gave."""
+        sampled = exponents.tobytes()
+        if self._found is None and not self._poisoned and (0x7F in sampled or 0xFF in sampled):
+            self._found = source
 
     def backward_ended(self, backward: int, where: str | None) -> None:
         if self._found is None and not self._sums:

@@ -3,16 +3,16 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.frames import calling_line, is_in_custom_backward
+from ddp_lab.frames import caller_in_backward, calling_line
 from ddp_lab.instant import Instant
 from ddp_lab.nested import tensors_in
-from ddp_lab.recorder.collectives import Call, Collectives, Signature
+from ddp_lab.recorder import buckets
+from ddp_lab.recorder.collectives import Call, Collectives, Signature, gradient_call
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device
 from ddp_lab.recorder.finiteness import Finiteness
@@ -23,17 +23,14 @@ from ddp_lab.recorder.weights import Weights
 from ddp_lab.runs.events import StepEnd
 
 
-@dataclass
 class _Step:
-    began: Instant
-    gc_ms: float  # the gauges' readings at its beginning
-    cpu_wait_ms: float
-    inputs: StepInputs = field(default_factory=StepInputs)
-    host_ms: dict[str, float] = field(
-        default_factory=lambda: dict.fromkeys(("input", "forward", "backward", "between steps"), 0.0)
-    )
-    backwards: int = 0
-    reduced: bool = False
+    __slots__ = ("backwards", "began", "cpu_wait_ms", "gc_ms", "host_ms", "inputs", "reduced")
+
+    def __init__(self, began: Instant, gc_ms: float, cpu_wait_ms: float) -> None:
+        self.began, self.gc_ms, self.cpu_wait_ms = began, gc_ms, cpu_wait_ms  # the gauges' readings at that moment
+        self.inputs = StepInputs()
+        self.host_ms = {"input": 0.0, "forward": 0.0, "backward": 0.0, "between steps": 0.0}
+        self.backwards, self.reduced = 0, False
 
 
 class Observer:
@@ -51,6 +48,7 @@ class Observer:
         self._backward_depth = 0  # reentrant checkpointing calls backward inside backward
         self._backward_line: str | None = None
         self._inside_ddp = False
+        self._main_thread = threading.main_thread().ident
         self._stepping: int | None = None  # the id of the outermost optimizer whose step runs
         self._last_stepper: int | None = None
         recorder.on_pulse = self.poll
@@ -74,17 +72,7 @@ class Observer:
 
     def collective_begins(self, signature: Signature, arguments: Sequence[Any]) -> Call | None:
         in_backward = self._backward_depth > 0
-        if (
-            in_backward
-            and signature.op == "all_reduce"
-            and self._reductions.are_due
-            and not self.device.capturing
-            and not is_in_custom_backward()
-        ):
-            bucket, group = arguments[0][0], self.collectives.group_of(signature, arguments)
-            gradient = self.collectives.issuing_gradient(group, bucket, self._backward_line)
-            self._reductions.gradient_issued(group, gradient.seq)
-            self._finiteness.look_at("gradient", bucket)
+        if in_backward and signature.op == "all_reduce" and (gradient := self._gradient_begins(signature, arguments)):
             return gradient
         if not in_backward:
             self._reductions.moving_on()
@@ -103,6 +91,27 @@ class Observer:
             self._finiteness.look_at("all-reduced value", call.tensors[0])
             self._finiteness.backward_ended(-1, where)
         return call
+
+    def _gradient_begins(self, signature: Signature, arguments: Sequence[Any]) -> Call | None:
+        """None if this all-reduce is not of a DDP wrapper's gradients."""
+        if self.device.capturing or not self._reductions.are_due:
+            return None
+        tensor = arguments[0][0]
+        if bucket := buckets.known(tensor):
+            group, call, exponents = bucket.group, bucket.call, bucket.exponents
+        elif (caller := caller_in_backward()) == "function":
+            return None
+        else:
+            group, call, exponents = self.collectives.group_of(signature, arguments), gradient_call(tensor), None
+            if caller == "engine":  # a hook written in Python may send one tensor to several groups
+                buckets.remember(tensor, group, call)
+        gradient = self.collectives.issuing_gradient(group, call, self._backward_line)
+        self._reductions.seqs[group] = gradient.seq
+        if exponents is None:
+            self._finiteness.look_at("gradient", tensor)
+        else:
+            self._finiteness.look_at_exponents("gradient", exponents)
+        return gradient
 
     # DDP
 
@@ -152,8 +161,9 @@ class Observer:
             step.reduced = True
             if not self.device.capturing:
                 self.collectives.anchor = self.device.now()
-        self.collectives.poll(reduced=succeeded and self.device.is_cpu)
-        self.device.poll()
+        if succeeded and self.device.is_cpu:
+            self.collectives.gradients_ended()
+        self.poll()
 
     # Input
 
@@ -161,7 +171,7 @@ class Observer:
         """Returns the phase to go back to."""
         self.recorder.progress += 1
         phase = self.recorder.phase
-        if phase == "input" or threading.current_thread() is not threading.main_thread():  # a thread only prefetches
+        if phase == "input" or threading.get_ident() != self._main_thread:  # a thread only prefetches
             return None
         if self._step is None:
             self.recorder.phase = "input"

@@ -53,11 +53,14 @@ class Reductions:
         self.wrappers: dict[
             int, Wrapper
         ] = {}  # by id; replaced and never changed, since a collection can run at any time
-        self._seqs: dict[str, int] = {}  # of this backward pass's gradient all-reduces
+        self.seqs: dict[str, int] = {}  # of this backward pass's gradient all-reduces
 
     @property
     def are_due(self) -> bool:
-        return any(wrapper.forwards for wrapper in self.wrappers.values())
+        for wrapper in self.wrappers.values():  # noqa: SIM110  a generator costs more than all the rest
+            if wrapper.forwards:
+                return True
+        return False
 
     def wrapped(self, model: DistributedDataParallel, group: str) -> None:
         key = id(model)
@@ -91,14 +94,11 @@ class Reductions:
             wrapper.nodes = nodes
         wrapper.forwards = [*wrapper.forwards[-_MAX_FORWARDS:], forward]
 
-    def gradient_issued(self, group: str, seq: int) -> None:
-        self._seqs[group] = seq
-
     def backward_ended(self, roots: Any, where: str | None, counts: bool) -> bool:
         """Returns whether gradients were reduced."""
-        seqs, self._seqs, step = self._seqs, {}, self._recorder.step
-        for model, wrapper in self.alive():
-            if not wrapper.forwards:
+        seqs, self.seqs, step = self.seqs, {}, self._recorder.step
+        for wrapper in self.wrappers.values():
+            if not wrapper.forwards or (model := wrapper.model()) is None:
                 continue
             if torch_private.has_incomplete_reduction(model):
                 names = _without_gradient(model, wrapper, roots)
@@ -107,13 +107,13 @@ class Reductions:
                     wrapper.unreduced = None
                 continue
             wrapper.unreduced, last = None, wrapper.forwards[-1]
-            if wrapper.group not in seqs or not any(forward.used for forward in wrapper.forwards):
+            if wrapper.group not in seqs or not (last.used or any(forward.used for forward in wrapper.forwards)):
                 continue
             wrapper.last_seq, wrapper.updates_since = seqs[wrapper.group], 0
             wrapper.reductions += counts
             # A forward pass from another line is for logging or the like, and was never meant for training.
-            dropped = sum(not forward.used and forward.where == last.where for forward in wrapper.forwards)
-            if dropped and last.used:
+            earlier = wrapper.forwards[:-1] if last.used else None
+            if dropped := earlier and sum(not forward.used and forward.where == last.where for forward in earlier):
                 self._recorder.journal.event(
                     Dropped(time.time(), step, wrapper.group, wrapper.last_seq, dropped, last.where)
                 )
@@ -133,8 +133,9 @@ class Reductions:
     def step_ended(self) -> int:
         """Returns how often the most reduced model was reduced in the step."""
         self.moving_on()
-        most = max((wrapper.reductions for wrapper in self.wrappers.values()), default=0)
+        most = 0
         for wrapper in self.wrappers.values():
+            most = max(most, wrapper.reductions)
             wrapper.reductions, wrapper.updates_since = 0, wrapper.updates_since + 1
         return most
 

@@ -62,7 +62,10 @@ def _tell(action: Callable[..., Any], *arguments: Any) -> Any:
     if observer.recorder.journal.broken:
         observer.recorder.progress += 1  # the heartbeat must still show that the job is alive
         return None
-    return observer.recorder.safely(action, observer, *arguments)
+    try:
+        return action(observer, *arguments)
+    except Exception as error:
+        return observer.recorder.failed(action, error)
 
 
 def _tap(
@@ -124,8 +127,12 @@ def _collective(signature: Signature, proceed: Callable[[], Any], arguments: Seq
     call = _tell(Observer.collective_begins, signature, arguments)
     result = proceed()
     if call is not None:
-        _tell(lambda observer: observer.collectives.issued(call, result))
+        _tell(_issued, call, result)
     return result
+
+
+def _issued(observer: Observer, call: Call, result: Any) -> None:
+    observer.collectives.issued(call, result)
 
 
 def _tap_group(group_class: type) -> None:

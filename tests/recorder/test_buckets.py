@@ -1,0 +1,49 @@
+"""The short path for a bucket that DDP's own reducer has sent before."""
+
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ddp_lab.recorder.finiteness import exponents_of
+from ddp_lab.runs.events import Done, Issue, NonFinite
+from ddp_lab.runs.evidence import read_evidence
+from ddp_lab.runs.folder import RunFolder
+
+SCRIPT = """
+import torch, torch.distributed as dist
+dist.init_process_group("gloo")
+other = dist.new_group()
+plain, hooked = (torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300, bias=False)) for _ in range(2))
+
+def through_two_groups(_state, bucket):
+    dist.all_reduce(bucket.buffer(), group=other)
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+hooked.register_comm_hook(None, through_two_groups)
+for turn in range(5):
+    if (turn, dist.get_rank()) == (4, 1):
+        plain.module.weight.register_hook(lambda gradient: gradient * float("inf"))
+    for model in (plain, hooked):
+        model(torch.ones(1, 300)).sum().backward()
+"""
+
+
+@given(
+    st.integers(2**16 + 1, 2**18), st.sampled_from([torch.float32, torch.bfloat16]), st.sampled_from(["nan", "-inf"])
+)
+def test_the_sample_follows_the_tensor(size, dtype, bad):
+    tensor = torch.full((size,), -1e30, dtype=dtype)
+    exponents = exponents_of(tensor)
+    assert 200 < len(exponents) < 300 and not {0x7F, 0xFF} & set(exponents)
+    tensor[size // 2 :] = float(bad)
+    assert {0x7F, 0xFF} & set(exponents)
+
+
+def test_a_known_bucket_is_still_looked_at_and_a_hooks_groups_stay_apart(lab, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    healthy, poisoned = read_evidence(RunFolder(lab("watch", "--", tmp_path / "train.py").path)).ranks
+    assert [(event.source, event.backward) for event in poisoned.journal.all(NonFinite)] == [("gradient", 8)]
+    assert healthy.journal.all(NonFinite) == []
+    gradients = [issue for issue in healthy.journal.all(Issue) if issue.role == "gradient"]
+    assert [(issue.group, issue.shape) for issue in gradients] == [(group, "90000") for group in "010"] * 5
+    assert {(issue.group, issue.seq) for issue in gradients} <= {done[1:3] for done in healthy.journal.all(Done)}
