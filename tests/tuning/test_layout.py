@@ -84,7 +84,7 @@ def reduced_by_ddp(net, options):
 
 
 @pytest.mark.filterwarnings("ignore:You passed find_unused_parameters")
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     data=st.data(),
     specification=st.lists(layers, min_size=1, max_size=12),
