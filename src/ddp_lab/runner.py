@@ -62,8 +62,7 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     observer.device.adopt(device)
     taps.attach(observer)
 
-    if hasattr(workload, "before_joining"):  # for variables that a backend reads only once
-        workload.before_joining(files)
+    workload.before_joining(files)
     recorder.joining(place.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
     store = backend.join(job, place, device)
     assert dist.group.WORLD is not None

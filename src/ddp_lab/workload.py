@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ddp_lab.context import Context
     from ddp_lab.hooks import Hooks
     from ddp_lab.job import Job
+    from ddp_lab.runs.folder import RankFiles
 
 
 class Workload(ABC):
@@ -26,6 +27,9 @@ class Workload(ABC):
 
     def check(self, job: Job) -> None:  # noqa: B027
         """Raise InvalidInput if this job makes no sense. Runs in the parent, before any rank starts."""
+
+    def before_joining(self, files: RankFiles) -> None:  # noqa: B027
+        """Internal: set the variables that a backend reads only once."""
 
     @abstractmethod
     def run(self, ctx: Context) -> None:

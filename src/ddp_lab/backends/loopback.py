@@ -39,6 +39,7 @@ def meet_on_loopback(rank: int, timeout: timedelta) -> None:
                 timeout=timeout,
                 wait_for_workers=False,
                 multi_tenant=True,
+                use_libuv=os.environ.get("USE_LIBUV", "1") == "1",  # as env:// does; some builds have none
                 master_listen_fd=listener.detach(),
             )
         )
