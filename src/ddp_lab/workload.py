@@ -94,6 +94,7 @@ class TrainingWorkload(Workload):
     def prefetches(self) -> bool:
         """Whether a thread may take the next update's batches while this one runs. The first are never taken so.
 
+        The host then also queues that update without waiting for a GPU to finish this one.
         Say yes only if iterating `batches` draws from no global random generator, calls no collective, does not read
         the model, and leaves earlier batches unchanged.
         """

@@ -41,7 +41,6 @@ def test_all_options_together_under_autocast_accumulation_and_workers(lab):
     assert run.check("gradient_matches")["passed"] and run.result["metrics"]["padding_percent"] == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_compiled_layers_give_the_same_and_compile_in_the_first_step_only(lab, plain, world_size):
     run = lab(*PLAIN, *split(world_size), *ALL, "compile=true", "workload.backend=aot_eager", "verify=true").passed()
