@@ -82,7 +82,8 @@ def _of_torchrun(environ: Mapping[str, str]) -> Seat | None:
 def _of_mpirun(environ: Mapping[str, str]) -> Seat | None:
     for names in MPI_NAMES:
         if all(name in environ for name in names):
-            return Seat("mpirun", *(int(environ[name]) for name in names))
+            rank, world_size, local_rank, local_world_size = (int(environ[name]) for name in names)
+            return Seat("mpirun", rank, world_size, local_rank, local_world_size)
     return None
 
 
