@@ -72,7 +72,7 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     def describe() -> None:
         env = machine.describe(place, device, launcher=job.launcher.name, backend=backend.name_in_use())
         env["versions"] |= backend.versions()
-        files.write_json("env", env)
+        files.write_json("env", files.read_env() | env)
 
     def progressed() -> None:
         recorder.progress += 1

@@ -1,6 +1,7 @@
 """Lines and tables on the terminal. Users' text is always wrapped in Text, so that rich reads no markup in it."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from rich.text import Text
 from ddp_lab.phrases import number
 
 COLOURS = {"passed": "green", "failed": "red", "error": "red"}
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would act on them
 
 
 class _Console(Console):
@@ -72,12 +74,13 @@ class Terminal:
         self.print(Text(text, style))
 
     def print(self, text: Text) -> None:
+        text.plain = _CONTROLS.sub("\ufffd", text.plain)  # of the same length, so the styles stay in place
         self.console.print(text, soft_wrap=True)
 
 
 def _cell(column: str, value: Any) -> Text:
     if isinstance(value, str):
-        return Text(value, COLOURS.get(value, "yellow") if column == "status" else "")
+        return Text(_CONTROLS.sub("\ufffd", value), COLOURS.get(value, "yellow") if column == "status" else "")
     return Text("-" if value is None else number(value))
 
 

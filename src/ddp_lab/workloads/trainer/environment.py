@@ -1,6 +1,5 @@
 """environment: the variables, TrainingArguments and the Accelerator tell each rank the same about its place."""
 
-import atexit
 import os
 from typing import Any
 
@@ -22,7 +21,7 @@ def environment(bench: Bench, control: Control | None) -> Verdict:
         fields = _read_variables()  # first, since accelerate fills in what is missing
         fields |= _read_trainer(bench.trainer(torch.nn.Linear(1, 1), {}))
     if control is None:
-        _record(ctx, fields)
+        ctx.files.write_json("env", ctx.files.read_env() | fields)
     ranks = bench.gather(fields)
     # The first node may know itself by another address than the others do.
     leader = ranks[0 if ctx.rank < ctx.local_world_size else ctx.local_world_size]
@@ -90,16 +89,6 @@ def _expected(ctx: Context) -> dict[str, Any]:
 
 def _device_name(device: torch.device) -> str:
     return "cpu" if device.type == "cpu" else str(device)  # accelerate numbers the CPU too
-
-
-def _record(ctx: Context, fields: dict[str, Any]) -> None:
-    files = ctx.files
-
-    def write() -> None:
-        files.write_json("env", files.read_env() | fields)
-
-    write()
-    atexit.register(write)  # the runner describes the rank afresh when the workload has ended
 
 
 ENVIRONMENT = Conformance("environment", environment, [_STALE_RANK, _OTHER_PORT])
