@@ -1,3 +1,4 @@
+import json
 import os
 import socket
 
@@ -25,6 +26,10 @@ def test_the_best_few_and_the_default_take_turns_and_have_the_predicted_buckets(
     assert code == 0 and again in outcome.output  # the same words, from the folder alone
     assert call("compare", outcome.path / "confirm")[0] == 0
     assert "already holds results" in call("tune", f"hydra.run.dir={outcome.path}")[1]
+    for run, metrics in zip(runs, ([1], {"step_time_ms_median": "41", "\x1b[2J": "x"}), strict=False):
+        (run.path / "result.json").write_text(json.dumps(run.result | {"metrics": metrics}))
+    code, torn = call("tune", outcome.path)
+    assert code == 0 and "damaged result.json" in torn and "no finite number" in torn and "\x1b" not in torn
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ddp_lab.analysis.plain_text import printable
 from ddp_lab.analysis.tuning.choice import AS_GOOD_PERCENT, Size
 from ddp_lab.analysis.tuning.outcome import Outcome, cap_text
 from ddp_lab.analysis.tuning.prediction import Projection
@@ -18,14 +19,14 @@ def show(outcome: Outcome, terminal: Terminal) -> None:
     facts.append(f"{counted(network.world_size, 'rank')} ({network.backend})")
     if network.link_gbit_s and max(cost.bytes for cost in network.costs) >= 2**20:  # less is all latency
         facts.append(f"all-reduce at {network.link_gbit_s:.3g} Gbit/s")
-    terminal.line(f"Step time by bucket size: {', '.join(facts)}", "bold")
+    terminal.line(printable(f"Step time by bucket size: {', '.join(facts)}"), "bold")
     _table(terminal, [_size_row(size, outcome) for size in sorted(outcome.sizes, key=_by_bucket_count)])
     if outcome.projections:
         terminal.line("\nProjection, not measured: the same work on each rank, over a ring all-reduce", "bold")
         _table(terminal, [_projection_row(projection) for projection in outcome.projections])
     terminal.line("")
     for note in outcome.notes:
-        terminal.line(f"note: {note}")
+        terminal.line(printable(f"note: {note}"))
     terminal.line(verdict(outcome), "bold green" if outcome.choice.verdict in ("faster", "as_good") else "bold yellow")
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ddp_lab.analysis.metrics import STEP_TIME
+from ddp_lab.analysis.runs import is_number, read_runs
 from ddp_lab.analysis.tuning.choice import Choice, Size, choose, judge
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.prediction import Prediction, Predictor, Projection
@@ -96,14 +98,20 @@ def cap_text(bucket_cap_mb: float | None) -> str:
 
 def _confirmed(path: Path, notes: list[str]) -> dict[float | None, list[float | None]]:
     times_ms: dict[float | None, list[float | None]] = defaultdict(list)
-    for folder in (RunFolder(job.parent) for job in sorted(path.glob(f"*/{JOB_FILE}"))):
+    for job in sorted(path.glob(f"*/{JOB_FILE}")):
         try:
-            size, result = folder.read_job().get("bucket_cap_mb"), folder.read_result()
+            (run,), warnings = read_runs([job.parent])
         except InvalidInput as error:
             notes.append(str(error))
             continue
-        if result is not None and result.status != "interrupted" and isinstance(size, int | float | None):
-            times_ms[size].append(result.metrics.get("step_time_ms_median") if result.status == "passed" else None)
+        notes += warnings
+        size: Any = run.config.get("bucket_cap_mb")
+        if run.result is None or run.status == "interrupted" or not (size is None or is_number(size)):
+            continue
+        if run.status != "passed":
+            times_ms[size].append(None)
+        elif STEP_TIME in run.result.metrics:
+            times_ms[size].append(run.result.metrics[STEP_TIME])
     return dict(times_ms)
 
 
