@@ -105,6 +105,7 @@ def test_a_metrics_name_gives_its_direction():
         "higher": ["tokens_per_s", "speedup_64kib", "comm_hidden_percent", "busbw_gbps", "mfu_percent"],
         None: ["bucket_count", "comm_hidden_ms_median", "total_steps"],
     }
+    expected["higher"] += ["tokens_per_ms", "link_gbit_s", "read_mib_s"]
     assert all(direction(name) == better for better, names in expected.items() for name in names)
 
 

@@ -193,6 +193,7 @@ def test_scaling_efficiency_is_against_the_smallest_world_of_the_same_config(aft
         ("result.json", {"metrics": [1]}),
         ("result.json", {"status": ["passed"]}),
         ("result.json", {"findings": [{"kind": "crash", "severity": "error", "message": None}]}),
+        ("result.json", {"findings": [{"kind": "crash", "severity": "error", "message": "", "ranks": ["a"]}]}),
     ],
 )
 def test_a_damaged_run_costs_a_warning(before, tmp_path, name, text):
@@ -210,7 +211,11 @@ def test_a_damaged_run_costs_a_warning(before, tmp_path, name, text):
 def test_a_value_that_is_no_number_is_left_out(before):
     write_repeats(before, [1], metrics={"step_time_ms_median": None})
     write_repeats(before, [2], metrics={"step_time_ms_median": "fast"}, env={"versions": 3, "variables": []})
-    assert judged(before)["groups"][0]["runs"] == 5
+    write_repeats(before, [3], metrics={"step_time_ms_median": "41.2"})
+    result = judged(before)
+    text, share = (next(line for line in result["warnings"] if word in line) for word in ("no finite number", "only"))
+    assert result["groups"][0]["runs"] == 5 and "only 5 of the 8 runs" in share
+    assert text.startswith(f"step_time_ms_median is left out of {before / '6'}, {before / '7'}:")
 
 
 def test_bad_flags_are_refused_with_a_way_out(before, capsys):
@@ -251,3 +256,54 @@ def test_runs_without_a_step_time_name_their_metrics(after):
         write_run(after / str(size), job={"world_size": size}, metrics={"step_time_ms_median": None})
     output = call("compare", after)[1]
     assert "--metric: samples_per_s" in output and "inconclusive" not in output
+
+
+@pytest.mark.parametrize("metric", ["busbw_gbps_mean", "link_busbw_gbps_min"])
+def test_runs_of_collectives_are_judged_by_their_bandwidth(before, tmp_path, metric):
+    for side, rate in (("old", 10), ("new", 8)):
+        for repeat, gbps in enumerate(around(rate)):
+            metrics = {"step_time_ms_median": None, metric: gbps, "latency_us": 30}
+            env = {"variables": {"NCCL_DEBUG_FILE": f"{side}/{repeat}/nccl_rank0.txt"}}
+            write_run(tmp_path / side / str(repeat), job={"seed": 1}, metrics=metrics, env=env)
+    arguments = (tmp_path / "new", "--baseline", tmp_path / "old")
+    result = judged(*arguments)
+    assert (result["groups"][1]["metric"], result["groups"][1]["verdict"], result["warnings"]) == (metric, "worse", [])
+    code, output = call("compare", *arguments, "--gate", 5)
+    assert code == 1 and "latency_us" in output and "no step time" not in output
+    assert f"Compare these apart, by {metric}" in call("compare", before, tmp_path / "new")[1]
+
+
+@pytest.mark.parametrize("name", ["{number}", "python={python},repeat={repeat}"])
+@pytest.mark.parametrize("is_first_lost", [False, True])
+def test_the_side_that_a_sweep_names_first_is_the_baseline(after, name, is_first_lost):
+    for number in range(is_first_lost, 10):
+        repeat, is_new = divmod(number, 2)
+        job = {"python": "new/bin/python" if is_new else "old/bin/python", "repeat": repeat}
+        run = write_run(after / name.format(number=number, **job), around(100 + 20 * is_new)[repeat], job=job)
+        (run / ".hydra").mkdir()
+        (run / ".hydra" / "hydra.yaml").write_text(f"hydra:\n  job:\n    num: {number}\n")
+    (after / "multirun.yaml").touch()
+    assert call("compare", after, "--gate", 5)[0] == 1
+    assert "in python=new/bin/python, against python=old/bin/python." in call("compare", after, "--gate", 50)[1]
+
+
+def test_a_sweep_that_grew_keeps_its_baseline(after):
+    for name, cap in (("0", 25), ("0-2", 1), ("1", 100)):
+        write_run(after / name, job={"bucket_cap_mb": cap})
+    (after / "multirun.yaml").touch()
+    assert verdicts(after)["bucket_cap_mb=25"] == "baseline"
+
+
+def test_a_refusal_shows_a_folders_text_as_text(after, tmp_path):
+    write_run(after, job={"env": {"\x1b[2J": "1"}}, metrics={"\x1b[2J": 1})
+    newer = write_run(tmp_path / "newer", job={"format_version": "\x1b[2J"})
+    for arguments in ((after, "--metric", "?"), (after, "--match", "?"), (newer,)):
+        code, output = call("compare", *arguments)
+        assert code == 2 and "\\x1b[2J" in output and "\x1b" not in output
+
+
+@pytest.mark.parametrize("label", ["1. try", "2) try", "- try", "+ try"])
+def test_a_label_begins_no_list_in_markdown(before, label):
+    write_run(before / "9", job={"label": label})
+    tokens = MarkdownIt().parse(stdout(before, "--format", "markdown", "--gate", 5))
+    assert any(child.content.startswith(f"{label}: one run") for token in tokens for child in token.children or ())

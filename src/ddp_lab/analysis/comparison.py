@@ -17,7 +17,8 @@ from ddp_lab.analysis.groups import (
 from ddp_lab.analysis.intervals import Change, Verdict, change, typical, variation_percent
 from ddp_lab.analysis.losses import Curves, LossAgreement, agreement, read_curves
 from ddp_lab.analysis.matching import match
-from ddp_lab.analysis.metrics import BESIDE_STEP_TIME, Metric, choose_metrics
+from ddp_lab.analysis.metrics import Metric, choose_metrics, shown_beside
+from ddp_lab.analysis.order import in_sweep_order
 from ddp_lab.analysis.runs import Run, named, read_runs
 from ddp_lab.analysis.scaling import Scaling, scaling
 from ddp_lab.errors import InvalidInput
@@ -142,7 +143,7 @@ def compare(question: Question) -> Comparison:
     place = {group: index for index, group in enumerate(groups)}
     if question.baseline or question.match:  # each baseline, then what is compared with it
         groups.sort(key=lambda group: (place[baselines.get(group, group)], group in baselines))
-    others = [] if question.metrics else [name for name in BESIDE_STEP_TIME if name in known]
+    others = [] if question.metrics else shown_beside(metrics[0], known)
     entries, environment = list(map(entry, groups)), differing_environment(groups, keys)
     unread = len(alike) - len(with_curves)
     return Comparison(question, entries, metrics, others, keys, named_by, environment, comparisons, unread, warnings)
@@ -155,7 +156,7 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
 def _read_groups(question: Question) -> tuple[list[Group], list[str]]:
     runs, warnings = read_runs(question.folders)
     if not question.baseline:
-        return group_runs(runs), warnings
+        return in_sweep_order(group_runs(runs), runs), warnings
     before, more_warnings = read_runs(question.baseline)
     # `compare outputs --baseline outputs/before` means the rest of outputs. With no rest, it is compared with itself.
     taken = {os.path.realpath(run.folder.path) for run in before}

@@ -47,10 +47,12 @@ def decide(comparison: Comparison) -> Decision | None:
     if objections:
         more = [reason.more_repeats or 0 for reason in objections]
         return Decision("undecided", [reason.text for reason in objections], max(more) if all(more) else None)
-    groups, reasons = counted(sum(not entry.is_baseline for entry in comparison.entries), "group"), []
+    pairs = [(entry.group.label, entry.baseline.label) for entry in comparison.entries if entry.baseline]
+    ours, theirs = (name_some(list(dict.fromkeys(side)), 3) for side in zip(*pairs, strict=True))
+    reasons = []
     if question.gate is not None:
         names = " or ".join(metric.name for metric in comparison.metrics)
-        reasons.append(f"A regression of {names} beyond {question.gate:g}% is ruled out in {groups}.")
+        reasons.append(f"A regression of {names} beyond {question.gate:g}% is ruled out in {ours}, against {theirs}.")
     if question.loss_tolerance is not None:
         reasons.append(f"The loss curves agree within {question.loss_tolerance:g}%.")
     return Decision("passed", reasons, None)

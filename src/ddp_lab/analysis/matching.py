@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ddp_lab.analysis.groups import Group, is_free_form, newer_keys
+from ddp_lab.analysis.plain_text import printable
 from ddp_lab.errors import InvalidInput, suggest
 from ddp_lab.phrases import name_some
 
@@ -16,7 +17,7 @@ def match(groups: Sequence[Group], keys: Sequence[str], metric: str) -> dict[Gro
     known = {key for group in groups for key in group.facts}
     for key in keys:
         if key not in known:
-            raise InvalidInput(f"--match {key}: no run has this key. {suggest(key, known)}")
+            raise InvalidInput(f"--match {key}: no run has this key. {printable(suggest(key, known))}")
     baselines = [group for group in groups if group.in_baseline]
     others = [group for group in groups if not group.in_baseline]
     if not baselines:

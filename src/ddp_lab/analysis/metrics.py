@@ -5,10 +5,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ddp_lab.analysis.intervals import Direction
+from ddp_lab.analysis.plain_text import printable
 from ddp_lab.errors import InvalidInput, suggest
 
 STEP_TIME = "step_time_ms_median"
-BESIDE_STEP_TIME = (
+# The first that a run has is judged. workload=collectives has no steps, and its fitted line not at all sizes.
+DEFAULTS = (STEP_TIME, "busbw_gbps_mean", "link_busbw_gbps_min")
+_SHOWN = (
     "step_time_ms_p95",
     "samples_per_s",
     "tokens_per_s",
@@ -17,11 +20,17 @@ BESIDE_STEP_TIME = (
     "comm_exposed_ms_median",
     "loss_mean",
     "memory_peak_mib",
+    "busbw_gbps_mean",
+    "busbw_gbps_max",
+    "bandwidth_gbps",
+    "latency_us",
+    "link_busbw_gbps_min",
 )
 # A name carries its unit. The first pattern that matches whole words of it decides.
 _DIRECTIONS: tuple[tuple[str, Direction | None], ...] = (
     ("comm_hidden_ms|loss_scale", None),
-    ("per_s|per_second|gbps|speedup|comm_hidden_percent|mfu|tflops|efficiency|accuracy", "higher"),
+    ("per_(s|sec|second|ms|us|min|minute|hour)|[kmg](b|ib|bit)_s|gbps", "higher"),
+    ("speedup|comm_hidden_percent|mfu|tflops|efficiency|accuracy", "higher"),
     ("s|ms|us|ns|seconds|mib|gib|bytes|loss|error|perplexity|wrong|skipped|(input|wait|padding)_percent", "lower"),
 )
 
@@ -49,5 +58,10 @@ def choose_metrics(wanted: Sequence[str], known: Collection[str]) -> list[Metric
             name = text
             chosen[name] = Metric(name, direction(name))
         if name not in known:
-            raise InvalidInput(f"--metric {name}: no run has this metric. {suggest(name, known)}")
-    return list(chosen.values()) or [Metric(STEP_TIME, "lower")]
+            raise InvalidInput(f"--metric {name}: no run has this metric. {printable(suggest(name, known))}")
+    default = next((name for name in DEFAULTS if name in known), STEP_TIME)
+    return list(chosen.values()) or [Metric(default, direction(default))]
+
+
+def shown_beside(default: Metric, known: Collection[str]) -> list[str]:
+    return [name for name in _SHOWN if name in known and name != default.name]

@@ -8,7 +8,7 @@ from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
 from ddp_lab.analysis.groups import newer_keys
 from ddp_lab.analysis.intervals import ERROR_RATE, Change
 from ddp_lab.analysis.losses import LossAgreement
-from ddp_lab.analysis.metrics import STEP_TIME
+from ddp_lab.analysis.metrics import DEFAULTS
 from ddp_lab.analysis.runs import Run
 from ddp_lab.phrases import counted, name_some, number
 
@@ -51,7 +51,8 @@ def why_no_interval(entry: Entry, judgement: Judgement) -> str:
             f"add repeat={','.join(map(str, range(ADVISED_REPEATS)))} -m."
         )
     if not judgement.runs:
-        return f"no run passed with a value of {name}."
+        own = next((other for other in DEFAULTS if entry.group.values(other)), None) if name in DEFAULTS else None
+        return f"no run passed with a value of {name}." + (f" Compare these apart, by {own}." if own else "")
     if entry.baseline and entry.baseline.values(name):
         return f"the baseline's {name} is 0, so a change has no percentage."
     return f"no run of its baseline passed with a value of {name}."
@@ -113,6 +114,9 @@ def cautions(comparison: Comparison) -> list[str]:
                     f"{gate:g}% with few repeats. Use a quieter machine or more steps."
                 )
                 found.append((group.label, text))
+            if 0 < judgement.runs < len(group.passed):
+                share = f"{judgement.runs} of the {len(group.passed)} runs that passed"
+                found.append((group.label, f"{judgement.metric.name} comes from only {share}."))
         if mixed := [name for name, values in group.surroundings.items() if len(values) > 1]:
             found.append((group.label, f"these runs are averaged together, but differ in {name_some(mixed)}."))
         measured = [tuple(run.result.metrics.items()) for run in group.passed if run.result and run.result.metrics]
@@ -126,7 +130,7 @@ def notes(comparison: Comparison, *, advice: bool = True) -> list[str]:
     groups, question = [entry.group for entry in comparison.entries], comparison.question
     found = _merged(_advice(comparison)) if advice else []
     known = list({name: None for group in groups for run in group.passed if run.result for name in run.result.metrics})
-    if known and not question.metrics and STEP_TIME not in known:
+    if known and not question.metrics and comparison.metrics[0].name not in known:
         found = [f"These runs have no step time. Compare another metric with --metric: {name_some(known, 8)}."]
     if not question.baseline and any(len(g.sources) > 1 and len(g.runs) > len(g.sources) for g in groups):
         found.append("Runs of one config from several folders count as repeats. To compare folders, use --baseline.")

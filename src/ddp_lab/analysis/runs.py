@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 import typing
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,7 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ddp_lab.analysis.plain_text import printable
 from ddp_lab.errors import InvalidInput
+from ddp_lab.phrases import name_some
 from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
 from ddp_lab.runs.records import Finding, Result, Status
 
@@ -23,6 +26,7 @@ _OF_THE_LAUNCH = {
     "LOCAL_WORLD_SIZE",
     "MASTER_ADDR",
     "MASTER_PORT",
+    "NCCL_DEBUG_FILE",
     "NCCL_HOSTID",
     "RANK",
     "WORLD_SIZE",
@@ -73,7 +77,7 @@ class Run:
 
 
 def read_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
-    """The runs in and below `paths`, and a warning for each that cannot be read."""
+    """The runs in and below `paths`, and warnings of what cannot be read."""
     found: dict[str, tuple[RunFolder, str]] = {}
     runs, warnings = [], []
     for path in paths:
@@ -86,14 +90,26 @@ def read_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
             continue
         for folder in [*folders, *_without_job(folders, Path(path).expanduser())]:
             found.setdefault(os.path.realpath(folder.path), (folder, os.path.normpath(path)))
+    no_numbers = defaultdict(list)
     for folder, source in found.values():
         try:
-            job = folder.read_job()
-            runs.append(Run("", folder, flatten_job(job), _read_result(folder), source, _typed_keys(job)))
+            job, result = folder.read_job(), _read_result(folder)
         except (InvalidInput, OSError) as error:
             warnings.append(_explain(folder.path, error))
+            continue
+        if result and not all(map(is_number, result.metrics.values())):
+            for name, value in result.metrics.items():
+                if value is not None and not is_number(value):  # null is how the lab itself writes NaN
+                    no_numbers[name].append(str(folder.path))
+            result = dataclasses.replace(result, metrics={k: v for k, v in result.metrics.items() if is_number(v)})
+        runs.append(Run("", folder, flatten_job(job), result, source, _typed_keys(job)))
+    warnings += [
+        f"{name} is left out of {name_some(where, 2)}: in result.json it is no finite number."
+        for name, where in no_numbers.items()
+    ]
     if not runs:
-        raise InvalidInput(warnings[0] if warnings else "No folder was given. Give the folder of a run or of a sweep.")
+        reason = warnings[0] if warnings else "No folder was given. Give the folder of a run or of a sweep."
+        raise InvalidInput(printable(reason))
     return named(runs), warnings
 
 
@@ -139,14 +155,16 @@ def _read_result(folder: RunFolder) -> Result | None:
         or not all(map(_is_sound, result.findings))
     ):
         raise InvalidInput(f"{folder.path} has a damaged result.json. Copy the folder again.")
-    if all(map(is_number, result.metrics.values())):
-        return result
-    return dataclasses.replace(result, metrics={name: v for name, v in result.metrics.items() if is_number(v)})
+    return result
 
 
 def _is_sound(finding: Finding) -> bool:
     texts, lists = (finding.kind, finding.message), (finding.ranks, finding.hosts, finding.evidence)
-    return all(isinstance(text, str) for text in texts) and all(isinstance(items, list) for items in lists)
+    return (
+        all(isinstance(text, str) for text in texts)
+        and all(isinstance(items, list) for items in lists)
+        and all(isinstance(rank, int) for rank in finding.ranks)
+    )
 
 
 def _explain(path: str | Path, error: Exception) -> str:

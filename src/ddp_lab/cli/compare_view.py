@@ -1,6 +1,7 @@
 """A comparison on the terminal, and as JSON, CSV and Markdown."""
 
 import csv
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,7 @@ from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
 from ddp_lab.runs.files import to_json
 
 _MOST_RICH_ROWS = 50  # rich takes seconds to lay out a thousand
+_LIST_MARK = re.compile(r"^((?=[-+])|\d+(?=[.)] ))")  # would begin a list within a bullet
 
 
 def show(comparison: Comparison, decision: Decision | None = None, terminal: Terminal | None = None) -> None:
@@ -62,8 +64,7 @@ def _as_csv(comparison: Comparison, decision: Decision | None) -> None:
 
 def _as_markdown(comparison: Comparison, decision: Decision | None) -> None:
     def bullet(text: str) -> str:
-        text = for_markdown(text.strip())
-        return f"- \\{text}" if text.startswith(("-", "+")) else f"- {text}"  # or it would begin a list of its own
+        return "- " + _LIST_MARK.sub(r"\1\\", for_markdown(text.strip()))
 
     warn_of_folders(comparison)
     blocks = []
