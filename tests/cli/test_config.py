@@ -25,7 +25,13 @@ SHIPPED += [f"experiment={file.stem}" for file in sorted(ROOT.glob("experiments/
 @pytest.mark.parametrize("choice", SHIPPED)
 def test_every_shipped_config_composes(choice):
     group, name = choice.split("=")
-    job = job_of(choice, *{"script": ["workload.module=train"], "fast_path": ["workload=ulysses"]}.get(name, []))
+    needs = {
+        "workload=script": ["workload.module=train"],
+        "fault=fast_path": ["workload=ulysses"],
+        "backend=mpi": ["launcher=mpirun"],
+        "launcher=kubeflow": ["kubeflow.volume_claim=results"],
+    }
+    job = job_of(choice, *needs.get(choice, []))
     assert (getattr(job, group).name if group in GROUPS else getattr(job.origin, group)) == name
     assert group in GROUPS + OVERLAYS
 
