@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PARALLEL ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := $(VENV)/.installed
 
 .PHONY: run test test-quick test-gpu lint check-wheel
@@ -8,11 +9,13 @@ INSTALLED := $(VENV)/.installed
 run: $(INSTALLED)
 	$(BIN)/python -m ddp_lab workload=reducer bucket_cap_mb=25,100 -m
 
+# The tests start hundreds of interpreters, which PYTHONDONTWRITEBYTECODE would have compile the package each time.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python -m pytest $(PARALLEL)
 
 test-quick: $(INSTALLED)
-	$(BIN)/python -m pytest -m "not gpu and not slow"
+	$(BIN)/python -m pytest $(PARALLEL) -m "not gpu and not slow"
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -m gpu

@@ -32,9 +32,8 @@ def score(
     drill: dict[str, Any] = {"caught": False, "seconds_to_verdict": None, "fault": name, "expected": expected}
     drill |= {"fired": firing is not None, "found": finding and finding.kind, "right_rank": None}
     if firing is None:
-        return replace(
-            result, status="failed", error=f"fault={job.fault.name} never fired on rank {rank}.", drill=drill
-        )
+        error = "\n".join(filter(None, [f"fault={job.fault.name} never fired on rank {rank}.", result.error]))
+        return replace(result, status="failed", error=error, drill=drill)
     if expected == SURVIVED:
         return replace(result, drill=drill | {"caught": result.status == "passed"})
 

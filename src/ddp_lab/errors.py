@@ -12,6 +12,10 @@ class Unsupported(Exception):
     """The job is sound, but this machine or this build of torch cannot run it."""
 
 
+class NotFound(InvalidInput):
+    """A file that a setting names is not on this machine."""
+
+
 class ConfigError(InvalidInput):
     """The config does not compose: an unknown key or option, or a value of the wrong type."""
 

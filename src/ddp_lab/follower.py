@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ddp_lab.launchers.base import Launch, Ticket
+from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Ending, Finding, Result
 from ddp_lab.supervisor import noting_signals, record_conclusion
 
 _TICK_S = 0.2
 _CANCEL_S = 30.0  # for a cancelled job to leave
+_LAG_S = 5.0
 
 
 def follow(
@@ -24,6 +26,7 @@ def follow(
     with noting_signals() as signals:
         while not signals and (state := ticket.state(soon=folder.read_ending() is not None)):
             on_tick(state)
+            folder.refresh()
             if (result := folder.read_result()) and result.status == "passed":
                 return result
             sightings = folder.read_sightings()
@@ -35,7 +38,7 @@ def follow(
             for each in reversed((ticket, *behind)):  # the last first, lest one start in the place of another
                 each.cancel()
             return abandon(launch, ticket)
-        result, ending, verdict = folder.read_result(), folder.read_ending(), ticket.verdict()
+        result, ending, verdict = _last_word(folder), folder.read_ending(), ticket.verdict()
         if result and (verdict is None or result.status == "passed" or (ending and ending.reason == "hung")):
             return result
         error = None if verdict else ticket.error()
@@ -47,7 +50,17 @@ def abandon(launch: Launch, ticket: Ticket) -> Result:
     deadline = time.monotonic() + _CANCEL_S
     while launch.folder.read_result() is None and ticket.state(soon=True) and time.monotonic() < deadline:
         time.sleep(_TICK_S)
-    return launch.folder.read_result() or _conclude(launch, Ending(time.time(), "interrupted"))
+    return _last_word(launch.folder) or _conclude(launch, Ending(time.time(), "interrupted"))
+
+
+def _last_word(folder: RunFolder) -> Result | None:
+    """A network file system may show this host the result only some seconds after the job has ended."""
+    folder.refresh()
+    deadline = time.monotonic() + (_LAG_S if folder.read_contact() else 0)
+    while (result := folder.read_result()) is None and time.monotonic() < deadline:
+        time.sleep(_TICK_S)
+        folder.refresh()
+    return result
 
 
 def _conclude(launch: Launch, ending: Ending) -> Result:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ddp_lab.backends import loopback
+from ddp_lab.backends.base import RUN_ID_VARIABLE
 from ddp_lab.errors import InvalidInput
 from ddp_lab.job import Job, add_import_paths
 from ddp_lab.keeper.courier import Courier
@@ -62,15 +63,12 @@ def take_part(
         return 2
 
     courier = Courier(line, files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
-    keep(start_rank, files, courier, echo=welcome["is_program"])
-    return courier.finish()
+    return courier.finish(keep(start_rank, files, courier, echo=welcome["is_program"]))
 
 
 def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolder, bool]:
     """This node's run folder, and whether it is the supervisor's own."""
-    for folder in (path.parent, path):
-        with suppress(OSError):
-            os.listdir(folder)  # makes NFS forget that a name was missing
+    RunFolder(path).refresh()
     contact = RunFolder(path).read_contact()
     if contact is not None and contact.run_id == run_id:
         return RunFolder(path), True
@@ -80,6 +78,7 @@ def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolde
 def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: str, near: str) -> dict[str, str]:
     own = {name: value for name, value in os.environ.items() if name not in (HUB_VARIABLE, KEY_VARIABLE)}
     environment = with_job_variables(own, job, seat.local_world_size, _cores_of(seat), welcome["is_program"])
+    environment[RUN_ID_VARIABLE] = welcome["run_id"]
     if welcome["is_program"]:
         add_import_paths(job.origin.import_paths)
         environment[PROGRAM_VARIABLE] = json.dumps(job.workload.build().arguments())

@@ -1,5 +1,6 @@
 """The process below a keeper: one of the lab's ranks, or the user's script."""
 
+import gc
 import json
 import os
 import sys
@@ -16,8 +17,11 @@ def work(path: Path) -> int:
     if program := os.environ.pop(PROGRAM_VARIABLE, None):
         become_script(json.loads(program), path)
     recorder = Recorder(path, int(os.environ["RANK"]), patient=True)
+    gc.disable()  # imports make next to no garbage, so collecting would only slow them
     from ddp_lab.runner import run_rank  # torch is loaded in the rank, not in its keeper
 
+    gc.freeze()
+    gc.enable()
     return run_rank(path, recorder)
 
 

@@ -19,6 +19,9 @@ _SECRET_NAME = re.compile(
 )
 _VOCABULARY = re.compile(r"(eos|bos|pad|unk|sep|cls|mask|image|special)[_-]token", re.I)
 _SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)")  # a hub token; a URL's login
+_ASSIGNMENT = re.compile(  # within a line of shell
+    r"""(?<=[\s;])(?P<name>[A-Z_][A-Z\d_]*)=(?:(?P<quote>['"])(?P<quoted>.*?)(?P=quote)|(?P<bare>[^\s;]+))"""
+)
 # A shorter value would match ordinary words, so it is hidden only where its name stands beside it.
 _MIN_SEARCHED_LENGTH = 8
 
@@ -93,7 +96,13 @@ class Secrets:
         key, equals, value = data.partition("=")
         if equals and re.fullmatch(r"[\w.+-]+", key) and is_secret_name(key):
             return f"{key}={self._hide(value, key.rpartition('.')[2])}"
-        return self.scrub(data)
+        return self.scrub(_ASSIGNMENT.sub(self._hide_assignment, data))
+
+    def _hide_assignment(self, found: re.Match[str]) -> str:
+        name, quote, value = found["name"], found["quote"] or "", found["quoted"] or found["bare"] or ""
+        if not is_secret_name(name) or not value or value.startswith(("$", "`", "/", "<secret")):
+            return found[0]
+        return f"{name}={quote}{self._placeholder(name, value)}{quote}"
 
     def _placeholder(self, name: str, value: str) -> str:
         stem = key = re.sub(r"\W+", "_", name).strip("_")

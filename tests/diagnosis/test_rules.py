@@ -87,6 +87,10 @@ STANDSTILLS = {
         lambda r: r.idles(20) if r.rank == 1 else r.waits(group="1") if r.rank == 0 else r.waits(),
         [("stall", [1])],
     ),
+    "an exit with the collective still queued": (
+        lambda r: r.calls(ends=False).exits() if r.rank == 2 else r.waits(),
+        [("missing_collective", [2])],
+    ),
     "all stalled alike": (lambda r: r.idles(20), [("stall", [])]),
     "all entered": (lambda r: r.waits(), [("transport_stall", [])]),
     "some came out": (lambda r: r.waits() if r.rank == 3 else r.calls().waits(), [("transport_stall", [])]),

@@ -106,3 +106,15 @@ def test_ctrl_c_on_the_users_mpirun_still_gives_a_result(lab, open_mpi):
         process.send_signal(signal.SIGINT)
     run.ended(process)
     assert wait_for(lambda: run.result, 15)["status"] == "interrupted"
+
+
+def test_two_jobs_with_one_command_line_keep_their_own_ranks(tmp_path, mpich):
+    command = ("watch", "hydra.run.dir=run", "--", SEAT)
+    for word in "ab":
+        (tmp_path / word).mkdir()
+    jobs = {
+        word: start(*command, prefix=(mpich, "-n", "2"), cwd=tmp_path / word, env=os.environ | {"WORD": word})
+        for word in "ab"
+    }
+    for word, process in jobs.items():
+        assert [seat["WORD"] for seat in Outcome(0, "", tmp_path / word / "run").ended(process).seats()] == [word] * 2

@@ -124,3 +124,17 @@ def test_a_sweep_writes_a_manifest_a_job(lab):
 def test_refusals(lab, overrides, message):
     outcome = lab("launcher=kubeflow", "kubeflow.volume_claim=results", *overrides)
     assert (outcome.code, message in outcome.output) == (2, True), outcome.output
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        "watch -- /app/train.py",
+        "workload=sft workload.dataset=/data/rows.jsonl",
+        "workload=sft workload.model=/models/ours",
+    ],
+)
+def test_files_need_exist_only_in_the_pods(lab, job):
+    first, *rest = job.split()
+    assert lab(first, *rest).code == 2
+    assert "kubectl apply" in lab(first, "launcher=kubeflow", "kubeflow.volume_claim=results", *rest).passed().output

@@ -102,3 +102,15 @@ def test_a_missing_slurm_is_named(lab, monkeypatch):
     outcome = lab("launcher=slurm")
     assert (outcome.code, outcome.result["status"]) == (2, "unsupported")
     assert "sbatch is not installed" in outcome.result["error"]
+
+
+def test_a_supervisor_that_is_suspended_costs_no_rank_its_life(lab, open_mpi, tmp_path):
+    (tmp_path / "unequal.py").write_text("import os, time\nprint('up')\ntime.sleep(9 - 7 * int(os.environ['RANK']))")
+    process, run = lab.start("watch", "launcher=mpirun", f"mpirun.program={open_mpi}", "--", tmp_path / "unequal.py")
+    wait_for(lambda: run.log(0) and run.log(1))
+    process.send_signal(signal.SIGSTOP)
+    try:
+        wait_for((run.path / "exit_rank0.json").exists, 30)
+    finally:
+        process.send_signal(signal.SIGCONT)
+    run.ended(process).passed()

@@ -23,9 +23,9 @@ def test_an_overlay_reaches_sbatch_and_the_ranks(lab, tmp_path):
     (tmp_path / "cluster" / "ours.yaml").write_text(
         "defaults: [override /launcher: slurm]\nnodes: 2\nworld_size: 4\n"
         "slurm:\n  partition: main\n  account: physics\n  time: 1:30:00\n  cpus_per_task: 2\n"
-        "  setup: [export WORD='set up']\n  options:\n    comment: two words\n"
+        "  setup: [export WORD='set up', export MY_TOKEN='a-long-secret']\n  options:\n    comment: two words\n"
     )
-    run = lab("watch", "--config-dir", tmp_path, "cluster=ours", "env.MY_TOKEN=a-long-secret", "--", SEAT, "it's")
+    run = lab("watch", "--config-dir", tmp_path, "cluster=ours", "--", SEAT, "it's")
     seats = run.passed().seats()
     assert ["".join(seat[name] for name in ("RANK", "LOCAL_RANK", "GROUP_RANK")) for seat in seats] == [
         *("000", "110", "201", "311")

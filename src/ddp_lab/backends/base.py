@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from ddp_lab.hooks import Hooks
     from ddp_lab.job import Job
 
+RUN_ID_VARIABLE = "DDP_LAB_RUN_ID"  # tells the attempts apart where the user's launcher restarts the ranks
+
 
 @dataclass(frozen=True)
 class Place:

@@ -7,7 +7,7 @@ import socket
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from ddp_lab.backends.base import Backend, Place
+from ddp_lab.backends.base import RUN_ID_VARIABLE, Backend, Place
 from ddp_lab.backends.loopback import meet_on_loopback
 from ddp_lab.errors import InvalidInput, Unsupported
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class Gloo(Backend):
     def join(self, job: Job, place: Place, device: torch.device) -> torch.distributed.Store:
-        return _init_process_group("gloo", job, place)
+        return _init_process_group("gloo", meet(job, place), job, place)
 
 
 class Nccl(Backend):
@@ -35,8 +35,10 @@ class Nccl(Backend):
                 f"backend=nccl needs a GPU and a CUDA build of torch, and torch {torch.__version__} "
                 "finds none here. Use backend=gloo or backend=auto."
             )
-        share_gpus(place)
-        return _init_process_group("nccl", job, place, device_id=device)
+        store = meet(job, place)
+        if _shares_a_gpu(store, place, device):
+            pose_as_a_host(place)
+        return _init_process_group("nccl", store, job, place, device_id=device)
 
 
 class Auto(Backend):
@@ -46,13 +48,19 @@ class Auto(Backend):
         return (Nccl() if device.type == "cuda" else Gloo()).join(job, place, device)
 
 
-def share_gpus(place: Place) -> None:
-    """NCCL refuses two ranks of one host on one GPU. Where GPUs are too few, each rank poses as a host."""
+def pose_as_a_host(place: Place) -> None:
+    """NCCL refuses two ranks of one host on one GPU."""
+    os.environ.setdefault("NCCL_HOSTID", f"{socket.gethostname()}-rank{place.rank}")
+    os.environ.setdefault("NCCL_IB_DISABLE", "1")
+
+
+def _shares_a_gpu(store: torch.distributed.Store, place: Place, device: torch.device) -> bool:
+    """Seeing fewer GPUs than ranks proves nothing: with `srun --gpus-per-task`, each rank sees only its own."""
     import torch
 
-    if place.local_world_size > torch.cuda.device_count() > 0:
-        os.environ.setdefault("NCCL_HOSTID", f"{socket.gethostname()}-rank{place.rank}")
-        os.environ.setdefault("NCCL_IB_DISABLE", "1")
+    keys = [f"gpu/{socket.gethostname()}/{local_rank}" for local_rank in range(place.local_world_size)]
+    store.set(keys[place.local_rank], str(torch.cuda.get_device_properties(device).uuid))
+    return len(keys) > torch.cuda.device_count() and len(set(map(store.get, keys))) < len(keys)
 
 
 def timeout_of(job: Job) -> timedelta:
@@ -65,14 +73,16 @@ def meet(job: Job, place: Place) -> torch.distributed.Store:
 
     meet_on_loopback(place.rank, timeout_of(job))
     store, _, _ = next(dist.rendezvous("env://", timeout=timeout_of(job)))
-    return dist.PrefixStore("ddp_lab", store)  # torchrun's store outlives the ranks, and holds keys of its own
+    # torchrun's store outlives the ranks, so it holds keys of its own and those of an earlier attempt.
+    return dist.PrefixStore(f"ddp_lab/{os.environ.get(RUN_ID_VARIABLE, '')}", store)
 
 
-def _init_process_group(name: str, job: Job, place: Place, **options: Any) -> torch.distributed.Store:
+def _init_process_group(
+    name: str, store: torch.distributed.Store, job: Job, place: Place, **options: Any
+) -> torch.distributed.Store:
     import torch.distributed as dist
 
     if job.timeout_s is not None:
         options["timeout"] = timeout_of(job)
-    store = meet(job, place)
     dist.init_process_group(name, store=store, rank=place.rank, world_size=place.world_size, **options)
     return store

@@ -13,10 +13,10 @@ from ddp_lab import schema
 from ddp_lab.backends.base import Backend
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.config_source import find_key
-from ddp_lab.errors import ConfigError, InvalidInput
+from ddp_lab.errors import ConfigError, InvalidInput, NotFound
 from ddp_lab.frames import nearest_line
 from ddp_lab.job import GROUPS, OVERLAYS, Job, Option, locate
-from ddp_lab.launchers.base import Launch, Launcher
+from ddp_lab.launchers.base import Exporter, Launch, Launcher
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.secrets import Secrets
 from ddp_lab.workload import Program, Workload, modules_to_preload
@@ -103,10 +103,14 @@ def _plan(composer: Composer, config: DictConfig) -> Plan:
 
 
 def _build_and_check(job: Job, option: Option) -> object:
+    built = None
     try:
         built = option.build()
         if hasattr(built, "check"):
             built.check(job)
+    except NotFound:
+        if not isinstance(job.launcher.build(), Exporter):  # else the ranks have another machine's files
+            raise
     except InvalidInput:
         raise
     except Exception as error:  # a user's class may refuse its arguments in any way

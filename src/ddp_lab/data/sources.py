@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ddp_lab.errors import InvalidInput, suggest
+from ddp_lab.errors import InvalidInput, NotFound, suggest
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -38,14 +38,14 @@ def local_path(source: str) -> Path | None:
         return path
     if _HUB_NAME.fullmatch(source) and suffix not in SUFFIXES + _OTHER_SUFFIXES:
         return None
-    raise InvalidInput(f"{setting} does not exist (looked for {os.path.abspath(path)}). {_way_out(path)}")
+    raise NotFound(f"{setting} does not exist (looked for {os.path.abspath(path)}). {_way_out(path)}")
 
 
 def local_file(source: str, key: str) -> Path:
     """The data file that the config `key` names."""
     path = Path(os.path.expanduser(source))
     if not os.path.exists(path):
-        raise InvalidInput(f"{key}={source} does not exist (looked for {os.path.abspath(path)}). {_way_out(path)}")
+        raise NotFound(f"{key}={source} does not exist (looked for {os.path.abspath(path)}). {_way_out(path)}")
     if os.path.isdir(path) or path.suffix.lower() not in SUFFIXES:
         raise InvalidInput(f"{key}={source} is no data file. Give one that ends in one of: {', '.join(SUFFIXES)}.")
     return path

@@ -214,6 +214,20 @@ def _transport(scene: Scene) -> Finding | None:
     if not (waits := [wait for wait in waits[:64] if scene.members(wait.issue.group)]):
         return None
     issue = min((wait.issue for wait in waits), key=lambda issue: issue.seq)
+    # A GPU's host runs ahead, so it can exit with collectives queued that its device never carries out.
+    if gone := [member for member in scene.members(issue.group) if scene.ranks[member].succeeded]:
+        message = f"{subject(gone)} exited before completing the {collective(issue)}, which the others wait in."
+        advice = "End every rank with a barrier and destroy_process_group()."
+        return Finding(
+            "missing_collective",
+            "error",
+            message,
+            advice,
+            gone,
+            step=issue.step,
+            where=issue.where,
+            evidence=_everyone(scene),
+        )
     return Finding(
         "transport_stall",
         "error",

@@ -15,6 +15,7 @@ from ddp_lab.runs.records import Ending
 
 _SHARED_ROUND_S, _MIRRORED_ROUND_S = 1.0, 0.3
 _SILENT_S = 5.0  # without an answer from the supervisor
+_LINGER_S = 60.0  # the same, for a rank that has succeeded
 
 
 class Courier(Tether):
@@ -44,16 +45,19 @@ class Courier(Tether):
             self._was_signalled = True
             os.write(self._nudge, b".")
 
-    def finish(self) -> int:
-        """Send the rest, and wait to be told the job's exit status."""
+    def finish(self, code: int) -> int:
+        """Send the rest, and wait to be told the job's exit status. Without an answer, the rank's `code` decides.
+
+        A launcher ends the job when one of its processes fails, and the other ranks may be at work and healthy.
+        """
         self._has_exited = True
         os.write(self._nudge, b".")
-        while not self._dismissed.wait(0.2) and not self._is_unanswered():
+        while not self._dismissed.wait(0.2) and not self._is_unanswered(_SILENT_S if code else _LINGER_S):
             pass
-        return 1 if self._status is None else self._status
+        return int(code != 0 or self._is_cut) if self._status is None else self._status
 
-    def _is_unanswered(self) -> bool:
-        return time.monotonic() - self._heard_at > _SILENT_S
+    def _is_unanswered(self, limit_s: float = _SILENT_S) -> bool:
+        return time.monotonic() - self._heard_at > limit_s
 
     def _is_stuck(self) -> bool:
         """A job may be healthy though its supervisor is out of reach, so silence alone stops nothing."""

@@ -18,6 +18,7 @@ from ddp_lab.secrets import CARRIER, placeholders_in
 
 _RUNTIMES = {"torch": "torch-distributed", "mpi": "deepspeed-distributed"}
 _PODS = {"torch": ("node",), "mpi": ("launcher", "node")}  # in each, the container is called `node`
+_UNUSED = ("origin", "label", "slurm")  # the pods need no secret that stands only there
 _NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
 _QUANTITY = re.compile(r"\d+(\.\d+)?([mkMGTP]|[KMGTP]i)?")
 
@@ -68,7 +69,7 @@ def _train_job(launch: Launch, results: PurePosixPath) -> dict[str, Any]:
     }
     variables: list[dict[str, Any]] = [
         {"name": KEY_VARIABLE, "value": secrets.token_hex(16)},
-        *(_from_secret(job, name) for name in placeholders_in({**parcel["job"], "origin": None, "label": None})),
+        *(_from_secret(job, name) for name in placeholders_in(parcel["job"] | dict.fromkeys(_UNUSED))),
         {"name": JOB_VARIABLE, "value": _literal(json.dumps(parcel))},
     ]
     entry = ["-m", "ddp_lab.cli.carried"]

@@ -22,8 +22,8 @@ class Meeting:
 
     def __init__(self, seat: Seat, environ: Mapping[str, str], note_folder: Path) -> None:
         identity = seat.identity(environ)
-        if identity.split() == [str(seat.world_size)]:  # MPICH gives a job no name
-            identity += " ".join([str(os.getuid()), *sys.argv[1:]])
+        if identity.split() == [str(seat.world_size)]:  # MPICH's variables give a job no name
+            identity += _hydra_control_port() or " ".join([str(os.getuid()), *sys.argv[1:]])
         self.key = hashlib.sha256(os.fsencode(environ.get(KEY_VARIABLE, "") + identity)).hexdigest()
         digest = hashlib.sha256(self.key.encode()).hexdigest()
         self.ports = [_PORTS[int(digest[4 * n : 4 * n + 4], 16) % len(_PORTS)] for n in range(_TRIES)]
@@ -59,6 +59,19 @@ class Meeting:
                 "Start in a folder that all nodes share, or pass its host as MASTER_ADDR."
             )
         return f"Check that it was started, and that this node can reach port {self.ports[0]} of {self.address}."
+
+
+def _hydra_control_port() -> str | None:
+    """Where MPICH's mpirun listens, from the command line of its proxy above this process."""
+    pid = os.getppid()
+    with suppress(OSError):
+        while pid > 1:
+            if found := re.search(
+                rb"\0--(?:control|upstream)-port\0([^\0]+)", Path(f"/proc/{pid}/cmdline").read_bytes()
+            ):
+                return os.fsdecode(found[1])
+            pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return None
 
 
 def _first_host(seat: Seat, environ: Mapping[str, str]) -> str | None:

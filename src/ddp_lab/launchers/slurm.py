@@ -52,14 +52,17 @@ class Slurm(Scheduler):
         job, logs = launch.job, launch.folder.path / "slurm"
         if re.search(r"[%\\\n]", str(logs)):
             raise InvalidInput(f"Slurm reads the % or \\ in {launch.folder.path} as a pattern. Choose another folder.")
-        cores = job.slurm.cpus_per_task
+        cores, written = job.slurm.cpus_per_task, launch.folder.read_job()["slurm"]["setup"]
+        # The batch script stays in the run folder, so a line with a secret travels in a variable.
+        lines = {f"DDP_LAB_SETUP_{number}": line for number, line in enumerate(job.slurm.setup)}
+        private = {name: line for name, line in lines.items() if line not in written}
         executor = submitit.SlurmExecutor(logs)
         executor.update_parameters(
             job_name=f"ddp_lab-{job.workload.name}",
             nodes=job.nodes,
             ntasks_per_node=job.world_size // job.nodes,
             cpus_per_task=cores,
-            setup=job.slurm.setup,
+            setup=[f'eval "${name}"' if name in private else line for name, line in lines.items()],
             # Some releases of srun do not take the number of cores from sbatch.
             srun_args=[*([f"--cpus-per-task={cores}"] if cores else []), *job.slurm.srun_args],
             stderr_to_stdout=True,
@@ -69,7 +72,7 @@ class Slurm(Scheduler):
         )
         command = [sys.executable, *boot_arguments("ddp_lab.cli.carried", launch.folder.path)]
         try:
-            with _environment(launch.inherited() | {KEY_VARIABLE: secrets.token_hex(16)}):
+            with _environment(launch.inherited() | private | {KEY_VARIABLE: secrets.token_hex(16)}):
                 return _Job(executor.submit(os.execv, sys.executable, command).job_id, logs)
         except submitit.core.utils.FailedJobError as error:
             raise InvalidInput(f"Slurm refused the job: {' '.join(str(error).split())}") from None

@@ -162,6 +162,12 @@ class RunFolder:
     def read_contact(self) -> Contact | None:
         return _read_record(Contact, self.path / "contact.json")
 
+    def refresh(self) -> None:
+        """Make NFS forget that a file was missing here, or that the folder itself was."""
+        for folder in (self.path.parent, self.path):
+            with suppress(OSError):
+                os.close(os.open(folder, os.O_RDONLY))
+
     def count_exits(self) -> int:
         return sum(name.startswith("exit_rank") for name in os.listdir(self.path))
 

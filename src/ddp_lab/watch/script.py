@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab import machine, torch_private
 from ddp_lab.backends.base import Place
-from ddp_lab.backends.builtin import share_gpus
+from ddp_lab.backends.builtin import pose_as_a_host
 from ddp_lab.backends.loopback import meet_on_loopback
 from ddp_lab.comm_hooks import make_comm_hook
 from ddp_lab.errors import Unsupported
@@ -100,7 +100,11 @@ class _Script:
         if self.job.timeout_s is not None:
             arguments["timeout"] = timedelta(seconds=self.job.timeout_s)
         if "nccl" in str(arguments.get("backend") or "nccl") and dist.is_nccl_available():
-            share_gpus(place)
+            # A scheduler, or the user's own wrapper, may show each rank only the GPU that is its own.
+            may_be_bound = self.job.launcher.name in ("slurm", "external", "mpirun") and not _has_one_gpu()
+            gpus = torch.cuda.device_count()
+            if place.local_world_size > gpus > (1 if may_be_bound else 0):
+                pose_as_a_host(place)
 
         from_environment = method.startswith("env://") and arguments.get("store") is None
         address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}" if from_environment else method
@@ -170,6 +174,12 @@ class _Script:
         device = self._observer.device.current if self._observer else torch.device("cpu")
         env = machine.describe(self._place, device, launcher=self.job.launcher.name, backend=self._backend)
         self._files.write_json("env", env)
+
+
+def _has_one_gpu() -> bool:
+    with suppress(OSError):
+        return len(os.listdir("/proc/driver/nvidia/gpus")) == 1
+    return False
 
 
 def _place_in(arguments: dict[str, Any]) -> Place | None:

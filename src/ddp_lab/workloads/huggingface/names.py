@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ddp_lab.errors import InvalidInput
+from ddp_lab.errors import NotFound
 
 
 def decoder_shape(
@@ -26,4 +26,4 @@ def check_model(name: str, key: str) -> None:
     """Refuse a path that does not exist, before it is mistaken for a hub name."""
     is_path = name.startswith((".", "/", "~")) or name.count("/") > 1 or name.endswith(".json")
     if is_path and not os.path.exists(os.path.expanduser(name)):
-        raise InvalidInput(f"{key}={name} does not exist. Give a folder, or a hub name such as owner/model.")
+        raise NotFound(f"{key}={name} does not exist. Give a folder, or a hub name such as owner/model.")

@@ -46,6 +46,7 @@ class Conformance:
 class Bench:
     ctx: Context
     scratch: Path  # of this node
+    leader: int  # this node's first rank
 
     def arguments(self, **overrides: Any) -> Any:
         """In float32, silent, and without what would blur a comparison: clipping, a schedule, hidden NaNs."""

@@ -24,7 +24,8 @@ def environment(bench: Bench, control: Control | None) -> Verdict:
         ctx.files.write_json("env", ctx.files.read_env() | fields)
     ranks = bench.gather(fields)
     # The first node may know itself by another address than the others do.
-    leader = ranks[0 if ctx.rank < ctx.local_world_size else ctx.local_world_size]
+    elsewhere = [rank for rank in bench.gather(bench.leader) if rank]
+    leader = ranks[elsewhere[0] if bench.leader else 0]
     expected = _expected(ctx) | {
         "env_master_addr": leader["env_master_addr"] or "an address",
         "env_master_port": ranks[0]["env_master_port"] or "a port",

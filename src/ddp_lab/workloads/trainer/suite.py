@@ -31,7 +31,8 @@ class _Raised(Exception):
 
 def run_checks(ctx: Context, chosen: str, controls_only: bool) -> None:
     checks = [check for check in CHECKS if chosen in ("all", check.name)]
-    bench = Bench(ctx, ctx.files.folder / f"scratch_node{ctx.rank // ctx.local_world_size}")
+    leader = ctx.once_per_node(lambda: ctx.rank)
+    bench = Bench(ctx, ctx.files.folder / f"scratch_{leader}", leader)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     if ignored := [key for key, idle in _NOT_FOR_TRAINER.items() if getattr(ctx.job, key) not in idle]:
