@@ -1,8 +1,12 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from harness import Lab
 
+# Threads that spin while they wait make a job ten times as slow when another test has the cores.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

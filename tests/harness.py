@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -110,6 +111,11 @@ def start(*arguments, prefix=(), **options):
     command = [*prefix, sys.executable, "-m", "ddp_lab", *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
     return subprocess.Popen(command, **options)
+
+
+def shared_memory_files():
+    """Without MPI's, which belong to tests that run beside this one."""
+    return {name for name in os.listdir("/dev/shm") if not re.search("vader|sm_segment|mpi|ucx|pmix", name)}
 
 
 def wait_for(condition, timeout_s=90):

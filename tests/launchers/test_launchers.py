@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ddp_lab.machine import usable_cores
-from harness import SPECIMENS, TINY_REDUCER, wait_for
+from harness import SPECIMENS, TINY_REDUCER, shared_memory_files, wait_for
 
 INSPECTOR = (*SPECIMENS, "workload=inspector")
 
@@ -109,16 +109,17 @@ def test_an_interrupted_sweep_keeps_its_lines_and_starts_no_more_jobs(lab):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 def test_200_jobs_neither_hang_nor_leak(lab, tmp_path):
     scratch = tempfile.mkdtemp(dir=tmp_path)
-    shared_memory = set(os.listdir("/dev/shm"))
+    shared_memory = shared_memory_files()
     with (tmp_path / "output").open("w") as output:
         environment = {**os.environ, "TMPDIR": scratch}
         process, sweep = lab.start(*TINY_REDUCER, "seed=range(200)", "-m", env=environment, stdout=output)
     parent, samples, family = psutil.Process(process.pid), [], set()
     try:
         for job in (20, 190):
-            wait_for((sweep.path / str(job) / "result.json").exists, timeout_s=240)
+            wait_for((sweep.path / str(job) / "result.json").exists, timeout_s=600)
             (server,) = parent.children()
             family |= set(parent.children(recursive=True))
             assert len(parent.children(recursive=True)) <= 5  # the server, and two ranks with their keepers
@@ -130,6 +131,5 @@ def test_200_jobs_neither_hang_nor_leak(lab, tmp_path):
         assert late_files <= early_files + 6 and late_mib <= early_mib + 15
     assert [job.result["status"] for job in sweep.jobs] == ["passed"] * 200
     assert not running(family)
-    # A leak would grow with the jobs. A few files may be those of a test that runs beside this one.
-    assert len(set(os.listdir("/dev/shm")) - shared_memory) < 40
+    wait_for(lambda: shared_memory_files() <= shared_memory, timeout_s=30)
     assert [name for name in os.listdir(scratch) if not name.startswith("torchinductor_")] == []

@@ -1,10 +1,8 @@
 """The operation as a user calls it. What each rank asserts is in fixtures/ulysses/ulysses_scenarios/."""
 
-import os
-
 import pytest
 
-from harness import FIXTURES
+from harness import FIXTURES, shared_memory_files, wait_for
 
 SCENARIOS = ("--config-dir", FIXTURES / "ulysses", "workload=scenarios", "hang_timeout_s=30")
 
@@ -37,14 +35,14 @@ def test_on_every_rank(lab, name, world_size):
 
 
 def test_a_killed_rank_is_an_error_for_its_peers_and_leaves_nothing(lab):
-    before = set(os.listdir("/dev/shm"))
+    before = shared_memory_files()
     run = lab(*SCENARIOS, "workload.names=[rank_1_is_killed_between_its_vote_and_its_write]", "world_size=3")
     assert [run.json(f"exit_rank{rank}.json")["code"] for rank in range(3)] == [1, -9, 1]
     assert (run.result["findings"][0]["kind"], run.result["findings"][0]["ranks"]) == ("crash", [1])
     for rank in (0, 2):
         log = (run.path / f"log_rank{rank}.txt").read_text()
         assert "rank 1 of the group died or left" in log and "armed: False, mapped: 0" in log
-    assert set(os.listdir("/dev/shm")) <= before
+    wait_for(lambda: shared_memory_files() <= before, timeout_s=30)
 
 
 def test_a_rank_that_never_votes_is_the_one_blamed(lab):
