@@ -163,7 +163,8 @@ def _axes(runs: Sequence[Run]) -> list[str]:
 
 
 def _experiment(run: Run) -> str:
-    return str(run.folder.read_job().get("origin", {}).get("experiment"))
+    origin = run.folder.read_job().get("origin")
+    return str(origin.get("experiment") if isinstance(origin, dict) else None)
 
 
 def _badness(cell: Cell) -> int:
