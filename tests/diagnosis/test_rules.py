@@ -91,6 +91,10 @@ STANDSTILLS = {
         lambda r: r.calls(ends=False).exits() if r.rank == 2 else r.waits(),
         [("missing_collective", [2])],
     ),
+    "a skipped new_group, and on into a collective": (
+        lambda r: r.waits() if r.rank == 2 else r.add(events.NewGroup(r.now, "train.py:5")).idles(20, blocked=True),
+        [("collective_mismatch", [2])],
+    ),
     "all stalled alike": (lambda r: r.idles(20), [("stall", [])]),
     "all entered": (lambda r: r.waits(), [("transport_stall", [])]),
     "some came out": (lambda r: r.waits() if r.rank == 3 else r.calls().waits(), [("transport_stall", [])]),

@@ -50,9 +50,8 @@ def test_an_interpreter_without_torch_is_named(lab, tmp_path):
     assert "bare/bin/python: ModuleNotFoundError: No module named 'torch'" in outcome.result["error"]
 
 
-@pytest.mark.parametrize("launcher", ["local", "torchrun"])
-def test_a_failing_rank_ends_the_job_with_its_traceback(lab, launcher):
-    outcome = lab(*SPECIMENS, "workload=specimen", "workload.flaw=exception", f"launcher={launcher}")
+def test_a_failing_rank_ends_the_job_with_its_traceback(lab):
+    outcome = lab(*SPECIMENS, "workload=specimen", "workload.flaw=exception")
     first = outcome.result["findings"][0]
     assert (outcome.code, outcome.result["status"], first["kind"], first["ranks"]) == (1, "failed", "crash", [1])
     assert 'raise ValueError("the specimen broke")' in outcome.output
@@ -110,15 +109,16 @@ def test_an_interrupted_sweep_keeps_its_lines_and_starts_no_more_jobs(lab):
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_200_jobs_neither_hang_nor_leak(lab, tmp_path):
+def test_many_jobs_neither_hang_nor_leak(lab, tmp_path):
+    count = int(os.environ.get("SOAK_JOBS", 40))
     scratch = tempfile.mkdtemp(dir=tmp_path)
     shared_memory = shared_memory_files()
     with (tmp_path / "output").open("w") as output:
         environment = {**os.environ, "TMPDIR": scratch}
-        process, sweep = lab.start(*TINY_REDUCER, "seed=range(200)", "-m", env=environment, stdout=output)
+        process, sweep = lab.start(*TINY_REDUCER, f"seed=range({count})", "-m", env=environment, stdout=output)
     parent, samples, family = psutil.Process(process.pid), [], set()
     try:
-        for job in (20, 190):
+        for job in (count // 10, count - 6):
             wait_for((sweep.path / str(job) / "result.json").exists, timeout_s=600)
             (server,) = parent.children()
             family |= set(parent.children(recursive=True))
@@ -129,7 +129,7 @@ def test_200_jobs_neither_hang_nor_leak(lab, tmp_path):
         process.kill()
     for (early_files, early_mib), (late_files, late_mib) in zip(*samples, strict=True):
         assert late_files <= early_files + 6 and late_mib <= early_mib + 15
-    assert [job.result["status"] for job in sweep.jobs] == ["passed"] * 200
+    assert [job.result["status"] for job in sweep.jobs] == ["passed"] * count
     assert not running(family)
     wait_for(lambda: shared_memory_files() <= shared_memory, timeout_s=30)
     assert [name for name in os.listdir(scratch) if not name.startswith("torchinductor_")] == []

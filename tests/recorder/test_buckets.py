@@ -8,6 +8,7 @@ from ddp_lab.recorder.finiteness import exponents_of
 from ddp_lab.runs.events import Done, Issue, NonFinite
 from ddp_lab.runs.evidence import read_evidence
 from ddp_lab.runs.folder import RunFolder
+from harness import WARM
 
 SCRIPT = """
 import torch, torch.distributed as dist
@@ -41,7 +42,7 @@ def test_the_sample_follows_the_tensor(size, dtype, bad):
 
 def test_a_known_bucket_is_still_looked_at_and_a_hooks_groups_stay_apart(lab, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    healthy, poisoned = read_evidence(RunFolder(lab("watch", "--", tmp_path / "train.py").path)).ranks
+    healthy, poisoned = read_evidence(RunFolder(lab("watch", *WARM, "--", tmp_path / "train.py").path)).ranks
     assert [(event.source, event.backward) for event in poisoned.journal.all(NonFinite)] == [("gradient", 8)]
     assert healthy.journal.all(NonFinite) == []
     gradients = [issue for issue in healthy.journal.all(Issue) if issue.role == "gradient"]

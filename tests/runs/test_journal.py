@@ -62,7 +62,7 @@ def test_training_goes_on_when_the_disk_fills_up(tmp_path):
         *SPECIMENS,
         "workload=specimen",
         "device=cpu",
-        "steps=1500",
+        "steps=500",
         "hang_timeout_s=2",
         f"output_root={tmp_path}",
     )

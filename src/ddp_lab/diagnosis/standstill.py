@@ -186,9 +186,13 @@ def _skipped_group(scene: Scene) -> Finding | None:
     is_forming = any(len(made) > len(scene.ranks[rank].journal.all(GroupMade)) for rank, made in calls.items())
     fewest = min(map(len, calls.values()), default=0)
     behind = [rank for rank, made in calls.items() if len(made) == fewest]
-    pulses = [scene.ranks[rank].journal.pulse for rank in behind]
+
+    def is_waiting(rank: int) -> bool:
+        pulse, wait = scene.ranks[rank].journal.pulse, scene.waits.get(rank)
+        return bool(pulse and pulse.blocked) or bool(wait and wait.blocks)
+
     # One that is not waiting itself may only be slow to get there.
-    if not is_forming or len(behind) == len(calls) or not all(pulse and pulse.blocked for pulse in pulses):
+    if not is_forming or len(behind) == len(calls) or not all(map(is_waiting, behind)):
         return None
     made = Counter(call.where for call in calls[behind[0]])
     where = next(iter(Counter(call.where for call in max(calls.values(), key=len)) - made))
