@@ -4,14 +4,15 @@ BIN := $(VENV)/bin
 PARALLEL ?= --numprocesses 2 --dist loadfile --no-loadscope-reorder
 INSTALLED := $(VENV)/.installed
 
+# The tests start hundreds of interpreters, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run test test-quick test-gpu lint check-wheel
 
 run: $(INSTALLED)
 	$(BIN)/python -m ddp_lab workload=reducer bucket_cap_mb=25,100 -m
 
-# The tests start hundreds of interpreters, which PYTHONDONTWRITEBYTECODE would have compile the package each time.
 test: $(INSTALLED)
-	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest $(PARALLEL)
 
 test-quick: $(INSTALLED)
@@ -31,5 +32,5 @@ check-wheel: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@

@@ -26,9 +26,7 @@ def straight(module_lab):
     return course(module_lab(*JOB).passed())
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause", "more"), [("kill", "crash", ()), ("freeze", "stall", ("hang_timeout_s=2",))]
-)
+@pytest.mark.parametrize(("fault", "cause", "patience_s"), [("kill", "crash", 60), ("freeze", "stall", 2)])
 def test_a_lost_rank_costs_the_steps_since_the_checkpoint(lab, straight, fault, cause, patience_s):
     began = time.time()
     keys = ("checkpoint_every=3", "max_restarts=2", f"hang_timeout_s={patience_s}")
