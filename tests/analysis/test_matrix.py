@@ -118,3 +118,10 @@ def test_launchers_must_agree_on_all_but_the_rendezvous(sweep, capsys, fields, p
     assert [(check.name, check.passed) for check in sweep.matrix.checks] == [("launchers_agree", passed)]
     assert sweep.exit_status() == status
     assert words in capsys.readouterr().out
+
+
+def test_a_pass_that_needs_a_way_round_torch_says_so(sweep):
+    sweep.add([MATCHES], static_graph=True, no_sync=True, grad_accum=1)
+    assert sweep.matrix.remarks == []
+    sweep.add([MATCHES], static_graph=True, no_sync=True, grad_accum=3)
+    assert ["torch alone fails" in remark for remark in sweep.matrix.remarks] == [True]

@@ -132,6 +132,20 @@ def test_a_state_that_could_not_be_loaded_is_refused_at_the_first_save(lab):
     assert outcome.code == 2 and "PosixPath" in outcome.result["error"]
 
 
+@pytest.mark.parametrize(("flaw", "words"), [("nan", "NaN"), ("drift", "weights differ"), ("numpy", "pickled code")])
+def test_a_bad_state_never_pushes_out_a_good_one(lab, flaw, words):
+    outcome = lab(*RESUMABLE, f"workload.flaw=late_{flaw}", "checkpoint_every=2", "verify=false")
+    assert outcome.code == 1 and words in outcome.check("checkpoints_saved")["detail"]
+    assert sorted(os.listdir(outcome.path / "checkpoints")) == ["step_00000002", "step_00000004"]
+
+
+def test_powersgds_error_fits_only_its_own_buckets(lab):
+    job = ("workload=mlp", "comm_hook=powersgd", *STEPS)
+    first = lab(*job, "bucket_cap_mb=0.001", "checkpoint_every=8").passed()
+    outcome = lab(*job, "steps=9", f"resume_from={first.path}")
+    assert outcome.code == 2 and "Use bucket_cap_mb=0.001" in outcome.result["error"]
+
+
 def test_a_full_disk_fails_the_check_but_not_the_training(lab):
     outcome = lab(*RESUMABLE, "workload.flaw=full_disk", "checkpoint_every=4")
     assert outcome.code == 1 and "No space left" in outcome.check("checkpoints_saved")["detail"]

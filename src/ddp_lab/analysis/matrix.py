@@ -40,6 +40,7 @@ class Matrix:
     columns: list[str]
     rows: list[Row]
     checks: list[Check]  # across runs
+    caveats: list[str]  # what a cell that passed does not say
 
     @property
     def cells(self) -> list[Cell]:
@@ -52,12 +53,12 @@ class Matrix:
 
     @property
     def remarks(self) -> list[str]:
-        """Why cells did not pass: each reason once, the worst first."""
+        """Why cells did not pass: each reason once, the worst first. Then the caveats."""
         runs: dict[str, dict[str, None]] = defaultdict(dict)
         for cell in sorted(self.cells, key=_badness):
             if cell.verdict != "passed":
                 runs[f"{cell.verdict}: {cell.detail}"][cell.run] = None
-        return [f"{reason} (run {name_some(list(names))})" for reason, names in runs.items()]
+        return [f"{reason} (run {name_some(list(names))})" for reason, names in runs.items()] + self.caveats
 
     @property
     def has_failed(self) -> bool:
@@ -85,7 +86,26 @@ def _matrix(
         for column, cell in cells_of(run).items():
             row.cells[column] = min(row.cells.get(column, cell), cell, key=_badness)
     columns = list(dict.fromkeys(column for row in rows.values() for column in row.cells))
-    return Matrix(title, keys, columns, list(rows.values()), checks)
+    return Matrix(title, keys, columns, list(rows.values()), checks, _caveats(runs))
+
+
+def _caveats(runs: Sequence[Run]) -> list[str]:
+    found = []
+    for run in runs:
+        config = run.config
+        if config.get("workload") == "trainer":
+            found += run.result.notes if run.result else []
+            continue
+        if config.get("static_graph") and config.get("no_sync") and config.get("grad_accum", 1) != 1:
+            found.append(
+                "torch alone fails on static_graph with a first step under no_sync. The lab reduces that step."
+            )
+        if config.get("comm_hook") == "powersgd":
+            found.append(
+                "torch's own PowerSGD hangs on gloo with several buckets, and gives NaN after a step that left a "
+                "layer unused. The lab's hook waits for each bucket there, and guards against the zeros."
+            )
+    return [f"note: {text}" for text in dict.fromkeys(found)]
 
 
 def _by_precision(run: Run) -> dict[str, Cell]:

@@ -1,7 +1,9 @@
 """`checkpoint_every`: rank 0 gathers what each rank has of its own, and writes all as one checkpoint."""
 
 import dataclasses
+import shutil
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from ddp_lab.nested import map_tensors
 from ddp_lab.phrases import counted, name_some
 from ddp_lab.runs.checkpoints import FOLDER, prune, write_checkpoint
 from ddp_lab.runs.folder import RunFolder
+from ddp_lab.training.replicas import checksum, is_finite
 from ddp_lab.training.state import State, TrainingState
 from ddp_lab.workload import Batch
 
@@ -29,6 +32,9 @@ class Checkpointer(Hooks):
         self._due: int | None = None  # the updates that will be done by then
         self._batches: list[Batch] = []
         self._saved, self._spent_s = 0, 0.0
+
+    def train_begin(self, model: DistributedDataParallel) -> None:
+        self._module = model.module
 
     def step_begin(self, step: Step) -> None:
         self._save_if_due()
@@ -51,30 +57,45 @@ class Checkpointer(Hooks):
         ctx, step, began = self._ctx, self._due, time.perf_counter()
         if step is None:
             return
-        ranks: list[Any] = [None] * ctx.world_size
-        dist.gather_object(self._state.own(step, self._batches), ranks if ctx.rank == 0 else None, dst=0)
+        weights = [p.detach() for p in self._module.parameters()]
+        own = self._state.own(step, self._batches), list(map(checksum, weights)), all(map(is_finite, weights))
+        gathered: list[Any] = [None] * ctx.world_size
+        dist.gather_object(own, gathered if ctx.rank == 0 else None, dst=0)
         self._due, self._batches = None, []
-        if ctx.rank == 0:
-            try:
-                self._write(step, self._state.shared() | {"ranks": ranks})
-            except OSError as error:  # the training is worth more than one checkpoint
-                detail = f"The checkpoint of step {step} could not be written ({error.strerror}). Earlier ones remain."
-                ctx.log.error(detail)
-                ctx.add_check(_CHECK, False, detail, step)
+        # The training is worth more than one checkpoint, and a bad one must not push out the good ones.
+        if ctx.rank == 0 and (obstacle := self._save(step, *zip(*gathered, strict=True))):
+            detail = f"The checkpoint of step {step} could not be written ({obstacle}). Earlier ones remain."
+            ctx.log.error(detail)
+            ctx.add_check(_CHECK, False, detail, step)
         ctx.wait_for_all()  # a large state may take longer than timeout_s
         self._spent_s += time.perf_counter() - began
 
-    def _write(self, step: int, state: State) -> None:
+    def _save(self, step: int, ranks: Sequence[State], sums: Sequence[list[int]], finite: Sequence[bool]) -> str | None:
+        """Returns what stood in the way."""
+        if not all(finite):
+            return "the weights hold NaN or infinity"
+        if any(each != sums[0] for each in sums):
+            return "the ranks' weights differ"
+        try:
+            return self._write(step, self._state.shared() | {"ranks": list(ranks)})
+        except OSError as error:
+            return str(error.strerror)
+
+    def _write(self, step: int, state: State) -> str | None:
         ctx = self._ctx
         config = command_line_keys(RunFolder(ctx.files.folder).read_job())  # as written, so without its secrets
         saved = write_checkpoint(ctx.files.folder, step, config, lambda file: torch.save(state, file), ctx.on_progress)  # type: ignore[arg-type]
-        if not self._saved and (unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(saved.state_file)):
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(saved.state_file):
+            shutil.rmtree(saved.path)
+            if self._saved:
+                return f"its {name_some(unsafe)} could be loaded only by running pickled code"
             raise InvalidInput(
                 f"The state of workload={ctx.job.workload.name} holds {name_some(unsafe)}, which could be loaded only "
                 "by running pickled code. Keep only tensors and plain values in its model's and optimizer's state_dict."
             )
         self._saved += 1
         prune(saved, ctx.job.checkpoint_keep)
+        return None
 
 
 def command_line_keys(job: dict[str, Any]) -> dict[str, Any]:

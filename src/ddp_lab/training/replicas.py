@@ -19,7 +19,7 @@ class ReplicaCheck(Hooks):
     def train_end(self, model: DistributedDataParallel) -> None:
         ctx = self._ctx
         parameters = {name: p.detach() for name, p in model.module.named_parameters()}
-        own = torch.tensor([_checksum(p) for p in parameters.values()], device=ctx.device)
+        own = torch.tensor([checksum(p) for p in parameters.values()], device=ctx.device)
         gathered = [torch.empty_like(own) for _ in range(ctx.world_size)]
         dist.all_gather(gathered, own)
         replicas = [tuple(checksums.tolist()) for checksums in gathered]
@@ -33,16 +33,16 @@ class ReplicaCheck(Hooks):
             detail = f"{len(differing)} of {len(parameters)} parameter tensors differ {who}: {name_some(differing)}."
         ctx.add_check("replicas_equal", not differing, detail)
 
-        broken = [name for name, p in parameters.items() if not _is_finite(p)]
+        broken = [name for name, p in parameters.items() if not is_finite(p)]
         detail = f"NaN or infinity in {name_some(broken)}." if broken else "No weight is NaN or infinite."
         ctx.add_check("weights_finite", not broken, detail)
 
 
-def _checksum(tensor: torch.Tensor) -> int:
+def checksum(tensor: torch.Tensor) -> int:
     return zlib.crc32(tensor.reshape(-1).view(torch.uint8).cpu().numpy().data)
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def is_finite(tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or tensor.numel() == 0:
         return True
     return bool(torch.stack(tensor.aminmax()).isfinite().all())  # one pass, and no mask of the tensor's size

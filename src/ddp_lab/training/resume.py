@@ -28,6 +28,7 @@ _MUST_MATCH = {
     "precision": "its weights and loss scale are in that precision",
 }
 _SHAPE_THE_LOSSES = ("seed", "no_sync", "max_grad_norm", "compile", "comm_hook")  # and all of the workload's keys
+_SHAPE_THE_BUCKETS = ("bucket_cap_mb", "find_unused_parameters", "static_graph")
 # DDP settles its buckets after one update, or two under static_graph. They decide the order of the additions.
 _REHEARSED_UPDATES = 2
 
@@ -102,7 +103,10 @@ def _choose(ctx: Context) -> Checkpoint | None:
 def _compare_jobs(ctx: Context, checkpoint: Checkpoint) -> None:
     job, step = ctx.job, checkpoint.manifest.step
     theirs, ours = checkpoint.manifest.config, command_line_keys(RunFolder(ctx.files.folder).read_job())
-    for key, reason in _MUST_MATCH.items():
+    must_match = dict(_MUST_MATCH)
+    if ours["comm_hook"] == theirs.get("comm_hook") == "powersgd":
+        must_match |= dict.fromkeys(_SHAPE_THE_BUCKETS, "it holds PowerSGD's error for each bucket")
+    for key, reason in must_match.items():
         if theirs.get(key) != ours[key]:
             was = f"{key}={show(theirs.get(key))}"
             raise InvalidInput(
@@ -113,7 +117,8 @@ def _compare_jobs(ctx: Context, checkpoint: Checkpoint) -> None:
             f"{checkpoint.path} is after {step} updates, but this job ends after {job.total_steps}. "
             f"Use steps={step - job.warmup_steps + 1} or more: they count from the first job's beginning."
         )
-    keys = [key for key in ours if key in theirs and (key in _SHAPE_THE_LOSSES or key.startswith("workload."))]
+    shaping = _SHAPE_THE_LOSSES + _SHAPE_THE_BUCKETS
+    keys = [key for key in ours if key in theirs and (key in shaping or key.startswith("workload."))]
     if changed := [f"{key}={show(ours[key])} (was {show(theirs[key])})" for key in keys if ours[key] != theirs[key]]:
         ctx.add_note(f"The losses may part from those of the checkpoint's job: this one has {name_some(changed)}.")
 

@@ -64,6 +64,8 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     first_step = checkpoint.manifest.step if checkpoint else 0
     if first_step == job.total_steps:  # there is nothing left to measure, or to save
         listeners = [ReplicaCheck(ctx)]
+        if is_verified(ctx, module):
+            ctx.add_check("gradient_matches", None, "Not run: the job resumed after its last update.")
     if job.max_restarts:
         listeners.append(MarkBeginning(ctx, checkpoint))
 

@@ -97,6 +97,8 @@ def eval_metrics(bench: Bench, control: Control | None) -> Verdict:
                 f"Trainer's own eval_loss is off by {padded:.2g} at {size + 1} rows, where repeated rows fill up a "
                 "rank's last batch. What compute_metrics gets is free of them."
             )
+        # Only the known fault is outside the verdict. Any other factor is a new one.
+        error = greatest([error, min(abs(ratio - 1), abs(ratio / ctx.world_size - 1))])
         if abs(ratio - 1) > _METRIC_LIMIT:
             ctx.add_note(
                 f"transformers {transformers.__version__} gives LlamaForSequenceClassification {ratio:.3g} times one "
