@@ -72,6 +72,8 @@ def test_saving_changes_nothing_and_a_finished_job_can_be_extended(lab, saved):
 def test_a_job_with_nothing_left_says_so(lab, saved):
     outcome = lab(*RESUMABLE, f"resume_from={saved.path}").passed()
     assert "none was left" in outcome.result["notes"][0] and outcome.check("replicas_equal")["passed"]
+    check = outcome.check("gradient_matches")
+    assert check["passed"] is None and "resumed after its last update" in check["detail"]
 
 
 def test_a_changed_learning_rate_applies_and_is_named(lab, saved):

@@ -52,16 +52,20 @@ def test_the_broken_variants_fail_every_check(lab):
 def test_a_wrong_a_raising_and_a_blind_check_hide_no_other(lab):
     outcome = lab(*SPECIMENS, "workload=broken_trainer", "workload.flaw=several")
     assert outcome.code == 1
-    assert verdicts(outcome) == {"worker_seed": False, "eval": False, "environment": False, "grad_accumulation": True}
+    failed = dict.fromkeys(("worker_seed", "eval_order", "eval", "environment"), False)
+    assert verdicts(outcome) == failed | {"grad_accumulation": True}
     assert "rank 0 worker 0 and rank 1 worker 0 drew the same" in outcome.check("worker_seed")["detail"]
-    assert "AttributeError: this method is gone" in outcome.check("eval")["detail"]
+    assert "AttributeError: this method is gone" in outcome.check("eval_order")["detail"]
+    assert "times one process's, not 1 or the number of ranks" in outcome.check("eval")["detail"]
+    assert not any("accepts_loss_kwargs" in note for note in outcome.result["notes"])  # it is not the known fault
     assert "blind: it also passes with a stale RANK" in outcome.check("environment")["detail"]
 
 
 def test_an_exception_on_one_rank_says_which_checks_were_not_run(lab):
     outcome = lab(*SPECIMENS, "workload=broken_trainer", "workload.flaw=one_rank")
     assert outcome.code == 1
-    assert verdicts(outcome) == {"worker_seed": False, "eval": None, "environment": None, "grad_accumulation": None}
+    not_run = dict.fromkeys(("eval_order", "eval", "environment", "grad_accumulation"))
+    assert verdicts(outcome) == {"worker_seed": False} | not_run
     assert "workload.check=eval" in outcome.check("eval")["detail"]
     assert (outcome.result["findings"][0]["kind"], outcome.result["findings"][0]["ranks"]) == ("crash", [1])
 

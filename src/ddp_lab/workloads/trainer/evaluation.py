@@ -90,6 +90,10 @@ def eval_metrics(bench: Bench, control: Control | None) -> Verdict:
     padded = split_share.pop("loss")
     error = greatest([*whole_shares.values(), *split_share.values()])
     metrics = {"metric_error": error, "padded_loss_error": padded}
+    detail = (
+        f"A language model's accuracy and cross-entropy at {size} and {size + 1} rows, and its eval_loss at {size}, "
+        f"differ from one process's by {error:.2g} (limit {_METRIC_LIMIT})."
+    )
     if control is None:
         metrics["classifier_loss_ratio"] = ratio = _classifier_loss_ratio(bench)
         if padded > _METRIC_LIMIT:
@@ -98,19 +102,16 @@ def eval_metrics(bench: Bench, control: Control | None) -> Verdict:
                 "rank's last batch. What compute_metrics gets is free of them."
             )
         # Only the known fault is outside the verdict. Any other factor is a new one.
-        error = greatest([error, min(abs(ratio - 1), abs(ratio / ctx.world_size - 1))])
+        if not any(abs(ratio / factor - 1) < _METRIC_LIMIT for factor in (1, ctx.world_size)):
+            wrong = f"A classifier's eval_loss is {ratio:.6g} times one process's, not 1 or the number of ranks."
+            return Verdict(False, f"{wrong} {detail}", metrics)
         if abs(ratio - 1) > _METRIC_LIMIT:
             ctx.add_note(
                 f"transformers {transformers.__version__} gives LlamaForSequenceClassification {ratio:.3g} times one "
                 "process's loss: Trainer takes it for a model that divides by the labels of all ranks. With such a "
                 "model, set model.accepts_loss_kwargs = False."
             )
-    return Verdict(
-        error < _METRIC_LIMIT,
-        f"A language model's accuracy and cross-entropy at {size} and {size + 1} rows, and its eval_loss at {size}, "
-        f"differ from one process's by {error:.2g} (limit {_METRIC_LIMIT}).",
-        metrics,
-    )
+    return Verdict(error < _METRIC_LIMIT, detail, metrics)
 
 
 def _metrics(logits: Tensor | numpy.ndarray, labels: Tensor | numpy.ndarray) -> dict[str, float]:
