@@ -22,17 +22,15 @@ def follow(
     behind: Sequence[Ticket] = (),
 ) -> Result:
     """`on_tick` gets the job's state. Ctrl-C also cancels the jobs that are `behind` it."""
-    folder, told = launch.folder, 0
+    folder, new_sightings = launch.folder, launch.folder.follow_sightings()
     with noting_signals() as signals:
         while not signals and (state := ticket.state(soon=folder.read_ending() is not None)):
             on_tick(state)
             folder.refresh()
             if (result := folder.read_result()) and result.status == "passed":
                 return result
-            sightings = folder.read_sightings()
-            for sighting in sightings[told:]:
+            for sighting in new_sightings():
                 on_finding(sighting.finding)
-            told = len(sightings)
             time.sleep(_TICK_S)
         if signals:
             for each in reversed((ticket, *behind)):  # the last first, lest one start in the place of another

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ddp_lab import network
 from ddp_lab.backends import loopback
 from ddp_lab.backends.base import RUN_ID_VARIABLE
 from ddp_lab.errors import InvalidInput
@@ -17,7 +18,7 @@ from ddp_lab.keeper.courier import Courier
 from ddp_lab.keeper.process import keep
 from ddp_lab.launchers.base import PROGRAM_VARIABLE, boot_arguments, interpreter, with_job_variables
 from ddp_lab.launchers.seat import Seat, find_seat
-from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE, network
+from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
 from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
 from ddp_lab.link.line import Line
 from ddp_lab.machine import usable_cores
@@ -90,11 +91,14 @@ def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: 
         environment |= seat.variables()
         environment |= {"MASTER_ADDR": welcome["master_address"] or hub_address}
         environment |= {"MASTER_PORT": str(welcome["master_port"])}
-    # gloo listens where the host's name points, and Debian's points to loopback.
-    is_misnamed = network.is_loopback(network.resolve(socket.gethostname()) or network.LOOPBACK)
-    if seat.nodes > 1 and is_misnamed and (interface := network.interfaces().get(near)):
+    if seat.nodes > 1 and _is_misnamed() and (interface := network.interfaces().get(near)):
         environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     return environment
+
+
+def _is_misnamed() -> bool:
+    """gloo listens where the host's name points, and Debian's points to loopback."""
+    return network.is_loopback(network.resolve(socket.gethostname()) or network.LOOPBACK)
 
 
 def _cores_of(seat: Seat) -> int | None:

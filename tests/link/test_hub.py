@@ -1,6 +1,6 @@
 import pytest
 
-from ddp_lab.link import network
+from ddp_lab import network
 from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet
 from ddp_lab.link.hub import Hub
 from ddp_lab.runs.folder import RunFolder

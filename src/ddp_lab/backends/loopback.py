@@ -11,14 +11,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 
+from ddp_lab.network import LOOPBACK
+
 PORT_VARIABLE = "DDP_LAB_LOOPBACK_PORT"
-ADDRESS = "127.0.0.1"
 _stores: list[object] = []  # the server stops when its store is collected
 
 
 def variables(port: int, environment: Mapping[str, str]) -> dict[str, str]:
     """`environment`, with what makes its ranks meet on a port that the launcher has reserved."""
-    meeting = {"MASTER_ADDR": ADDRESS, "MASTER_PORT": str(port), PORT_VARIABLE: str(port)}
+    meeting = {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port), PORT_VARIABLE: str(port)}
     return {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", **environment, **meeting}
 
 
@@ -30,10 +31,10 @@ def meet_on_loopback(rank: int, timeout: timedelta) -> None:
     if rank == 0:
         import torch.distributed as dist
 
-        listener = socket.create_server((ADDRESS, int(port)), backlog=socket.SOMAXCONN)
+        listener = socket.create_server((LOOPBACK, int(port)), backlog=socket.SOMAXCONN)
         _stores.append(
             dist.TCPStore(
-                ADDRESS,
+                LOOPBACK,
                 int(port),
                 is_master=True,
                 timeout=timeout,
@@ -47,6 +48,6 @@ def meet_on_loopback(rank: int, timeout: timedelta) -> None:
     # A client that finds the port closed backs off for half a second, longer than a small job takes.
     deadline = time.monotonic() + min(2.0, timeout.total_seconds())
     while time.monotonic() < deadline:
-        with suppress(OSError), socket.create_connection((ADDRESS, int(port)), timeout=1):
+        with suppress(OSError), socket.create_connection((LOOPBACK, int(port)), timeout=1):
             return
         time.sleep(0.002)

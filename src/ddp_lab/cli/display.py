@@ -13,7 +13,7 @@ from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
 from ddp_lab.launchers.base import Launch
 from ddp_lab.phrases import counted, number, ranks_phrase, step_line
 from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Finding, Result
+from ddp_lab.runs.records import Check, Finding, Result
 from ddp_lab.secrets import Secrets
 
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not run", "yellow")}
@@ -87,7 +87,7 @@ class Display(Terminal):
         for name, rows in result.tables.items():
             self.records(name, rows)
         for check in result.checks:
-            self.print(Text.assemble("  ", _MARKS[check.passed], f" {check.name}: {check.detail}"))
+            self.check(check, indent="  ")
         for note in result.notes:
             self.line(f"  note: {note}")
         if result.error:
@@ -102,6 +102,9 @@ class Display(Terminal):
                 "green",
             )
         self.line(f"Run folder: {short_path(folder.path)}\n", "dim")
+
+    def check(self, check: Check, indent: str = "") -> None:
+        self.print(Text.assemble(indent, _MARKS[check.passed], f" {check.name}: {check.detail}"))
 
     def finding(self, finding: Finding) -> None:
         style = f"bold {COLOURS.get(finding.severity, 'yellow')}"

@@ -13,7 +13,6 @@ from ddp_lab.cli.terminal import short_path
 from ddp_lab.runs.records import Result
 
 _MOST_COLUMNS = 6  # a wider matrix is turned on its side
-_MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not run", "yellow")}
 
 
 def conclude_sweep(display: Display, path: Path, results: Sequence[Result]) -> int:
@@ -46,8 +45,7 @@ def _matrix(display: Display, matrix: Matrix) -> None:
     for remark in matrix.remarks:
         display.line(remark)
     for check in matrix.checks:
-        mark, colour = _MARKS[check.passed]
-        display.line(f"{mark} {check.name}: {check.detail}", colour)
+        display.check(check)
     display.line(matrix.tally, "bold red" if matrix.has_failed else "bold")
 
 

@@ -13,7 +13,7 @@ from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, inte
 from ddp_lab.launchers.program import ProgramRanks
 from ddp_lab.launchers.seat import Seat
 from ddp_lab.launchers.torchrun import elastic
-from ddp_lab.link.network import LOOPBACK, reserve_port
+from ddp_lab.network import LOOPBACK, reserve_port
 
 _PLAIN_DDP = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "NO", "mixed_precision": "no"}
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")

@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddp_lab import network
 from ddp_lab.launchers.base import Launch, Ranks
 from ddp_lab.launchers.program import ProgramRanks
-from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE, network
+from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
 from ddp_lab.link.hub import Caller, Hub
 from ddp_lab.runs.records import Contact, Exit
 

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from ddp_lab.backends import loopback
 from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
 from ddp_lab.launchers.seat import Seat
-from ddp_lab.link.network import reserve_port
+from ddp_lab.network import reserve_port
 from ddp_lab.runs.records import Exit
 
 _MAX_SERVERS = 4  # each holds a few hundred MiB

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from ddp_lab import network
 from ddp_lab.errors import Unsupported
 from ddp_lab.launchers.seat import Seat
-from ddp_lab.link import KEY_VARIABLE, network
+from ddp_lab.link import KEY_VARIABLE
 
 _PORTS, _TRIES = range(20000, 29000), 4  # below those that the kernel hands out, and below torch's 29500
 

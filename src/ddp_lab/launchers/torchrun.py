@@ -17,7 +17,7 @@ from ddp_lab.launchers.base import (
 )
 from ddp_lab.launchers.linked import LinkedRanks, Starter, carried, open_hub
 from ddp_lab.launchers.program import ProgramRanks
-from ddp_lab.link.network import is_this_host
+from ddp_lab.network import is_this_host
 from ddp_lab.schema import setting
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from ddp_lab.launchers.torchrun import elastic
 from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
 from ddp_lab.link.line import Line
-from ddp_lab.link.network import reserve_port
+from ddp_lab.network import reserve_port
 
 
 def main(node: str, ranks_on_node: str, *arguments: str) -> None:

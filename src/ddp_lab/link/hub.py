@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_lab.link import network
+from ddp_lab import network
 from ddp_lab.link.line import Line
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.mirror import Piece, apply_piece

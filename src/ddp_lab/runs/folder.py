@@ -174,12 +174,21 @@ class RunFolder:
     def add_sighting(self, sighting: Sighting) -> None:
         append_line(self.path / "findings.jsonl", to_json(sighting))
 
+    def follow_sightings(self) -> Callable[[], list[Sighting]]:
+        """A function that returns those added since its last call."""
+        tail = Tail(self.path / "findings.jsonl")
+
+        def read() -> list[Sighting]:
+            sightings = []
+            for line in tail.read():
+                with suppress(TypeError):
+                    sightings.append(restore(Sighting, line))
+            return sightings
+
+        return read
+
     def read_sightings(self) -> list[Sighting]:
-        sightings = []
-        for line in Tail(self.path / "findings.jsonl").read():
-            with suppress(TypeError):
-                sightings.append(restore(Sighting, line))
-        return sightings
+        return self.follow_sightings()()
 
     def write_result(self, result: Result) -> None:
         write_json(self.path / "result.json", {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)})
