@@ -9,6 +9,7 @@ workload:
   fused_optimizer: true
   prefetch: true
   balance_tokens: true
+  cuda_graphs: true
 
 compile: true
 gradient_as_bucket_view: true

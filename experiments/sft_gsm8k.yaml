@@ -16,6 +16,7 @@ workload:
   fused_optimizer: false
   prefetch: false
   balance_tokens: false
+  cuda_graphs: false
   learning_rate: ${oc.env:BENCH_LEARNING_RATE,2e-5}
   num_workers: 2
   log_every: ${ddp_lab.updates:${oc.env:BENCH_LOG_FREQ,10},${grad_accum}}

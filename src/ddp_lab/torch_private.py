@@ -44,6 +44,13 @@ def bytes_at(address: int, nbytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
+def borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without keeping the allocator from handing it out again."""
+    storage = tensor.untyped_storage()
+    memory = bytes_at(storage.data_ptr(), storage.nbytes(), tensor.device).view(tensor.dtype)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 def compile_in_place(module: torch.nn.Module, compiler: Callable[[Any], Any] | None = None) -> None:
     """Like module.compile(), which however compiles nothing if all the code is torch's own, as in a Sequential."""
 

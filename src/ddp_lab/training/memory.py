@@ -13,13 +13,24 @@ _MIB = 2**20
 class MemoryGauge(Hooks):
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._held_by_graphs: int | None = None
 
     def step_begin(self, step: Step) -> None:
         if self._device.type == "cuda":
+            if self._held_by_graphs is None:
+                self._held_by_graphs = _held_by_graphs(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
 
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
         metrics.update(memory_now(self._device))
+        if self._held_by_graphs:
+            metrics["memory_peak_mib"] = round(metrics["memory_peak_mib"] + self._held_by_graphs / _MIB, 1)
+
+
+def _held_by_graphs(device: torch.device) -> int:
+    """The bytes that CUDA graphs work in. The allocator counts them as free, though nothing else can have them."""
+    segments = [segment for segment in torch.cuda.memory_snapshot() if segment["device"] == device.index]
+    return sum(s["total_size"] - s["allocated_size"] for s in segments if any(s["segment_pool_id"]))
 
 
 def memory_now(device: torch.device, *, whole_device: bool = False) -> dict[str, float]:

@@ -52,6 +52,7 @@ class Sft(TrainingWorkload):
     fused_optimizer: bool = setting(True, "Use AdamW's fused kernel.")
     prefetch: bool = setting(True, "Prepare the next update's batches, and queue its work, while this one runs.")
     balance_tokens: bool = setting(False, "Deal each update's rows so that the ranks get about as many tokens.")
+    cuda_graphs: bool = setting(False, "On a GPU, replay the passes of packed batches from CUDA graphs.")
 
     preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.models")
 
@@ -91,9 +92,7 @@ class Sft(TrainingWorkload):
         return self.prefetch
 
     def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
-        from ddp_lab.workloads.sft.loss import next_token_loss
-
-        return next_token_loss(model, criterion=self._speed.criterion, **data)
+        return (self._speed.graphs or self._speed.loss)(model, data)
 
     def flops_per_token(self, model: torch.nn.Module) -> float:
         from ddp_lab.workloads.sft.models import active_parameters
@@ -103,4 +102,5 @@ class Sft(TrainingWorkload):
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         from ddp_lab.training.step_log import StepLog
 
-        return [StepLog(ctx, self.log_every)]
+        log, graphs = StepLog(ctx, self.log_every), self._speed.graphs
+        return [log, graphs] if graphs else [log]

@@ -19,8 +19,8 @@ class Packing(NamedTuple):
     cells: torch.Tensor  # [tokens]: each token's place in the flattened grid
 
     @classmethod
-    def of(cls, lengths: list[int]) -> "Packing":
-        sizes, columns = torch.tensor(lengths)[:, None], torch.arange(max(lengths))
+    def of(cls, lengths: list[int], longest: int | None = None) -> "Packing":
+        sizes, columns = torch.tensor(lengths)[:, None], torch.arange(longest or max(lengths))
         bounds = torch.tensor([0, *lengths]).cumsum(0)
         grid = bounds[:-1, None] + torch.minimum(columns, sizes - 1)
         return cls(bounds.int(), grid, (columns < sizes).flatten().nonzero()[:, 0])

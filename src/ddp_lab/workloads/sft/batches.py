@@ -1,8 +1,8 @@
 """Prepares the examples once a node, and deals them out to the ranks."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy
 import torch
@@ -18,30 +18,29 @@ from ddp_lab.workload import Batch
 from ddp_lab.workloads.sft import Sft, layouts
 from ddp_lab.workloads.sft.examples import Example, tokenize
 from ddp_lab.workloads.sft.models import load_config, load_tokenizer
+from ddp_lab.workloads.sft.sizes import Ladder
 from ddp_lab.workloads.sft.speed import Speed
 
 _GENERATED_ROWS = 512
 
 
 def load_batches(sft: Sft, ctx: Context, speed: Speed) -> Iterable[Batch]:
-    job = ctx.job
     examples, pad_id = ctx.once_per_node(lambda: _prepare(sft, ctx))
-    if sft.balance_tokens:
-        lengths = numpy.array([len(example.tokens) for example in examples])
-        indices = deal_by_tokens(lengths, sft.batch_size, job.grad_accum, ctx.rank, ctx.world_size, job.seed)
-    else:
-        indices = deal(len(examples), sft.batch_size, ctx.rank, ctx.world_size, job.seed)
+    ladder = Ladder(examples, sft.batch_size) if speed.graphs else None
     length = sft.max_seq_length if speed.padding == "max_length" else None
-    lay_out = layouts.packed if speed.padding == "packed" else partial(layouts.padded, pad_id=pad_id, length=length)
+    collate = Collate(speed.padding == "packed", speed.labelled_logits, pad_id, length, ladder)
+    if speed.graphs and ladder:
+        one_of_each = {ladder.size_of_rows(rows): rows for rows in _own_rows(sft, ctx, examples)}
+        speed.graphs.specimens = [collate([examples[row] for row in rows])[0] for rows in one_of_each.values()]
     loader = DataLoader(
         examples,  # type: ignore[arg-type]
-        batch_sampler=itertools.islice(indices, job.total_steps * job.grad_accum),
-        collate_fn=partial(collate, lay_out=lay_out, labelled_only=speed.labelled_logits),
+        batch_sampler=_own_rows(sft, ctx, examples),
+        collate_fn=collate,
         num_workers=sft.num_workers,
         pin_memory=ctx.device.type == "cuda",
     )  # type: ignore[var-annotated]
     # The loader draws a seed and forks its workers here, as the generator is made, and not on the input thread.
-    return (Batch(data, **sizes) for data, sizes in loader)
+    return (Batch(data, **counts) for data, counts in loader)
 
 
 def deal(rows: int, batch_size: int, rank: int, world_size: int, seed: int) -> Iterator[list[int]]:
@@ -74,17 +73,39 @@ def deal_by_tokens(
         yield from (own[micro_step::grad_accum] for micro_step in range(grad_accum))
 
 
-def collate(
-    examples: Sequence[Example], lay_out: Callable[[Sequence[Example]], layouts.Data], labelled_only: bool
-) -> tuple[layouts.Data, dict[str, int]]:
-    data, tokens = lay_out(examples), sum(len(example.tokens) for example in examples)
-    sizes = {
-        "samples": len(examples),
-        "loss_terms": sum(example.label_count for example in examples),
-        "tokens": tokens,
-        "padding_tokens": data["input_ids"].numel() - tokens,
-    }
-    return layouts.labelled_only(data) if labelled_only else data, sizes
+@dataclass(frozen=True)
+class Collate:
+    is_packed: bool
+    labelled_only: bool
+    pad_id: int
+    length: int | None  # of a padded row; None is the longest example's
+    ladder: Ladder | None
+
+    def __call__(self, examples: Sequence[Example]) -> tuple[layouts.Data, dict[str, int]]:
+        size = self.ladder.size_of(examples) if self.ladder else None
+        if size:
+            data = layouts.filled(examples, size)
+        else:
+            data = layouts.packed(examples) if self.is_packed else layouts.padded(examples, self.pad_id, self.length)
+        tokens = sum(len(example.tokens) for example in examples)
+        counts = {
+            "samples": len(examples),
+            "loss_terms": sum(example.label_count for example in examples),
+            "tokens": tokens,
+            "padding_tokens": data["input_ids"].numel() - tokens,
+        }
+        return layouts.labelled_only(data, size.labelled if size else None) if self.labelled_only else data, counts
+
+
+def _own_rows(sft: Sft, ctx: Context, examples: Sequence[Example]) -> Iterator[list[int]]:
+    """The rows of each of this rank's micro-batches, to the end of the job."""
+    job = ctx.job
+    if sft.balance_tokens:
+        lengths = numpy.array([len(example.tokens) for example in examples])
+        rows = deal_by_tokens(lengths, sft.batch_size, job.grad_accum, ctx.rank, ctx.world_size, job.seed)
+    else:
+        rows = deal(len(examples), sft.batch_size, ctx.rank, ctx.world_size, job.seed)
+    return itertools.islice(rows, job.total_steps * job.grad_accum)
 
 
 def _prepare(sft: Sft, ctx: Context) -> tuple[list[Example], int]:

@@ -8,6 +8,7 @@ import torch
 
 from ddp_lab.workloads.sft.attention import Packing
 from ddp_lab.workloads.sft.examples import IGNORED, Example
+from ddp_lab.workloads.sft.sizes import Size
 
 Data = dict[str, Any]  # the model's arguments, and `targets`
 
@@ -23,9 +24,9 @@ def padded(examples: Sequence[Example], pad_id: int, length: int | None) -> Data
     return {"input_ids": input_ids, "attention_mask": attention_mask, "targets": targets}
 
 
-def packed(examples: Sequence[Example]) -> Data:
+def packed(examples: Sequence[Example], longest: int | None = None) -> Data:
     """An example's last token has no target, so none is taught to predict the next example."""
-    packing = Packing.of([len(example.tokens) for example in examples])
+    packing = Packing.of([len(example.tokens) for example in examples], longest)
     return {
         "input_ids": torch.from_numpy(numpy.concatenate([example.tokens for example in examples])).long()[None],
         "position_ids": packing.positions[None],
@@ -34,8 +35,21 @@ def packed(examples: Sequence[Example]) -> Data:
     }
 
 
-def labelled_only(data: Data) -> Data:
-    """Keeps the targets that count, and adds their places. Found on a GPU, those would make the host wait."""
+def filled(examples: Sequence[Example], size: Size) -> Data:
+    """Packed, and brought up to `size` by an example without labels, which adds nothing to any gradient."""
+    missing = size.tokens - sum(len(example.tokens) for example in examples)
+    filler = Example(numpy.resize(examples[0].tokens, missing), numpy.full(missing, IGNORED, numpy.int32), False)
+    data = packed([*examples, filler], size.longest)
+    data["position_ids"][0, -missing:] = 0  # it may be longer than the model has positions
+    return data
+
+
+def labelled_only(data: Data, count: int | None = None) -> Data:
+    """Keeps the targets that count, and adds their places. Found on a GPU, those would make the host wait.
+
+    Places without a label make up the `count`.
+    """
     targets = data["targets"].flatten()
-    labelled = (targets != IGNORED).nonzero()[:, 0]
+    is_ignored = targets == IGNORED
+    labelled = is_ignored.argsort(stable=True)[: count or len(targets) - int(is_ignored.sum())]
     return data | {"targets": targets[labelled], "labelled": labelled}

@@ -8,9 +8,11 @@ import torch
 
 from ddp_lab import torch_private
 from ddp_lab.context import Context
+from ddp_lab.training.graphs import GraphedLoss
+from ddp_lab.training.numerics import Numerics
 from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import Sft
-from ddp_lab.workloads.sft.loss import Criterion, mean_cross_entropy
+from ddp_lab.workloads.sft.loss import Criterion, mean_cross_entropy, next_token_loss
 from ddp_lab.workloads.sft.trials import Trials
 
 
@@ -19,6 +21,10 @@ class Speed:
     padding: str
     labelled_logits: bool
     criterion: Criterion = mean_cross_entropy
+    graphs: GraphedLoss | None = None
+
+    def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
+        return next_token_loss(model, criterion=self.criterion, **data)
 
 
 def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
@@ -32,6 +38,13 @@ def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
         if sft.padding == "packed" and (obstacle := trials.packing(sft.max_seq_length)):
             speed.padding = "longest"
             _fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
+    if sft.cuda_graphs and ctx.device.type == "cuda":
+        with Numerics(ctx).autocast():
+            obstacle = trials.capture() if speed.padding == "packed" else "only packed batches have few enough sizes"
+        if obstacle:
+            _fall_back(sft, ctx, "workload.cuda_graphs=true", obstacle, "launches its kernels one by one")
+        else:
+            speed.graphs = GraphedLoss(ctx, speed.loss)
     ctx.add_info(padding=speed.padding, logits="labelled" if speed.labelled_logits else "all")
     return speed
 

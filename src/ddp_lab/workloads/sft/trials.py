@@ -3,7 +3,9 @@
 transformers has hundreds of architectures and declares none of this, so asking the model itself is the only safe way.
 """
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy
@@ -54,6 +56,18 @@ class Trials:
             model.set_attn_implementation(original)
         return obstacle
 
+    def capture(self) -> str | None:
+        """Of a model that has packed attention. A failed capture cannot be undone, so this looks for what fails it."""
+        inputs = self._inputs(layouts.packed(self._examples))
+
+        def attempt() -> None:
+            with _refusing_to_wait():
+                torch.autograd.grad(logits_of(self._model, **inputs).sum(), trained, allow_unused=True)
+
+        trained = [p for p in self._model.parameters() if p.requires_grad]
+        obstacle = _obstacle(attempt)
+        return "its pass makes the host wait for the GPU" if obstacle and "synchronizing" in obstacle else obstacle
+
     def _pack(self) -> str | None:
         self._model.set_attn_implementation(PACKED)
         embedded: list[torch.Tensor] = []
@@ -66,8 +80,11 @@ class Trials:
         return self._difference(logits.detach(), self._padded["attention_mask"].flatten().nonzero()[:, 0])
 
     def _logits(self, data: layouts.Data) -> torch.Tensor:
+        return logits_of(self._model, **self._inputs(data))
+
+    def _inputs(self, data: layouts.Data) -> layouts.Data:
         inputs = {name: value for name, value in data.items() if name != "targets"}
-        return logits_of(self._model, **map_tensors(lambda tensor: tensor.to(self._model.device), inputs))
+        return map_tensors(lambda tensor: tensor.to(self._model.device), inputs)
 
     def _difference(self, logits: torch.Tensor, places: torch.Tensor) -> str | None:
         expected = self._plain[places].float()
@@ -79,6 +96,18 @@ class Trials:
 
 def _example(tokens: NDArray[numpy.int32]) -> Example:
     return Example(tokens, numpy.array([IGNORED, *tokens[2:], IGNORED], numpy.int32), truncated=False)
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)
 
 
 def _obstacle(attempt: Callable[[], str | None]) -> str | None:

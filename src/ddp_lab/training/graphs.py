@@ -1,0 +1,146 @@
+"""Replays a model's passes from CUDA graphs, so that the GPU does not wait for a host that launches kernel by kernel.
+
+DDP stays outside the graphs. Each piece of the backward pass hands its gradients to autograd before the next is
+queued, so buckets are reduced, overlapped and recorded as in any other step.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from ddp_lab.context import Context
+from ddp_lab.hooks import Hooks
+from ddp_lab.nested import tensors_in
+from ddp_lab.training.capture import Capture, Piece, capture
+from ddp_lab.training.numerics import Numerics
+
+LossOf = Callable[[torch.nn.Module, Any], torch.Tensor]  # the model and a batch's data
+_Shapes = tuple[torch.Size, ...]
+
+
+class GraphedLoss(Hooks):
+    """Stands in for `loss_of`. Before the first step it captures the passes of each of `specimens`' shapes.
+
+    A forward pass must be followed by its backward pass before the next, since all shapes share their memory.
+    """
+
+    def __init__(self, ctx: Context, loss_of: LossOf) -> None:
+        self._ctx, self._loss_of = ctx, loss_of
+        self.specimens: Iterable[Any] = ()
+        self._model: DistributedDataParallel | None = None
+        self._captures: dict[_Shapes, tuple[Any, Capture]] = {}  # with the data that the graphs read
+        self._last: Capture | None = None
+
+    def train_begin(self, model: DistributedDataParallel) -> None:
+        ctx, numerics, began = self._ctx, Numerics(self._ctx), time.perf_counter()
+        self._model, self._parameters = model, dict(model.module.named_parameters())
+        # The same memory under other names: DDP's hooks on the parameters belong to another stream.
+        leaves = {name: torch.nn.Parameter(p.detach()) for name, p in self._parameters.items() if p.requires_grad}
+        scoring = _Scoring(model.module, self._loss_of)
+
+        def compute_loss(data: Any) -> torch.Tensor:
+            with numerics.autocast():
+                return torch.func.functional_call(scoring, {f"module.{n}": p for n, p in leaves.items()}, (data,))
+
+        # The largest first, so that the others fit into its memory.
+        batches = sorted(map(numerics.place, self.specimens), key=_elements, reverse=True)
+        with _on_a_side_stream(), _leaving_no_trace(model.module, ctx.device):
+            for data in batches:  # compiles, tunes and loads kernels, none of which can happen in a capture
+                with torch.autograd.set_multithreading_enabled(False):
+                    torch.autograd.grad(compute_loss(data), list(leaves.values()), allow_unused=True)
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+            pool = torch.cuda.graph_pool_handle()
+            for data in batches:
+                captured = capture(partial(compute_loss, data), leaves, pool)
+                for graph in (captured.forward, *(piece.graph for piece in captured.backward)):
+                    graph.replay()  # the first launch uploads it
+                self._captures[_shapes(data)] = data, captured
+        ctx.add_metrics(cuda_graph_shapes=len(batches), cuda_graph_setup_s=round(time.perf_counter() - began, 3))
+        ctx.wait_for_all()  # the ranks have other shapes, and not equally many
+
+    def __call__(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
+        # `verify` brings a copy of the model, and a fault may bring another rank's batch.
+        if model is not self._model or _shapes(data) not in self._captures:
+            return self._loss_of(model, data)
+        model.module.forward = self._replay
+        try:
+            return model(data)
+        finally:
+            del model.module.forward
+
+    def _replay(self, data: Any) -> torch.Tensor:
+        inputs, captured = self._captures[_shapes(data)]
+        self._rescue_gradients()
+        for target, source in zip(tensors_in(inputs), tensors_in(data), strict=True):
+            target.copy_(source)
+        captured.forward.replay()
+        self._last, loss = captured, captured.loss.clone()
+        for piece in reversed(captured.backward):
+            loss = _ReplayPiece.apply(loss, captured, piece, *(self._parameters[name] for name in piece.gradients))
+        return loss
+
+    def _rescue_gradients(self) -> None:
+        """Autograd adopts a first gradient without copying it. One that is to be added to must leave the pool."""
+        last, self._last = self._last, None
+        for piece in last.backward if last else ():
+            for name, gradient in piece.gradients.items():
+                parameter = self._parameters[name]
+                if parameter.grad is not None and parameter.grad.data_ptr() == gradient.data_ptr():
+                    parameter.grad = gradient.clone()
+
+
+class _ReplayPiece(torch.autograd.Function):
+    """Passes the loss on. Autograd serves a parameter as soon as its gradient is there, so before the next piece."""
+
+    @staticmethod
+    def forward(node: Any, loss: torch.Tensor, captured: Capture, piece: Piece, *_: torch.Tensor) -> torch.Tensor:
+        node.captured, node.piece = captured, piece
+        return loss.detach()
+
+    @staticmethod
+    def backward(node: Any, loss_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        if node.piece is node.captured.backward[0]:
+            node.captured.loss_gradient.copy_(loss_gradient)
+        node.piece.graph.replay()
+        return loss_gradient, None, None, *(gradient.detach() for gradient in node.piece.gradients.values())
+
+
+class _Scoring(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, loss_of: LossOf) -> None:
+        super().__init__()
+        self.module, self._loss_of = module, loss_of
+
+    def forward(self, data: Any) -> torch.Tensor:
+        return self._loss_of(self.module, data)
+
+
+@contextmanager
+def _on_a_side_stream() -> Iterator[None]:
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield
+    torch.cuda.synchronize()
+
+
+@contextmanager
+def _leaving_no_trace(module: torch.nn.Module, device: torch.device) -> Iterator[None]:
+    """Dropout and running statistics go on from where they were, however many shapes this job has."""
+    buffers = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    with torch.random.fork_rng([device]):
+        yield
+    for buffer, before in buffers:
+        buffer.copy_(before)
+
+
+def _shapes(data: Any) -> _Shapes:
+    return tuple(tensor.shape for tensor in tensors_in(data))
+
+
+def _elements(data: Any) -> list[int]:
+    return [shape.numel() for shape in _shapes(data)]

@@ -1,0 +1,79 @@
+import json
+
+import pytest
+from sft_options import ALL, PLAIN, assert_same_arithmetic, split
+
+from ddp_lab.workloads.sft.shapes import SHAPES
+from harness import Lab
+
+pytestmark = pytest.mark.gpu
+GRAPHS = (*PLAIN, *ALL, "workload.cuda_graphs=true")
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    return Lab(tmp_path_factory.mktemp("runs"), device="cuda")
+
+
+def replayed(run):
+    assert run.passed().result["metrics"]["cuda_graph_shapes"] and not run.result["notes"]
+    return run
+
+
+def model(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(SHAPES["tiny"] | changes))
+    return f"workload.model={folder}/config.json"
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+@pytest.mark.parametrize("precision", ["fp32", "bf16_mixed"])
+def test_graphs_give_the_plain_steps_loss_and_gradients(lab, precision, world_size):
+    plain = lab(*PLAIN, *split(1), f"precision={precision}").passed()
+    overrides = (f"precision={precision}", "workload.forbid_waiting=true", "verify=true")
+    run = replayed(lab(*GRAPHS, *split(world_size), *overrides))
+    assert_same_arithmetic(run, plain)
+    assert run.check("gradient_matches")["passed"] and run.result["metrics"]["cuda_graph_shapes"] > 1
+
+
+@pytest.mark.parametrize(
+    "setting", ["gradient_as_bucket_view=false", "no_sync=false", "static_graph=true", "find_unused_parameters=true"]
+)
+def test_accumulated_and_scaled_gradients_survive_the_next_replay(lab, setting):
+    plain = lab(*PLAIN, *split(1), "precision=fp16_mixed").passed()
+    overrides = ("precision=fp16_mixed", "workload.batch_size=2", "grad_accum=2", setting)
+    assert_same_arithmetic(replayed(lab(*GRAPHS, *overrides)), plain)
+
+
+def test_buckets_are_reduced_between_the_pieces_of_a_backward_pass(lab):
+    run = replayed(lab(*GRAPHS, *split(2), "bucket_cap_mb=0.1", "profile=torch"))
+    events = json.loads((run.path / "traces" / "trace_rank0.json").read_text())["traceEvents"]
+    letters = {"cudaGraphLaunch": "g", "nccl:all_reduce": "r"}
+    calls = [event for event in events if event.get("cat") in ("cuda_runtime", "user_annotation")]
+    order = "".join(letters.get(event["name"], "") for event in sorted(calls, key=lambda event: event["ts"]))
+    assert order.count("grg") >= 3
+
+
+def test_dropout_is_drawn_anew_and_a_longer_job_resumes_exactly(lab, tmp_path):
+    job = (*GRAPHS, *split(1), model(tmp_path, attention_dropout=0.3), "verify=true")
+    whole, first = replayed(lab(*job, "steps=6")), replayed(lab(*job, "checkpoint_every=4"))
+    rest = replayed(lab(*job, "steps=6", f"resume_from={first.path}"))
+    assert whole.check("gradient_matches")["passed"]  # its replay draws the masks without a graph
+    assert [step["loss"] for step in rest.steps()] == pytest.approx([s["loss"] for s in whole.steps()[4:]], rel=1e-5)
+
+
+def test_the_graphs_memory_counts_for_the_peak(lab):
+    job = (*GRAPHS, *split(1), "precision=bf16_mixed")
+    runs = replayed(lab(*job)), lab(*job, "workload.cuda_graphs=false").passed()
+    graphed, launched = (run.result["metrics"]["memory_peak_mib"] for run in runs)
+    assert graphed >= launched
+
+
+def test_what_cannot_be_captured_is_launched_and_says_so(lab, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}  # it reads the highest position
+    for override, obstacle in (
+        (model(tmp_path, rope_parameters=rope), "its pass makes the host wait for the GPU"),
+        ("workload.padding=longest", "only packed batches"),
+    ):
+        run = lab(*GRAPHS, *split(1), override).passed()
+        assert f"cannot take workload.cuda_graphs=true: {obstacle}" in run.result["notes"][0]
+        assert "cuda_graph_shapes" not in run.result["metrics"]
