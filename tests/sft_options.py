@@ -47,3 +47,5 @@ def assert_same_arithmetic(run, plain):
     losses, expected = ([step["loss"] for step in job.steps()] for job in (run, plain))
     assert losses == pytest.approx(expected, rel=loss_limit)
     assert gradient_error(run, plain) <= gradient_limit
+    norms, expected = ([step["grad_norm"] for step in job.steps()] for job in (run, plain))
+    assert norms == pytest.approx(expected, rel=gradient_limit)

@@ -75,6 +75,12 @@ def tune_compiler_for_layers() -> None:
         inductor.triton.mix_order_reduction_non_strict_mode = True
 
 
+def with_fixed_width(tensor: torch.Tensor) -> torch.Tensor:
+    """The compiler is to take its last dimension for a constant, also under `dynamic=True`."""
+    torch._dynamo.mark_static(tensor, tensor.dim() - 1)
+    return tensor
+
+
 def causal_flash_attention(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: torch.Tensor, longest: int, scale: float | None
 ) -> torch.Tensor:

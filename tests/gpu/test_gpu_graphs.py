@@ -35,6 +35,14 @@ def test_graphs_give_the_plain_steps_loss_and_gradients(lab, precision, world_si
     assert run.check("gradient_matches")["passed"] and run.result["metrics"]["cuda_graph_shapes"] > 1
 
 
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_compiled_layers_are_captured_before_the_first_step(lab, tmp_path, world_size):
+    job = (model(tmp_path, model_type="qwen2"), "precision=bf16_mixed")  # which has biases
+    run = replayed(lab(*GRAPHS, *split(world_size), *job, "compile=true", "verify=true"))
+    assert_same_arithmetic(run, lab(*PLAIN, *split(1), *job).passed())
+    assert run.check("gradient_matches")["passed"] and not any("compile_ms" in step for step in run.steps())
+
+
 @pytest.mark.parametrize(
     "setting", ["gradient_as_bucket_view=false", "no_sync=false", "static_graph=true", "find_unused_parameters=true"]
 )
@@ -45,7 +53,7 @@ def test_accumulated_and_scaled_gradients_survive_the_next_replay(lab, setting):
 
 
 def test_buckets_are_reduced_between_the_pieces_of_a_backward_pass(lab):
-    run = replayed(lab(*GRAPHS, *split(2), "bucket_cap_mb=0.1", "profile=torch"))
+    run = lab(*GRAPHS, *split(2), "bucket_cap_mb=0.1", "profile=torch").passed()
     events = json.loads((run.path / "traces" / "trace_rank0.json").read_text())["traceEvents"]
     letters = {"cudaGraphLaunch": "g", "nccl:all_reduce": "r"}
     calls = [event for event in events if event.get("cat") in ("cuda_runtime", "user_annotation")]

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy
@@ -8,10 +9,13 @@ from hypothesis import strategies as st
 from sft_options import ALL, OPTIONS, PLAIN, assert_same_arithmetic, gradient_error, split
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ddp_lab.workloads.sft.attention import Packing, packed_attention
-from ddp_lab.workloads.sft.batches import deal, deal_by_tokens
+from ddp_lab.workloads.sft.attention import PACKED, Packing, packed_attention
+from ddp_lab.workloads.sft.batches import Collate, deal, deal_by_tokens
+from ddp_lab.workloads.sft.examples import IGNORED, Example
+from ddp_lab.workloads.sft.loss import next_token_loss
 from ddp_lab.workloads.sft.models import active_parameters
 from ddp_lab.workloads.sft.shapes import SHAPES
+from ddp_lab.workloads.sft.sizes import Ladder
 from ddp_lab.workloads.sft.trials import Trials
 from harness import call
 
@@ -36,7 +40,7 @@ def test_other_rows_do_not_pass_for_the_same_arithmetic(lab, plain):
 def test_all_options_together_under_autocast_accumulation_and_workers(lab):
     plain = lab(*PLAIN, *split(1), "precision=bf16_mixed").passed()
     overrides = ("precision=bf16_mixed", "workload.batch_size=2", "grad_accum=2", "workload.num_workers=1")
-    run = lab(*PLAIN, *ALL, *overrides, "verify=true").passed()
+    run = lab(*PLAIN, *ALL, *overrides, "verify=true", "workload.cuda_graphs=true").passed()  # which a CPU ignores
     assert_same_arithmetic(run, plain)
     assert run.check("gradient_matches")["passed"] and run.result["metrics"]["padding_percent"] == 0
 
@@ -134,8 +138,54 @@ def test_balancing_keeps_each_updates_rows_and_evens_out_the_tokens(lengths, bat
         assert numpy.ptp(lengths[rows].sum(axis=(1, 2))) <= numpy.ptp(lengths[rows])
 
 
+def examples_of(shapes):
+    """Each has a length, and its labels are its last tokens but one."""
+    rows = [(numpy.arange(length, dtype=numpy.int32) + row, labels) for row, (length, labels) in enumerate(shapes)]
+    return [
+        Example(tokens, numpy.array([*[IGNORED] * (len(tokens) - labels - 1), *tokens[-labels:], IGNORED]), False)
+        for tokens, labels in rows
+    ]
+
+
+ROW_SHAPES = st.integers(2, 200).flatmap(lambda length: st.tuples(st.just(length), st.integers(1, length - 1)))
+
+
+@given(st.lists(ROW_SHAPES, min_size=1, max_size=12), st.integers(1, 6))
+def test_a_batch_takes_its_rungs_shapes_and_keeps_every_label(shapes, batch_size):
+    examples = examples_of(shapes)
+    ladder = Ladder(examples, batch_size)
+    for rows in itertools.islice(deal(len(examples), batch_size, 0, 1, seed=0), 4):
+        size = ladder.size_of_rows(rows)
+        data, counts = Collate(True, True, 0, None, ladder)([examples[row] for row in rows])
+        assert data["input_ids"].shape == data["position_ids"].shape == (1, size.tokens)
+        assert data["packing"].grid.shape == (batch_size + 1, size.longest) and len(data["labelled"]) == size.labelled
+        assert int((data["targets"] != IGNORED).sum()) == counts["loss_terms"]
+        assert counts["padding_tokens"] == size.tokens - counts["tokens"] > 0
+
+
+def test_many_batches_share_a_few_sizes_and_waste_little():
+    generator = numpy.random.default_rng(0)
+    lengths = generator.integers(100, 330, 2000)
+    examples = examples_of(zip(lengths, (lengths * generator.uniform(0.4, 0.8, 2000)).astype(int), strict=True))
+    ladder, batches = Ladder(examples, 32), list(itertools.islice(deal(2000, 32, 0, 1, seed=0), 2000))
+    sizes = [ladder.size_of_rows(rows) for rows in batches]
+    assert len(set(sizes)) <= 32 and sum(size.tokens for size in sizes) < 1.02 * lengths[batches].sum()
+
+
+@pytest.mark.parametrize("labelled_only", [True, False])
+def test_the_filler_changes_neither_loss_nor_gradient(labelled_only):
+    model, examples = build("gpt2", max_position_embeddings=6), examples_of([(6, 2), (3, 1)])
+    model.set_attn_implementation(PACKED)
+
+    def loss_and_gradients(ladder):
+        loss = next_token_loss(model, **Collate(True, labelled_only, 0, None, ladder)(examples)[0])
+        return loss, *torch.autograd.grad(loss, list(model.parameters()))
+
+    torch.testing.assert_close(loss_and_gradients(Ladder(examples, 2)), loss_and_gradients(None))
+
+
 def test_the_fast_experiment_turns_on_what_the_reference_study_pins_off():
     fast, reference = (call(f"experiment={name}", "--cfg", "job")[1] for name in ("sft_fast", "sft_gsm8k"))
-    for key in ("labelled_logits", "fused_optimizer", "prefetch", "balance_tokens", "compile"):
+    for key in ("labelled_logits", "fused_optimizer", "prefetch", "balance_tokens", "cuda_graphs", "compile"):
         assert f"{key}: true" in fast and f"{key}: false" in reference
     assert "padding: packed" in fast and "padding: max_length" in reference

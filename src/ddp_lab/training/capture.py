@@ -30,6 +30,7 @@ class Capture:
     loss: torch.Tensor
     loss_gradient: torch.Tensor  # what the backward pass starts from
     backward: list[Piece]
+    stream: torch.cuda.Stream
 
 
 def capture(compute_loss: Callable[[], torch.Tensor], leaves: dict[str, torch.nn.Parameter], pool: Any) -> Capture:
@@ -46,7 +47,7 @@ def capture(compute_loss: Callable[[], torch.Tensor], leaves: dict[str, torch.nn
             hooks.enter_context(node.register_prehook(lambda _gradients: recording.cut_if_full()))
         torch.autograd.grad(loss, list(leaves.values()), loss_gradient, allow_unused=True)
     forward, *backward = recording.pieces
-    return Capture(forward.graph, loss.detach(), loss_gradient, backward)
+    return Capture(forward.graph, loss.detach(), loss_gradient, backward, torch.cuda.current_stream())
 
 
 class _Recording:

@@ -105,9 +105,13 @@ class _ReplayPiece(torch.autograd.Function):
 
     @staticmethod
     def backward(node: Any, loss_gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        if node.piece is node.captured.backward[0]:
-            node.captured.loss_gradient.copy_(loss_gradient)
-        node.piece.graph.replay()
+        captured, current = node.captured, torch.cuda.current_stream()
+        if node.piece is captured.backward[0]:
+            captured.loss_gradient.copy_(loss_gradient)
+            captured.stream.wait_stream(current)
+        with torch.cuda.stream(captured.stream):  # so that it need not wait for DDP's copies of the last piece
+            node.piece.graph.replay()
+        current.wait_stream(captured.stream)
         return loss_gradient, None, None, *(gradient.detach() for gradient in node.piece.gradients.values())
 
 

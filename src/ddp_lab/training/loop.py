@@ -13,6 +13,7 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import AllHooks, Hooks, Step
 from ddp_lab.training.clock import StepClock
 from ddp_lab.training.feed import Feed
+from ddp_lab.training.gradient_norm import GradientNorm
 from ddp_lab.training.lines import Figures, Lines, fetch
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workload import Batch, TrainingWorkload
@@ -31,6 +32,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._parameters = list(self.model.parameters())  # each walk through a real model takes the host milliseconds
+        self._norm = GradientNorm(self._parameters, self.optimizer, self.clock)
 
     def run(self, first_step: int = 0) -> None:
         job = self.ctx.job
@@ -88,14 +90,8 @@ class Loop:
         self.numerics.unscale(self.model, self.optimizer, loss_scale)
         clock.pause()
         self.hooks.emit(Hooks.gradients_ready, step, loss_scale)
-        if job.max_grad_norm is None:
-            grad_norm = self._grad_norm()  # only for the record, so off the clock
-            clock.enter("optimizer")
-        else:
-            clock.enter("optimizer")
-            grad_norm = self._grad_norm()
-            torch.nn.utils.clip_grads_with_norm_(self._parameters, job.max_grad_norm, grad_norm)
-        scaler.step(self.optimizer)
+        with self._norm.around_update(job.max_grad_norm) as grad_norm:
+            scaler.step(self.optimizer)
         scaler.update()
         for parameter in self._parameters:
             parameter.grad = None
@@ -122,15 +118,6 @@ class Loop:
         # Under static_graph, torch fails an internal assertion if the very first backward does not reduce.
         learning_graph = bool(job.static_graph) and step.index == 0
         return micro_step == job.grad_accum or not job.no_sync or learning_graph
-
-    def _grad_norm(self) -> torch.Tensor:
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        if self.ctx.dtype == torch.float32:
-            return torch.nn.utils.get_total_norm(gradients)
-        # A norm above 65504 would overflow float16.
-        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients]
-        return torch.nn.utils.get_total_norm(norms)
 
 
 def _sizes(batches: list[Batch]) -> dict[str, int]:

@@ -76,7 +76,7 @@ class Sft(TrainingWorkload):
 
         compiler = LayerCompiler(self, ctx)
         compiler.compile_layers(model)
-        self._speed.criterion = compiler.compile(self._speed.criterion)
+        self._speed.criterion = compiler.compile_criterion(self._speed.criterion)
 
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
         from ddp_lab.training.optimizers import adamw

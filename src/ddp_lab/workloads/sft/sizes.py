@@ -40,8 +40,8 @@ class Ladder:
     def _size(self, tokens: int, labels: int) -> Size:
         rungs = itertools.count(self._round_up(tokens + 1), self._rung)
         rung = next(rung for rung in rungs if self._room_for_labels(rung) >= labels)
-        longest = max(min(self._longest, rung - self._fewest_in_others), self._round_up(rung - tokens))
-        return Size(rung, self._room_for_labels(rung), longest)
+        filler, longest = rung - tokens, min(self._longest, rung - self._fewest_in_others)
+        return Size(rung, self._room_for_labels(rung), longest if filler <= longest else self._round_up(filler))
 
     def _room_for_labels(self, tokens: int) -> int:
         return min(tokens, math.ceil(self._labelled_share * tokens + self._spare_labels))

@@ -12,6 +12,7 @@ from ddp_lab.training.graphs import GraphedLoss
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import Sft
+from ddp_lab.workloads.sft.linear import widen_weight_gradients
 from ddp_lab.workloads.sft.loss import Criterion, mean_cross_entropy, next_token_loss
 from ddp_lab.workloads.sft.trials import Trials
 
@@ -57,9 +58,16 @@ class LayerCompiler:
         torch_private.tune_compiler_for_layers()
 
     def compile_layers(self, model: torch.nn.Module) -> None:
+        if self._ctx.device.type == "cuda" and self._ctx.dtype == torch.float32 and self._ctx.precision.autocast:
+            widen_weight_gradients(model)  # uncompiled, it would cost the host more than it saves the GPU
         stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
         for layer in max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[model]):
             torch_private.compile_in_place(layer, self.compile)
+
+    def compile_criterion(self, criterion: Criterion) -> Criterion:
+        compiled = self.compile(criterion)
+        # Kernels that do not know the vocabulary's size read the logits one by one.
+        return lambda logits, targets: compiled(torch_private.with_fixed_width(logits), targets)
 
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         compiled = torch.compile(function, dynamic=True)

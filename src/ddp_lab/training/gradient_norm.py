@@ -1,0 +1,47 @@
+"""The norm of all gradients, for clipping or only for the record."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from ddp_lab.training.clock import StepClock
+
+
+class GradientNorm:
+    def __init__(
+        self, parameters: list[torch.nn.Parameter], optimizer: torch.optim.Optimizer, clock: StepClock
+    ) -> None:
+        self._parameters, self._clock = parameters, clock
+        # This one only reads the gradients, and leaves enough of the GPU's bandwidth for a second reader.
+        is_fused = type(optimizer) is torch.optim.AdamW and all(group["fused"] for group in optimizer.param_groups)
+        self._stream = torch.cuda.Stream() if is_fused and parameters[0].is_cuda else None
+
+    @contextmanager
+    def around_update(self, limit: float | None) -> Iterator[torch.Tensor]:
+        """Clips to `limit`, and gives the norm from before that. The clock is paused, and runs again inside."""
+        if limit is not None:
+            self._clock.enter("optimizer")
+            norm = self._compute()
+            torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, norm)
+            yield norm
+        elif self._stream is None:
+            norm = self._compute()  # only for the record, so off the clock
+            self._clock.enter("optimizer")
+            yield norm
+        else:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                norm = self._compute()
+            self._clock.enter("optimizer")
+            yield norm
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _compute(self) -> torch.Tensor:
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
+        if all(gradient.dtype == torch.float32 for gradient in gradients):
+            return torch.nn.utils.get_total_norm(gradients)
+        # A norm above 65504 would overflow float16.
+        norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients]
+        return torch.nn.utils.get_total_norm(norms)
