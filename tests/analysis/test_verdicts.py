@@ -62,6 +62,8 @@ def test_one_run_a_side_is_inconclusive_and_says_how_to_get_a_verdict(tmp_path):
     group = judged(*arguments)["groups"][1]
     assert (group["verdict"], group["ci_percent"], round(group["change_percent"])) == ("inconclusive", None, 200)
     assert "repeat=0,1,2,3,4 -m" in call("compare", *arguments)[1]
+    repeats = write_repeats(tmp_path / "c", around(300))
+    assert "the baseline's one run cannot" in call("compare", repeats, *arguments[1:])[1]
     assert call("compare", *arguments, "--gate", 5)[0] == 3
     assert judged(*arguments, "--gate", 5)["gate"]["more_repeats"] == 4
 
@@ -144,6 +146,17 @@ def test_match_pairs_groups_across_clusters_and_within_a_sweep(tmp_path):
         assert [group["change_percent"] for group in groups] == [None, pytest.approx(30), None, pytest.approx(30)]
     code, output = call("compare", *across, "--match", "bucket_cap")
     assert code == 2 and "Did you mean bucket_cap_mb?" in output
+
+
+def test_unrelated_runs_are_named_by_what_is_particular_to_each(tmp_path):
+    jobs = [{"seed": 5}, {"steps": 7}, {"grad_accum": 3}, {"timeout_s": 9}, {"workload": {"_name_": "vlm"}}]
+    for number, job in enumerate([*jobs, {"seed": 6, "origin": {"overrides": ["experiment=mine"]}}]):
+        write_run(tmp_path / str(number), 100 + number, job=job)
+    result = judged(tmp_path)
+    words = [group["label"].split()[1:] for group in result["groups"]]
+    assert sorted(words) == [[], ["grad_accum=3"], ["seed=5"], ["seed=6"], ["steps=7"], ["timeout_s=9"]]
+    assert "--match workload" in result["notes"][-1]
+    assert not any("All workloads" in note for note in judged(tmp_path, "--match", "workload")["notes"])
 
 
 def test_a_baseline_is_never_guessed(tmp_path, after):

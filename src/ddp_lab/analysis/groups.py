@@ -13,6 +13,7 @@ from ddp_lab.job import GROUPS
 from ddp_lab.schema import show
 
 _NO_PART_OF_THE_JOB = ("repeat", "skip_finished", "output_root")
+_MOST_KEYS_IN_FULL = 4
 _CONSTANTS = {None: "null", True: "true", False: "false"}
 
 
@@ -147,9 +148,10 @@ def naming_keys(groups: Sequence[Group], keys: Sequence[str]) -> list[str]:
 
 def label_groups(groups: Sequence[Group], keys: Sequence[str]) -> None:
     """Name each by its `keys` and its side, and by its software where that is all that differs."""
-    sides = _side_names(groups)
+    sides, usual = _side_names(groups), _going_without_saying(groups, keys)
     for group in groups:
-        words = [f"{key}={group.config[key]}" for key in keys if key in group.config and key != "label"]
+        own = [key for key in keys if key in group.runs[0].typed_keys or group.config.get(key) != usual.get(key)]
+        words = [f"{key}={group.config[key]}" for key in own if key in group.config and key != "label"]
         if group.config.get("label", "null") != "null":
             words.insert(0, group.config["label"])
         group.label = ": ".join(filter(None, (sides.get(group.in_baseline), " ".join(words))))
@@ -163,6 +165,17 @@ def label_groups(groups: Sequence[Group], keys: Sequence[str]) -> None:
             first = group.runs[0]
             given = str(first.result.label or "") if first.result and len(groups) == 1 else ""
             group.label = " ".join(filter(None, words)) or given or ("default" if keys else first.name)
+
+
+def _going_without_saying(groups: Sequence[Group], keys: Sequence[str]) -> dict[str, str | None]:
+    """Unrelated runs differ in too many keys to read. Their labels then leave out each key's usual, untyped value."""
+    usual = {}
+    for key in keys if len(keys) > _MOST_KEYS_IN_FULL else ():
+        having = (group for group in groups if key in group.config or is_free_form(key))
+        untyped = Counter(group.config.get(key) for group in having if key not in group.runs[0].typed_keys)
+        if untyped and key != "workload":
+            usual[key] = untyped.most_common(1)[0][0]
+    return usual
 
 
 def _side_names(groups: Sequence[Group]) -> dict[bool, str]:

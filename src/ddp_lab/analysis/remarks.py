@@ -39,15 +39,16 @@ def describe_parting(loss: LossAgreement) -> str:
 
 def advise_repeats(moved: Change, needed: int | None) -> str:
     if needed is None:
-        return "The change is too near the gate for repeats to decide it."
+        return "For how much the runs vary, the change is too near the gate for repeats to decide it."
     return f"About {counted(needed - min(moved.counts), 'more repeat')} a side should decide it ({needed} in all)."
 
 
 def why_no_interval(entry: Entry, judgement: Judgement) -> str:
     name = judgement.metric.name
     if judgement.change:
+        single = "one run" if judgement.runs == 1 else "the baseline's one run"
         return (
-            f"one run cannot show how much runs vary. For a verdict, run about {ADVISED_REPEATS} repeats a side: "
+            f"{single} cannot show how much runs vary. For a verdict, run about {ADVISED_REPEATS} repeats a side: "
             f"add repeat={','.join(map(str, range(ADVISED_REPEATS)))} -m."
         )
     if not judgement.runs:
@@ -134,6 +135,8 @@ def notes(comparison: Comparison, *, advice: bool = True) -> list[str]:
         found = [f"These runs have no step time. Compare another metric with --metric: {name_some(known, 8)}."]
     if not question.baseline and any(len(g.sources) > 1 and len(g.runs) > len(g.sources) for g in groups):
         found.append("Runs of one config from several folders count as repeats. To compare folders, use --baseline.")
+    if not (question.baseline or question.match) and "workload" in comparison.keys:
+        found.append("All workloads are compared with the first. To judge each by itself, use --match workload.")
     used = {entry.baseline for entry in comparison.entries}
     if unused := [group.label for group in groups if group.in_baseline and group not in used]:
         found.append(f"Nothing was compared with {name_some(unused)}.")

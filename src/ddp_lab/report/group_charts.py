@@ -82,7 +82,7 @@ def _changes(entries: Sequence[Entry], index: int, gate_percent: float, cut: str
     band = {"type": "rect", "yref": "paper", "x0": -gate_percent, "x1": gate_percent, "y0": 0, "y1": 1}
     shapes = [band | {"fillcolor": BLUE, "opacity": 0.09, "line": {"width": 0}, "layer": "below"}, upright(0, GREY)]
     way = f"; {metric.better} is better" if metric.better else ""
-    x = axis(f"change from the baseline{way}", ticksuffix="%")
+    x = axis(f"change{way}", ticksuffix="%")
     layout = {"xaxis": x, "yaxis": rows_axis([entry.group.label for entry in entries]), "shapes": shapes}
     caption = f"Bars are confidence intervals. One that lies in the band of ±{gate_percent:g}% counts as the same.{cut}"
     return Chart(f"Change in {metric.name}", caption, traces, layout, height=_height(entries))
