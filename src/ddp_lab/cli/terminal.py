@@ -25,7 +25,9 @@ class _Console(Console):
 
 class Terminal:
     def __init__(self, stderr: bool = False) -> None:
-        self.console = _Console(highlight=False, stderr=stderr)
+        # Open MPI gives each rank a pseudo-terminal, also when its own output goes to a batch job's log.
+        is_relayed = "OMPI_COMM_WORLD_RANK" in os.environ
+        self.console = _Console(highlight=False, stderr=stderr, force_terminal=False if is_relayed else None)
         if not self.console.is_terminal:
             self.console.width = 10_000  # a file or a pipe gets whole lines
 
