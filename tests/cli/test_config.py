@@ -4,7 +4,9 @@ import sys
 import pytest
 import yaml
 
+import ddp_lab
 from ddp_lab.cli.composer import Composer
+from ddp_lab.cli.main import main
 from ddp_lab.cli.overrides import normalise
 from ddp_lab.cli.plan import plan
 from ddp_lab.job import GROUPS, OVERLAYS
@@ -72,6 +74,10 @@ def test_every_shipped_config_composes(choice):
         ("workload._target_=pathlib.Path", "is no workload"),
         ("label=${nothing}", "nothing"),
         ("steps 5", "is not an override"),
+        ("train.py", "use: ddp-lab watch -- train.py"),
+        ("--world-size 4", "--world-size is no flag of ddp-lab. Write settings as world_size=VALUE"),
+        ("--bogus", "Write settings as KEY=VALUE"),
+        ("cluster=ours", "--config-dir DIR, as DIR/cluster/ours.yaml"),
         ("steps=[1", "cannot be read"),
         ("steps=5,many -m", "steps=many is not valid"),
         ("workload=reducer,reduser -m", "no such option"),
@@ -86,6 +92,12 @@ def test_a_bad_config_is_refused_and_leaves_nothing(lab, overrides, expected):
 
 def test_a_mistyped_command_is_refused():
     assert call("compar", "x") == (2, "error: compar is neither a command nor KEY=VALUE. Did you mean compare?\n")
+
+
+def test_the_version_is_the_labs_own(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith(f"ddp-lab {ddp_lab.__version__}, with Hydra 1.")
 
 
 def test_a_users_workload_has_typed_keys(lab):

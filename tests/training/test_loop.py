@@ -165,7 +165,9 @@ def test_the_profiler_traces_the_measured_steps_of_each_rank(lab):
 @pytest.mark.slow
 def test_a_compiled_model_gives_the_right_gradient_and_its_dropout_no_false_alarm(lab):
     overrides = ("compile=true", "workload.flaw=numpy", "workload.dropout=0,0.5", "env.TORCH_LOGS=graph_code")
-    jobs = lab(*SPECIMEN, *overrides, "-m").passed().jobs
+    sweep = lab(*SPECIMEN, *overrides, "-m").passed()
+    jobs = sweep.jobs
+    assert "the first step can take minutes" in sweep.output
     assert [job.check("gradient_matches")["passed"] for job in jobs] == [True, None]
     assert "TRACED GRAPH" in (jobs[0].path / "log_rank0.txt").read_text()
 

@@ -24,7 +24,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from ddp_lab import schema
+from ddp_lab import __version__, schema
 from ddp_lab.cli import resolvers
 from ddp_lab.cli.config_source import CONF, MAIN_CONFIG, LabSource
 from ddp_lab.errors import ConfigError, suggest
@@ -35,7 +35,14 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     """Hydra's own flags, which here may also stand between overrides."""
     parser = get_args_parser()
     parser.prog, parser.usage = "ddp-lab", "ddp-lab [KEY=VALUE ...] [-m]; see --help"
-    return parser.parse_intermixed_args(arguments)
+    (shown,) = (action for action in parser._actions if action.dest == "version")
+    shown.version = f"ddp-lab {__version__}, with {shown.version}"  # type: ignore[attr-defined]
+    flags, unknown = parser.parse_known_intermixed_args(arguments)
+    if unknown:
+        name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")
+        key = name if name in (*schema.keys_of(Settings), *GROUPS, *OVERLAYS) else "KEY"
+        raise ConfigError(f"{unknown[0]} is no flag of ddp-lab. Write settings as {key}=VALUE; --help lists them.")
+    return flags
 
 
 def expose(config: DictConfig) -> None:
@@ -125,7 +132,8 @@ class Composer:
         text, cause = str(error), error.__cause__
         if isinstance(error, MissingConfigException) and "/" in (error.missing_cfg_file or ""):
             group, _, name = str(error.missing_cfg_file).rpartition("/")
-            return f"{group}={name}: no such option. {suggest(name, self.options(group))}"
+            own = f" Your own is found with --config-dir DIR, as DIR/{group}/{name}.yaml." if group in OVERLAYS else ""
+            return f"{group}={name}: no such option. {suggest(name, self.options(group))}{own}"
         override = re.search(r"To append to your config use \+(([^=]*)=.*)", text)
         if override and isinstance(cause, ConfigAttributeError | ConfigKeyError) and cause.parent_node is not None:
             line, key = override.groups()

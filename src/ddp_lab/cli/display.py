@@ -38,6 +38,8 @@ class Display(Terminal):
             return
         steps, total = launch.folder.rank(0).follow_steps(), launch.job.total_steps
         every = launch.job.workload.arguments.get("log_every")
+        if launch.job.compile:
+            self.line("With compile=true the first step can take minutes.", "dim")
         if self.console.is_terminal:
             spinner = Spinner("dots", Text(f"starting {counted(launch.job.world_size, 'rank')}"))
             with Live(spinner, console=self.console, transient=True, auto_refresh=False) as live:

@@ -15,6 +15,8 @@ _STRUCTURED = re.compile(r"""['"\[{]|\w+\(.*\)$""")  # quoted, a list, a mapping
 
 def normalise(override: str, sweeping: bool) -> str:
     key, equals, value = override.partition("=")
+    if override.endswith(".py") and not equals:
+        raise ConfigError(f"{override} is not an override. To run a script, use: ddp-lab watch -- {override}")
     if not _KEY.fullmatch(key) or not (equals or key.startswith("~")):
         raise ConfigError(f"{override} is not an override. Write KEY=VALUE, with no space around the =.")
     if f"{key}.".startswith(_OPEN_MAPPINGS):

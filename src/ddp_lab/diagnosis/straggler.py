@@ -27,7 +27,7 @@ _CAUSES = {
     "input": ("slow input", "Give its loader more workers, and check the storage and the rows that it reads."),
     "heavier_batch": (
         "a heavier batch",
-        "Balance the batches between ranks by their size, for one by grouping rows by length.",
+        "Balance the batches between ranks by their size, for example by grouping rows by length.",
     ),
     "between_steps": (
         "work between steps",

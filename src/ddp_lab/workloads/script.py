@@ -24,7 +24,7 @@ class Script(Program):
         if (self.script is None) == (self.module is None):
             raise InvalidInput("workload=script needs one script or module. Use: ddp-lab watch -- train.py [ARGS]")
         if self.script is not None and not os.path.exists(self.script):
-            raise NotFound(f"workload.script={self.script} does not exist. Give the script's path after --.")
+            raise NotFound(f"workload.script={self.script} does not exist (looked for {os.path.abspath(self.script)}).")
         # A cluster's overlay may set these for other workloads, so only typing one is a mistake.
         for override in job.origin.overrides:
             key = override.lstrip("+").partition("=")[0]
