@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ddp_lab.runs import events
 from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.journal import JournalFiles, JournalWriter
+from ddp_lab.runs.journal import JournalFiles, JournalWriter, form_of
 from ddp_lab.runs.records import Ending
 
 BUCKETS, PARAMETERS = 5, 100
@@ -26,11 +26,11 @@ def write_rank(folder: Path, rank: int, ranks: int, steps: int) -> None:
     journal.fact(events.Joined(0.0))
     journal.fact(events.Group("0", None))
     journal.fact(events.Layout(1, [f"layers.{index}.weight" for index in range(PARAMETERS)], [], True))
-    seq, call = 0, ("all_reduce", "6553600", "float32", "sum", "gradient")
+    seq, form = 0, form_of("0", "all_reduce", "6553600", "float32", "sum", "gradient", "train.py:58", None)
     for step in range(steps):
         for bucket in range(BUCKETS):
-            journal.issue(time.time(), "0", seq := seq + 1, call, step, ("train.py:58", None))
-            journal.done(time.time(), "0", seq, 50 + 10 * bucket + dice.random() + 80 * is_culprit)
+            seq = journal.issue(form, step)
+            journal.done(form, seq, 50 + 10 * bucket + dice.random() + 80 * is_culprit)
         journal.step(
             events.StepEnd(time.time(), step, 200, 1, 50, 140, 1, 0, 0, 900, 1, "0", 4096, dice.getrandbits(32), None)
         )
@@ -39,7 +39,7 @@ def write_rank(folder: Path, rank: int, ranks: int, steps: int) -> None:
                 events.Digest(time.time(), step, "0", seq, 1, 1, f"{step:08x}" * PARAMETERS, [0.1], False, None)
             )
     if not is_culprit:
-        journal.issue(time.time(), "0", seq := seq + 1, call, steps, ("train.py:58", None))
+        seq = journal.issue(form, steps)
     journal.pulse(events.Pulse(time.time(), 1, 60.0, steps, "backward", False, {"0": seq}, False))
     journal.close()
 

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 from ddp_lab.runs import events
-from ddp_lab.runs.journal import JournalFiles, JournalWriter
+from ddp_lab.runs.journal import JournalFiles, JournalWriter, form_of
 
 _MODEL = Path(__file__).parent / "fixtures" / "format_1" / "drill"
 _JOB, _RESULT, _ENV = (json.loads((_MODEL / f"{name}.json").read_text()) for name in ("job", "result", "env_rank0"))
@@ -51,15 +51,14 @@ def around(step_time, spread=0.01):
 def write_ranks(path, ranks, steps, late_rank, *, passes=1, own_loop=True):
     """A step has 2 ms of input, about 50 of compute and 10 of all-reduce. `late_rank` computes for 40 more."""
     write_run(path, 104.0, job={"world_size": ranks, "warmup_steps": 1}, result={"world_size": ranks})
-    call, dice = ("all_reduce", "8", "float32", "sum", "gradient"), random.Random(0)
+    form, dice = form_of("0", "all_reduce", "8", "float32", "sum", "gradient", None, None), random.Random(0)
     for rank in range(ranks):
-        journal, lines, seq = JournalWriter(JournalFiles(path, rank, 1)), [], 0
+        journal, lines = JournalWriter(JournalFiles(path, rank, 1)), []
         for step in range(steps):
             for number in range(passes):
                 ready_ms = (50 + 40 * (rank == late_rank) + dice.random()) / passes + 2 * (number == 0)
                 for arrival_ms in (ready_ms / 2, ready_ms):
-                    journal.issue(0, "0", seq := seq + 1, call, step, (None, None))
-                    journal.done(0, "0", seq, arrival_ms)
+                    journal.done(form, journal.issue(form, step), arrival_ms)
             total = 104.0 if own_loop else 102.5
             journal.step(events.StepEnd(0, step, total, 2, 20, 80.5, 0, 0, 0, 900, passes, "0", 8, None, None))
             line = {"step": step, "warmup": step == 0, "step_time_ms": total, "input_ms": 2.0}

@@ -5,20 +5,23 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator
-from types import CodeType, FrameType
+import traceback
+from collections.abc import Iterable
+from types import FrameType
 from typing import Literal
 
 import ddp_lab
 
+Stack = list[tuple[str, int, str]]  # file, line and function, from the innermost frame
 PACKAGE = os.path.dirname(ddp_lab.__file__) + os.sep
 _RECORDING = (f"{PACKAGE}recorder{os.sep}", f"{PACKAGE}torch_private")
+_FEED = os.path.join("ddp_lab", "training", "feed.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The lower the number, the better a file serves as the place to look.
 USER, WORKLOAD, LIBRARY, PLUMBING = range(4)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.cache
 def distance(filename: str) -> int:
     """How far a source file is from the user."""
     if filename.startswith(PACKAGE):
@@ -33,16 +36,29 @@ def distance(filename: str) -> int:
 
 def nearest_line(frames: Iterable[tuple[str, int]]) -> str | None:
     """`file:line` of the innermost frame among those nearest to the user. `frames` run from the innermost."""
-    best, best_distance = None, PLUMBING
-    for filename, line in frames:
-        if distance(filename) < best_distance:
-            best, best_distance = (filename, line), distance(filename)
-            if best_distance == USER:
-                break
-    return None if best is None else f"{shorten(best[0])}:{best[1]}"
+    return _place(*min(frames, key=lambda frame: distance(frame[0]), default=("<none>", 0)))
+
+
+def calling_line(skip: int = 0) -> str | None:
+    """The same of the caller's stack, of which it reads as little as it can. `skip` frames are the lab's own."""
+    best = frame = sys._getframe(skip + 1)
+    least = PLUMBING
+    while frame is not None:
+        if (found := distance(frame.f_code.co_filename)) < least:
+            best, least = frame, found
+        frame = frame.f_back if found != USER else None  # type: ignore[assignment]
+    return _place(best.f_code.co_filename, best.f_lineno)
+
+
+def walk(frame: FrameType) -> Stack:
+    return [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in traceback.walk_stack(frame)]
 
 
 @functools.lru_cache(maxsize=4096)
+def _place(filename: str, line: int) -> str | None:
+    return f"{shorten(filename)}:{line}" if distance(filename) < PLUMBING else None
+
+
 def shorten(filename: str) -> str:
     if filename.startswith(PACKAGE):
         return os.path.join("ddp_lab", filename.removeprefix(PACKAGE))
@@ -50,33 +66,6 @@ def shorten(filename: str) -> str:
 
 
 _START_DIRECTORY = os.path.join(os.getcwd(), "")
-
-
-def walk(frame: FrameType | None) -> Iterator[tuple[str, int]]:
-    while frame is not None:
-        yield frame.f_code.co_filename, frame.f_lineno
-        frame = frame.f_back
-
-
-_lines: dict[tuple[int, int], tuple[CodeType, str | None]] = {}  # by the code's id and the instruction
-
-
-def calling_line() -> str | None:
-    """As nearest_line of the caller's stack. It runs in every step, so it remembers what it can."""
-    frame: FrameType | None = sys._getframe(1)
-    best, best_distance = None, PLUMBING
-    while frame is not None and best_distance != USER:
-        if (found := distance(frame.f_code.co_filename)) < best_distance:
-            best, best_distance = frame, found
-        frame = frame.f_back
-    if best is None:
-        return None
-    key = id(best.f_code), best.f_lasti
-    if key not in _lines:
-        if len(_lines) >= 4096:
-            _lines.clear()
-        _lines[key] = best.f_code, f"{shorten(best.f_code.co_filename)}:{best.f_lineno}"  # held, it keeps its id
-    return _lines[key][1]
 
 
 def caller_in_backward() -> Literal["function", "hook", "engine"]:
@@ -89,10 +78,21 @@ def caller_in_backward() -> Literal["function", "hook", "engine"]:
     return "function" if frame is not None and frame.f_code.co_name == "backward" else caller
 
 
-def parse_dump(text: str) -> list[tuple[str, int, str]]:
-    """The main thread's frames in faulthandler's last dump, from the innermost. That thread stands last."""
-    thread = re.split(r"^(?:Current thread|Thread|Stack) .*$", text, flags=re.MULTILINE)[-1]
-    return [(file, int(line), name) for file, line, name in re.findall(r'File "(.*)", line (\d+) in (.*)', thread)]
+def follow_input(main: Stack, others: Iterable[Stack]) -> Stack:
+    """While the lab's loop waits for its input thread, that thread's frames count as the loop's callees."""
+    waiter = next((file for file, _, _ in main if distance(file) < PLUMBING), "")
+    readers = (stack for stack in others if any(file.endswith(_FEED) for file, _, _ in stack))
+    return next(readers, []) + main if waiter.endswith(_FEED) else main
+
+
+def parse_dump(text: str) -> Stack:
+    """The main thread's frames in faulthandler's last dump. That thread stands last."""
+    dump = re.split(r"^(?:Current thread|Thread|Stack) .*$", text, flags=re.MULTILINE)
+    *others, main = (
+        [(file, int(line), name) for file, line, name in re.findall(r'File "(.*)", line (\d+) in (.*)', thread)]
+        for thread in dump
+    )
+    return follow_input(main, reversed(others))
 
 
 def describe_stack(frames: Iterable[tuple[str, int, str]], most: int = 8) -> list[str]:

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -28,13 +28,12 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], data: Any) -> An
     return data
 
 
-def tensors_in(data: Any, depth: int = 3) -> Iterator[torch.Tensor]:
+def tensors_in(data: Any, depth: int = 3) -> list[torch.Tensor]:
     """Quick rather than complete: it looks only so deep, and only at the start of a long list."""
     if isinstance(data, torch.Tensor):
-        yield data
-    elif depth and isinstance(data, _SEQUENCES):
-        for item in data[:64]:
-            yield from (item,) if type(item) is torch.Tensor else tensors_in(item, depth - 1)
-    elif depth and isinstance(data, Mapping):
-        for item in data.values():
-            yield from tensors_in(item, depth - 1)
+        return [data]
+    found: list[torch.Tensor] = []
+    if depth:
+        for item in data[:64] if isinstance(data, _SEQUENCES) else data.values() if isinstance(data, Mapping) else ():
+            found += [item] if type(item) is torch.Tensor else tensors_in(item, depth - 1)
+    return found

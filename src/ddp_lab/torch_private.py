@@ -178,22 +178,28 @@ def collective_operators() -> Iterator[tuple[str, list[str]]]:
                 yield name, arguments
 
 
-def intercept_collectives(kernels: Mapping[str, Callable[..., Any]]) -> Callable[[], None]:
-    """Route operators through `kernel(proceed, arguments)`, which must return `proceed()`. Returns the undoing.
+def intercept_collectives(
+    before: Mapping[str, Callable[[Any], Any]], after: Callable[[Any, Any], object]
+) -> Callable[[], None]:
+    """Around each named operator, call `before[name](arguments)` and `after(its value, result)`. Returns the undoing.
 
     Every call passes BackendSelect, also those that DDP makes from C++.
     """
     library = torch.library.Library("c10d", "IMPL")
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def route(operator: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    def kernel(begin: Callable[[Any], Any], redispatch: Callable[..., Any]) -> Callable[..., Any]:
         def intercept(keys: Any, *arguments: Any, **options: Any) -> Any:
-            return kernel(lambda: operator.redispatch(keys & below, *arguments, **options), arguments)
+            value = begin(arguments)
+            result = redispatch(keys & below, *arguments, **options)
+            after(value, result)
+            return result
 
         return hidden_from_compiler(intercept, with_callees=True)
 
-    for name, kernel in kernels.items():
-        library.impl(name, route(getattr(torch.ops.c10d, name).default, kernel), "BackendSelect", with_keyset=True)
+    for name, begin in before.items():
+        redispatch = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed
+        library.impl(name, kernel(begin, redispatch), "BackendSelect", with_keyset=True)
     return library._destroy
 
 
@@ -211,8 +217,10 @@ def unbox_work(boxed: Any) -> dist.Work | None:
     return dist.Work.unbox(boxed)
 
 
-def reduction_name(boxed: Any) -> str:
-    return _REDUCTIONS.get(boxed._get_method("op")(), "")
+def reduction_name(reduction: Any) -> str:
+    """Of a ReduceOp, boxed or not. Its hash is its kind's number, and takes a third of the time of its `op`."""
+    is_boxed = type(reduction) is torch.ScriptObject
+    return _REDUCTIONS.get(reduction._get_method("op")() if is_boxed else hash(reduction), "")
 
 
 def after_backward(callback: Callable[[], None]) -> None:

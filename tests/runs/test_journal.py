@@ -1,5 +1,6 @@
 import os
 import subprocess
+import time
 
 import pytest
 from hypothesis import given
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 from ddp_lab.runs import journal
 from ddp_lab.runs.events import Done, Issue, Joined, StepEnd
-from ddp_lab.runs.journal import JournalFiles, JournalWriter, list_journals, read_journal
+from ddp_lab.runs.journal import JournalFiles, JournalWriter, form_of, list_journals, read_journal
 from harness import SPECIMENS, start
 
 
@@ -16,17 +17,21 @@ def read(folder, window_bytes=2**30):
     return read_journal(files, segments, window_bytes)
 
 
-@given(st.text(), st.none() | st.text(), st.none() | st.integers(1, 2**32))
+@given(st.text() | st.just("%d%"), st.none() | st.text(), st.none() | st.integers(1, 2**32))
 def test_the_records_that_are_formatted_by_hand_read_back(tmp_path_factory, text, where, fingerprint):
     folder = tmp_path_factory.mktemp("run")
     writer = JournalWriter(JournalFiles(folder, 0, 1))
-    issue = Issue(1.5, text, 2, "send", "3x4", "int8", text, "", 5, where, where)
+    form, before = form_of(text, "send", "3x4", "int8", text, "", where, where), time.time()
     step = StepEnd(2.5, 5, 1.25, 2, 3, 4, 5, 6, 7, 8.5, 1, where, 9, fingerprint, where)
-    writer.issue(issue.time, issue.group, issue.seq, issue[3:8], issue.step, issue[9:])
-    assert read(folder).all(Issue) == [issue]  # at once
-    writer.done(2.0, text, 2, None)
+    assert [writer.issue(form, 5), writer.issue(form, 5)] == [1, 2]
+    _, issue = read(folder).all(Issue)  # at once
+    assert issue == Issue(issue.time, text, 2, "send", "3x4", "int8", text, "", 5, where, where)
+    writer.done(form, 1, None)
+    writer.done(form, 2, -12.625)
     writer.step(step)
-    assert (read(folder).all(Done), read(folder).all(StepEnd)) == ([Done(2.0, text, 2, None)], [step])
+    first, second = read(folder).all(Done)
+    assert (first[1:], second[1:], read(folder).all(StepEnd)) == ((text, 1, None), (text, 2, -12.625), [step])
+    assert before - 1e-6 <= issue.time <= first.time <= time.time() + 1e-6
 
 
 def test_a_journal_is_bounded_and_keeps_its_facts_and_its_end(tmp_path, monkeypatch):

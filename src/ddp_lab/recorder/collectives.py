@@ -2,10 +2,10 @@
 
 import functools
 import sys
-import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from ddp_lab.instant import Instant
 from ddp_lab.recorder.core import Recorder, describe_error
 from ddp_lab.recorder.device import Device
 from ddp_lab.runs.events import Group
+from ddp_lab.runs.journal import Form, form_of
 
 # An operator's everyday name, and which argument has the tensors that all ranks must agree on.
 _OPERATORS = {
@@ -33,7 +34,7 @@ _OPERATORS = {
     "gather_": ("gather", 1),
     "recv_any_source_": ("recv", 0),
 }
-_MAX_SHAPES = 8
+_SHAPE, _MAX_SHAPES = attrgetter("shape"), 8
 _MAX_OPEN = 1024  # of collectives whose end cannot be seen, as when C++ code waits for a receive
 
 
@@ -48,36 +49,40 @@ class Signature:
         self.peer, self.async_op = position("dst", position("src")), position("async_op")
         self.splits = position("input_split_sizes")
 
-    def particulars(self, arguments: Sequence[Any]) -> tuple[str, str]:
-        """The operation's name, and its reduction, root or tag."""
-        words = [] if self.reduction is None else [_reduction_name(arguments[self.reduction])]
-        words += [f"{name} {arguments[at]}" for name, at in (("root", self.root), ("tag", self.tag)) if at is not None]
-        is_uneven = self.splits is not None and (arguments[self.splits] or arguments[self.splits - 1])
-        return f"{self.op}_uneven" if is_uneven else self.op, " ".join(words)
-
     def group_in(self, arguments: Sequence[Any]) -> dist.ProcessGroup:
         group = arguments[self.group]  # an operator's is boxed, a Python group's method has the group itself
         return torch_private.unbox_group(group) if type(group) is torch.ScriptObject else group
 
-    def is_async(self, arguments: Sequence[Any]) -> bool:
-        if self.op == "monitored_barrier":
-            return False
+    def particulars(self, arguments: Sequence[Any]) -> tuple[str, str, bool]:
+        """The operation's name; its reduction, root or tag; and whether its caller need not wait."""
+        op, words = self.op, "" if self.reduction is None else torch_private.reduction_name(arguments[self.reduction])
+        if self.root is not None:
+            words = f"{words} root {arguments[self.root]}".lstrip()
+        elif self.tag is not None:
+            words = f"tag {arguments[self.tag]}"
+        elif self.splits is not None and (arguments[self.splits] or arguments[self.splits - 1]):
+            op += "_uneven"
         # The dispatcher leaves out trailing arguments that have their default, which here is True.
-        return self.async_op is None or len(arguments) <= self.async_op or arguments[self.async_op]
+        if self.async_op is None or len(arguments) <= self.async_op:
+            return op, words, op != "monitored_barrier"
+        return op, words, arguments[self.async_op]
+
+    def tensors_in(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        tensors = arguments[self.tensors]
+        if not isinstance(tensors, list):
+            return [tensors]
+        return tensors[0] if tensors and isinstance(tensors[0], list) else tensors
 
 
 @dataclass(slots=True)
 class Call:
-    group: str
+    form: Form
     seq: int
-    op: str
-    is_gradient: bool
-    tensors: list[torch.Tensor]
     arrival: Instant
     anchor: Instant | None
+    boxed: Any = None
     work: dist.Work | None = None
     end: Instant | None = None  # on a GPU's stream, where there is no work to ask
-    boxed: Any = None
 
     def unbox(self) -> None:
         if self.boxed is not None:
@@ -91,7 +96,7 @@ class Collectives:
         self._names: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
         self._known: set[str] = set()
         self._generation = 0  # torch uses its groups' names again after the default group was destroyed
-        self._open: list[Call] = []
+        self._open: list[Call] = []  # any thread may append; all other changes need the device's lock
         self.anchor: Instant | None = None  # the last moment that all ranks passed together
 
     def name_of(self, group: dist.ProcessGroup) -> str:
@@ -110,77 +115,63 @@ class Collectives:
                 self._recorder.journal.fact(Group(name, None if is_world else ranks))
         return name
 
-    def issuing(self, signature: Signature, arguments: Sequence[Any], role: str, where: str | None) -> Call | None:
-        recorder, tensors = self._recorder, arguments[signature.tensors]
-        while isinstance(tensors, list) and tensors and isinstance(tensors[0], list):
-            tensors = tensors[0]
-        tensors = tensors if isinstance(tensors, list) else [tensors]
-        first = tensors[0] if tensors else None
-        if self._device.capturing or (first is not None and torch_private.is_fake(first)):
-            return None
+    def describe(
+        self, signature: Signature, arguments: Sequence[Any], tensors: list[torch.Tensor], role: str, where: str | None
+    ) -> Form:
         group = signature.group_in(arguments)
-        name, (op, argument) = self.name_of(group), signature.particulars(arguments)
+        name, (op, argument, is_async) = self.name_of(group), signature.particulars(arguments)
         if signature.tag is not None:
             peer = "*" if signature.peer is None else arguments[signature.peer]
             name += f"/{group.rank()}>{peer}" if op == "send" else f"/{peer}>{group.rank()}"
-        role = role or ("async" if signature.is_async(arguments) else "")
-        if first is not None:
-            self._device.adopt(first.device)
-        shape = dtype = ""
-        if first is not None and "barrier" not in op:
-            shape, dtype = _describe(tuple([tensor.shape for tensor in tensors[:_MAX_SHAPES]]), first.dtype)
-        error = sys.exc_info()[1]
+        error = sys.exception()
         handling = describe_error(error)[:200] if isinstance(error, Exception) else None
+        role, dtype = role or ("async" if is_async else ""), tensors[0].dtype if tensors else None
+        return _form(name, op, argument, role, where, handling, dtype, *map(_SHAPE, tensors[:_MAX_SHAPES]))
 
-        with self._device.lock:
-            seq = recorder.issued[name] = recorder.issued.get(name, 0) + 1
-            call = (op, shape, dtype, argument, role)
-            recorder.journal.issue(time.time(), name, seq, call, recorder.step, (where, handling))
-        recorder.progress += 1
-        return Call(name, seq, op, False, tensors, self._device.now(), self.anchor)
+    def describe_gradient(self, group: dist.ProcessGroup, bucket: torch.Tensor, where: str | None) -> Form:
+        # A comm hook may average instead, but then on all ranks.
+        return _form(self.name_of(group), "all_reduce", "sum", "gradient", where, None, bucket.dtype, bucket.shape)
 
-    def issuing_gradient(self, group: str, call: tuple[str, ...], where: str | None) -> Call:
-        """The same for the most frequent collective, of which nearly all is known beforehand."""
+    def issuing(self, form: Form) -> Call:
         recorder = self._recorder
-        with self._device.lock:
-            seq = recorder.issued[group] = recorder.issued.get(group, 0) + 1
-            recorder.journal.issue(time.time(), group, seq, call, recorder.step, (where, None))
         recorder.progress += 1
-        return Call(group, seq, "all_reduce", True, [], self._device.now(), self.anchor)
-
-    def group_of(self, signature: Signature, arguments: Sequence[Any]) -> str:
-        return self.name_of(signature.group_in(arguments))
+        return Call(form, recorder.journal.issue(form, recorder.step), Instant(self._device.gpu), self.anchor)
 
     def issued(self, call: Call, result: Any) -> None:
+        gpu = self._device.gpu
+        if result is None and gpu is None and not self._open:  # it has blocked until its end
+            self._done(call)
+            return
         # The work is held and asked later. A callback that is still pending at exit would abort the rank.
-        call.boxed, call.tensors = result[-1] if isinstance(result, tuple) else result, []
-        if not (call.is_gradient and self._device.is_cpu):  # that one's end is known when backward returns
+        call.boxed = result[-1] if type(result) is tuple else result
+        if gpu is not None or call.form.role != "gradient":  # that one's end is known when backward returns
             call.unbox()
-            call.end = self._device.now() if call.work is None else None
-        with self._device.lock:
-            self._open.append(call)
-            del self._open[:-_MAX_OPEN]
+            call.end = Instant(gpu) if call.work is None else None
+        self._open.append(call)
 
     def waited(self, work: dist.Work) -> None:
         """Python's wait has returned. gloo gives no other sign that a send, receive or reduce-scatter ended."""
         with self._device.lock:
             for call in self._open:
                 if call.work is work:
-                    call.work, call.end = None, self._device.now()
+                    call.work, call.end = None, Instant(self._device.gpu)
             self.poll()
 
     def gradients_ended(self) -> None:
         """A backward pass on a CPU has returned, so its all-reduces are done, and so is all before them."""
         with self._device.lock:
-            if not all(call.is_gradient for call in self._open):
-                self.poll()  # each of the others keeps its own Done
-            now, last = time.time(), {}
             for call in self._open:
-                if call.is_gradient:
-                    last[call.group] = call.seq
-                    arrival_ms = call.arrival.ms_since(call.anchor) if call.anchor else None
-                    self._recorder.journal.done(now, call.group, call.seq, arrival_ms)
-            self._open = [call for call in self._open if call.seq > last.get(call.group, 0)]
+                if call.form.role != "gradient":
+                    self.poll()  # each of the others keeps its own Done
+                    break
+            calls, remaining = self._open[:], []
+            for call in calls:
+                if call.form.role != "gradient":
+                    remaining.append(call)
+                else:
+                    self._done(call)
+                    remaining = remaining and _not_overtaken(remaining, call)
+            self._open[: len(calls)] = remaining
 
     def poll(self) -> None:
         if not self._open:
@@ -190,18 +181,17 @@ class Collectives:
                 return
             # Oldest first, and no further in a group than its first that still runs: a GPU's host is far ahead.
             running: set[str] = set()
-            remaining = []
-            for call in self._open:
-                if call.group in running or not _has_succeeded(call):
+            calls, remaining = self._open[:], []
+            for call in calls:
+                group = call.form.group
+                if group in running or not _has_succeeded(call):
                     remaining.append(call)
-                    if call.group not in running and "reduce_scatter" not in call.op and not _has_ended(call):
-                        running.add(call.group)
-                    continue
-                arrival_ms = call.arrival.ms_since(call.anchor) if call.anchor and call.anchor.has_passed() else None
-                self._recorder.journal.done(time.time(), call.group, call.seq, arrival_ms)
-                self._recorder.progress += 1
-                remaining = [other for other in remaining if other.group != call.group]  # overtaken
-            self._open = remaining
+                    if group not in running and "reduce_scatter" not in call.form.op and not _has_ended(call):
+                        running.add(group)
+                else:
+                    self._done(call)
+                    remaining = remaining and _not_overtaken(remaining, call)
+            self._open[: len(calls)] = remaining[-_MAX_OPEN:]
 
     def forget(self) -> None:
         """The default group is about to be destroyed, and no work may outlive it."""
@@ -211,24 +201,33 @@ class Collectives:
             self._names.clear()
             self._generation += 1
 
-
-def _reduction_name(reduction: Any) -> str:
-    return torch_private.reduction_name(reduction) if type(reduction) is torch.ScriptObject else _lower(reduction.op)
-
-
-@functools.cache
-def _lower(kind: Any) -> str:
-    return kind.name.lower()
+    def _done(self, call: Call) -> None:
+        anchor, recorder = call.anchor, self._recorder
+        recorder.progress += 1
+        recorder.journal.done(
+            call.form, call.seq, call.arrival.ms_since(anchor) if anchor and anchor.has_passed() else None
+        )
 
 
-@functools.lru_cache(maxsize=1024)
-def _describe(shapes: tuple[torch.Size, ...], dtype: torch.dtype) -> tuple[str, str]:
-    return ",".join("x".join(map(str, shape)) or "1" for shape in shapes), str(dtype).removeprefix("torch.")
+@functools.lru_cache(maxsize=4096)
+def _form(
+    group: str,
+    op: str,
+    argument: str,
+    role: str,
+    where: str | None,
+    handling: str | None,
+    dtype: torch.dtype | None,
+    *shapes: torch.Size,
+) -> Form:
+    if dtype is None or "barrier" in op:
+        return form_of(group, op, "", "", argument, role, where, handling)
+    shape = ",".join("x".join(map(str, shape)) or "1" for shape in shapes)
+    return form_of(group, op, shape, str(dtype).removeprefix("torch."), argument, role, where, handling)
 
 
-def gradient_call(bucket: torch.Tensor) -> tuple[str, ...]:
-    # A comm hook may average instead, but then on all ranks.
-    return "all_reduce", *_describe((bucket.shape,), bucket.dtype), "sum", "gradient"
+def _not_overtaken(calls: list[Call], ended: Call) -> list[Call]:
+    return [call for call in calls if call.form.group != ended.form.group]
 
 
 def _has_ended(call: Call) -> bool:

@@ -34,7 +34,6 @@ class Recorder:
         self.waiting = False  # for a work
         self._beating = threading.RLock()
         self.progress = 0  # whoever sees the rank get something done adds to this
-        self.issued: dict[str, int] = {}
         self.on_pulse: Callable[[], None] = lambda: None
         self._seen, self._seen_at = 0, time.monotonic()
         self._has_left = False
@@ -102,11 +101,12 @@ class Recorder:
             now, progress = time.monotonic(), self.progress + len(sys.modules)  # importing is progress too
             if progress != self._seen:
                 self._seen, self._seen_at = progress, now
-            state = (self.step, self.phase, self._patient, dict(self.issued), self.journal.broken, self.waiting)
+            journal = self.journal
+            state = (self.step, self.phase, self._patient, dict(journal.issued), journal.broken, self.waiting)
             pulse = Pulse(time.time(), progress, round(now - self._seen_at, 2), *state)
             if pulse.idle_s and self.spares_compiler and _is_compiling():
                 pulse = pulse._replace(patient=True)
-            self.journal.pulse(_with_stack(pulse) if pulse.idle_s else pulse)
+            journal.pulse(_with_stack(pulse) if pulse.idle_s else pulse)
         with suppress(OSError):
             if os.fstat(self.journal.stack).st_size:  # from a pause that is over
                 os.ftruncate(self.journal.stack, 0)
@@ -119,12 +119,12 @@ def describe_error(error: BaseException) -> str:
 def _is_compiling() -> bool:
     """On any thread, since a GPU's backward pass is compiled on one of its own."""
     stacks = (frames.walk(frame) for frame in sys._current_frames().values())
-    return any(file.endswith(_COMPILERS) for stack in stacks for file, _ in stack)
+    return any(file.endswith(_COMPILERS) for stack in stacks for file, _, _ in stack)
 
 
 def _with_stack(pulse: Pulse) -> Pulse:
-    main = sys._current_frames().get(threading.main_thread().ident or 0)
-    stack = [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in traceback.walk_stack(main)]
+    threads = {thread: frames.walk(frame) for thread, frame in sys._current_frames().items()}
+    stack = frames.follow_input(threads.pop(threading.main_thread().ident or 0, []), threads.values())
     outside = next((file for file, _, _ in stack if not file.startswith(frames.PACKAGE)), "")
     is_voting = bool(stack) and stack[0][0].endswith(_MESH)
     return pulse._replace(

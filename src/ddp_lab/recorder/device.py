@@ -18,7 +18,7 @@ class Device:
     """The device that the rank trains on, and the work that waits for it."""
 
     def __init__(self) -> None:
-        self.current, self.is_cpu = torch.device("cpu"), True
+        self.gpu: torch.device | None = None
         # While a CUDA graph is captured, even asking whether an event has passed would break the capture.
         self.capturing = False
         self.lock = threading.RLock()
@@ -29,24 +29,21 @@ class Device:
         return not self._waiting
 
     def adopt(self, device: torch.device) -> None:
-        if self.is_cpu and device.type == "cuda":
-            self.current, self.is_cpu = device, False
-
-    def now(self) -> Instant:
-        return Instant(None if self.is_cpu else self.current)
+        if self.gpu is None and device.type == "cuda":
+            self.gpu = device
 
     def later(self, action: Callable[[], None]) -> None:
         """Call `action` once the device has done all that is queued now, and after earlier actions."""
-        if self.is_cpu:
+        if self.gpu is None:
             action()
         else:
-            self._waiting.append((self.now(), action))
+            self._waiting.append((Instant(self.gpu), action))
 
     def fetch(self, tensor: torch.Tensor, use: Callable[[torch.Tensor], None]) -> None:
         """Call `use` with the tensor's present values on the CPU."""
         if tensor.device.type == "cpu":
             use(tensor)
-        elif tensor.device == self.current:
+        elif tensor.device == self.gpu:
             copy = tensor.to("cpu", non_blocking=True)
             self.later(lambda: use(copy))
 

@@ -1,5 +1,6 @@
 """Notes NaN and infinity where they arise, before an all-reduce gives them to every rank."""
 
+import cmath
 import math
 import re
 import time
@@ -39,18 +40,20 @@ class Finiteness:
         self._poisoned = False
 
     def look_at(self, source: str, tensor: torch.Tensor) -> None:
-        pattern = _OVERFLOWED.get(tensor.dtype)
-        if pattern is None or self._poisoned or self._device.capturing or not is_plain(tensor):
+        if self._poisoned or self._device.capturing:
             return
-        if tensor.is_cpu and not tensor.dim():
-            self._found = self._found or (None if math.isfinite(tensor.item()) else source)
+        if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.dim():
+            self._found = self._found or (None if cmath.isfinite(tensor.item()) else source)
+            return
+        pattern = _OVERFLOWED.get(tensor.dtype)
+        if pattern is None or not is_plain(tensor):
             return
         most = _READ_WHOLE if tensor.numel() <= _READ_WHOLE else _SAMPLED
         if tensor.is_cpu:
             size = tensor.element_size()
             if self._found is None and pattern.search(sample_bytes(tensor, most)[size - 1 :: size]):
                 self._found = source
-        elif tensor.device == self._device.current:
+        elif tensor.device == self._device.gpu:
             self._sums.append((source, sample(tensor, most).sum(dtype=torch.float32)))
 
     def look_at_exponents(self, source: str, exponents: memoryview) -> None:

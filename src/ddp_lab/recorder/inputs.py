@@ -21,7 +21,6 @@ _HASHED_ELEMENTS = 512
 _ORDER_INDICES = 12
 
 
-@dataclass
 class StepInputs:
     group: str | None = None
     elements: int = 0

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.frames import caller_in_backward, calling_line
+from ddp_lab import torch_private
+from ddp_lab.frames import calling_line
 from ddp_lab.instant import Instant
 from ddp_lab.nested import tensors_in
-from ddp_lab.recorder import buckets
-from ddp_lab.recorder.collectives import Call, Collectives, Signature, gradient_call
+from ddp_lab.recorder.buckets import Buckets
+from ddp_lab.recorder.collectives import Call, Collectives, Signature
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device
 from ddp_lab.recorder.finiteness import Finiteness
@@ -21,6 +22,8 @@ from ddp_lab.recorder.inputs import Epochs, StepInputs
 from ddp_lab.recorder.reductions import Reductions
 from ddp_lab.recorder.weights import Weights
 from ddp_lab.runs.events import StepEnd
+
+_TAP_FRAMES = 2  # at least so many are the lab's own, from a method here up to the tap that led to it
 
 
 class _Step:
@@ -43,6 +46,7 @@ class Observer:
         self._reductions = Reductions(recorder)
         self._weights = Weights(recorder, self.device, self.collectives, self._reductions)
         self._finiteness = Finiteness(recorder, self.device, self._weights)
+        self._buckets = Buckets(self.collectives, self._reductions, self._finiteness)
         self._step: _Step | None = None
         self._phase_began = 0.0
         self._backward_depth = 0  # reentrant checkpointing calls backward inside backward
@@ -71,47 +75,40 @@ class Observer:
     # Collectives
 
     def collective_begins(self, signature: Signature, arguments: Sequence[Any]) -> Call | None:
-        in_backward = self._backward_depth > 0
-        if in_backward and signature.op == "all_reduce" and (gradient := self._gradient_begins(signature, arguments)):
-            return gradient
-        if not in_backward:
+        if self.device.capturing:
+            return None
+        if not self._backward_depth:
             self._reductions.moving_on()
             self.collectives.poll()
+        elif signature.op == "all_reduce" and (
+            call := self._buckets.issuing(signature, arguments, self._backward_line)
+        ):
+            return call
+        tensors = signature.tensors_in(arguments)
+        if tensors and torch_private.is_fake(tensors[0]):
+            return None
+        if tensors and tensors[0].is_cuda:
+            self.device.adopt(tensors[0].device)
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where = calling_line() or self._backward_line
-        call = self.collectives.issuing(signature, arguments, "ddp" if self._inside_ddp else "", where)
-        if call is None or self._step is None or in_backward:
-            return call
-        if self._step.backwards:
-            self._weights.after_backward(call)
-            return call
-        if self.recorder.step:
-            self._weights.between_steps(call)
-        if call.op == "all_reduce" and call.tensors[0].numel() == 1:  # perhaps the loss, for a guard against NaN
-            self._finiteness.look_at("all-reduced value", call.tensors[0])
-            self._finiteness.backward_ended(-1, where)
+        where, role = calling_line(_TAP_FRAMES) or self._backward_line, "ddp" if self._inside_ddp else ""
+        call = self.collectives.issuing(self.collectives.describe(signature, arguments, tensors, role, where))
+        if self._step is not None and not self._backward_depth and signature.op.startswith("all_reduce"):
+            self._reduced_by_hand(self._step, signature.op, tensors, where)
         return call
 
-    def _gradient_begins(self, signature: Signature, arguments: Sequence[Any]) -> Call | None:
-        """None if this all-reduce is not of a DDP wrapper's gradients."""
-        if self.device.capturing or not self._reductions.are_due:
-            return None
-        tensor = arguments[0][0]
-        if bucket := buckets.known(tensor):
-            group, call, exponents = bucket.group, bucket.call, bucket.exponents
-        elif (caller := caller_in_backward()) == "function":
-            return None
-        else:
-            group, call, exponents = self.collectives.group_of(signature, arguments), gradient_call(tensor), None
-            if caller == "engine":  # a hook written in Python may send one tensor to several groups
-                buckets.remember(tensor, group, call)
-        gradient = self.collectives.issuing_gradient(group, call, self._backward_line)
-        self._reductions.seqs[group] = gradient.seq
-        if exponents is None:
-            self._finiteness.look_at("gradient", tensor)
-        else:
-            self._finiteness.look_at_exponents("gradient", exponents)
-        return gradient
+    def collective_issued(self, call: Call | None, result: Any) -> None:
+        if call is not None:
+            self.collectives.issued(call, result)
+
+    def _reduced_by_hand(self, step: _Step, op: str, tensors: list[torch.Tensor], where: str | None) -> None:
+        if step.backwards and not self.recorder.step:
+            self._weights.after_first_backward(tensors)
+        elif not step.backwards and op == "all_reduce":
+            if self.recorder.step:
+                self._weights.between_steps(tensors[0])
+            if tensors[0].numel() == 1:  # perhaps the loss, for a guard against NaN
+                self._finiteness.look_at("all-reduced value", tensors[0])
+                self._finiteness.backward_ended(-1, where)
 
     # DDP
 
@@ -135,12 +132,12 @@ class Observer:
 
     def forward_ended(self, model: DistributedDataParallel, output: Any) -> None:
         if torch.is_grad_enabled() and not self._backward_depth:
-            self._reductions.forward_ended(model, output, calling_line())
+            self._reductions.forward_ended(model, output, calling_line(_TAP_FRAMES))
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_depth += 1
         if self._backward_depth == 1:
-            self._backward_line = calling_line()
+            self._backward_line = calling_line(_TAP_FRAMES)
             self._enter("backward")
             self.epochs.trained()
             for root in tensors_in(roots):
@@ -160,10 +157,11 @@ class Observer:
         if succeeded and self._reductions.backward_ended(roots, self._backward_line, counts=self._stepping is None):
             step.reduced = True
             if not self.device.capturing:
-                self.collectives.anchor = self.device.now()
-        if succeeded and self.device.is_cpu:
+                self.collectives.anchor = Instant(self.device.gpu)
+        if succeeded and self.device.gpu is None:
             self.collectives.gradients_ended()
-        self.poll()
+        else:
+            self.poll()
 
     # Input
 
@@ -209,7 +207,7 @@ class Observer:
             self.end_step(skipped=True)
 
     def begin_step(self, phase: str) -> _Step:
-        began = Instant(None) if self.device.capturing else self.device.now()
+        began = Instant(None if self.device.capturing else self.device.gpu)
         self._step = _Step(began, self._gauges.gc_ms, self._gauges.cpu_wait_ms())
         self.recorder.phase, self._phase_began = phase, began.host_s
         return self._step
@@ -233,7 +231,7 @@ class Observer:
             self.device.later(write)
         self.poll()
         self._finiteness.step_ended()
-        if self._weights.is_due(index):
+        if index % self._weights.period == 0:
             self._weights.take(index, calling_line() if self._on_step else None)
         recorder.step += 1
 

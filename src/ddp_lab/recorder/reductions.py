@@ -3,7 +3,6 @@
 import time
 import weakref
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any
 
 import torch
@@ -57,10 +56,7 @@ class Reductions:
 
     @property
     def are_due(self) -> bool:
-        for wrapper in self.wrappers.values():  # noqa: SIM110  a generator costs more than all the rest
-            if wrapper.forwards:
-                return True
-        return False
+        return any(wrapper.forwards for wrapper in self.wrappers.values())
 
     def wrapped(self, model: DistributedDataParallel, group: str) -> None:
         key = id(model)
@@ -84,9 +80,10 @@ class Reductions:
             return
         if wrapper.reductions and next(iter(wrapper.bucketed.values())).grad is None:
             wrapper.reductions = 0  # the last gradient was used and cleared, as by sharpness-aware minimisation
-        forward = _Forward(where)
-        outputs = (output,) if isinstance(output, torch.Tensor) else islice(tensors_in(output), 8)
-        nodes = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None] if model.training else []
+        forward, nodes = _Forward(where), []
+        for tensor in tensors_in(output)[:8] if model.training else ():
+            if (node := tensor.grad_fn) is not None:
+                nodes.append(node)
         # Hooks are slow, and needed only to tell several forward passes apart.
         if wrapper.forwards:
             forward.follow(nodes)

@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -92,11 +92,12 @@ def _tap(
 def _install() -> None:
     global _installed
     _installed = ExitStack()
-    kernels = {
-        name: functools.partial(_collective, Signature(name, arguments))
+    begins = {
+        name: functools.partial(_tell, Observer.collective_begins, Signature(name, arguments))
         for name, arguments in torch_private.collective_operators()
     }
-    _installed.callback(torch_private.intercept_collectives(kernels))
+    issued = functools.partial(_tell, Observer.collective_issued)
+    _installed.callback(torch_private.intercept_collectives(begins, issued))
     _tap(dist.Work, "wait", _waiting, _waited)
     _python_works.clear()
     for group_class in _python_groups:
@@ -121,18 +122,6 @@ def _install() -> None:
 
     _tap(torch.cuda.CUDAGraph, "capture_begin", before=lambda observer, *_: _set_capturing(observer, True))
     _tap(torch.cuda.CUDAGraph, "capture_end", after=lambda observer, *_: _set_capturing(observer, False))
-
-
-def _collective(signature: Signature, proceed: Callable[[], Any], arguments: Sequence[Any]) -> Any:
-    call = _tell(Observer.collective_begins, signature, arguments)
-    result = proceed()
-    if call is not None:
-        _tell(_issued, call, result)
-    return result
-
-
-def _issued(observer: Observer, call: Call, result: Any) -> None:
-    observer.collectives.issued(call, result)
 
 
 def _tap_group(group_class: type) -> None:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_lab import torch_private
-from ddp_lab.recorder.collectives import Call, Collectives
+from ddp_lab.recorder.collectives import Collectives
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device, is_plain
 from ddp_lab.recorder.reductions import Reductions
@@ -25,6 +25,7 @@ class Weights:
     def __init__(self, recorder: Recorder, device: Device, collectives: Collectives, reductions: Reductions) -> None:
         self._recorder, self._device, self._collectives, self._reductions = recorder, device, collectives, reductions
         self.optimizers: weakref.WeakKeyDictionary[torch.optim.Optimizer, None] = weakref.WeakKeyDictionary()
+        self.period = 1  # of the steps after which checksums are due
         self._layouts: set[int] = set()
         self._cost_s, self._spent_s, self._started = 0.0, 0.0, time.perf_counter()
         self._addresses: set[int] = set()
@@ -38,13 +39,6 @@ class Weights:
         wrapped = [dict(model.module.named_parameters()) for model, _ in self._reductions.alive()]
         merged = {name: p for parameters in wrapped for name, p in parameters.items()} | self._outside_ddp()
         return {name: p for name, p in merged.items() if _is_trained(p)}
-
-    def is_due(self, step: int) -> bool:
-        # Ranks cannot confer, so each picks a power of two by its own costs. Their steps then still meet.
-        elapsed_s = time.perf_counter() - self._started
-        wanted = self._cost_s / (_SHARE * elapsed_s / (step + 1))
-        period = 1 if self._spent_s < _FREE_S else 1 << int(wanted).bit_length()
-        return step % period == 0
 
     def take(self, step: int, where: str | None) -> None:
         """Step -1 is before the first update, and matters only for parameters that DDP did not make equal."""
@@ -81,19 +75,22 @@ class Weights:
         # The first ones also load kernels, which must not thin out all later ones.
         self._cost_s = min(cost_s, self._cost_s) if step > 0 else cost_s
         self._spent_s += cost_s if step > 0 or cost_s > 4 * _FREE_S else 0.0
+        if step >= 0 and self._spent_s >= _FREE_S:
+            # Ranks cannot confer, so each picks a power of two by its own costs. Their steps then still meet.
+            step_s = (time.perf_counter() - self._started) / (step + 1)
+            self.period = 1 << int(self._cost_s / (_SHARE * step_s)).bit_length()
 
-    def between_steps(self, call: Call) -> None:
-        """Notices local SGD and its kin."""
-        if not self._averages and call.op == "all_reduce" and call.tensors and is_plain(call.tensors[0]):
-            tensor = call.tensors[0]
-            if tensor.data_ptr() in self._addresses or tensor.numel() == self._elements > 1:
-                self._averages = True
-                self._recorder.journal.fact(Averaging(self._recorder.step))
+    def between_steps(self, tensor: torch.Tensor) -> None:
+        """It is all-reduced before the step's first backward pass. Notices local SGD and its kin."""
+        if self._averages or not is_plain(tensor):
+            return
+        if tensor.data_ptr() in self._addresses or tensor.numel() == self._elements > 1:
+            self._averages = True
+            self._recorder.journal.fact(Averaging(self._recorder.step))
 
-    def after_backward(self, call: Call) -> None:
-        """Notices gradients that the script all-reduces itself. The first step shows which."""
-        if self._recorder.step == 0 and call.op.startswith("all_reduce"):
-            self._reduced_addresses |= {tensor.data_ptr() for tensor in call.tensors if is_plain(tensor)}
+    def after_first_backward(self, tensors: list[torch.Tensor]) -> None:
+        """They are all-reduced in the first step, which shows the gradients that the script reduces itself."""
+        self._reduced_addresses |= {tensor.data_ptr() for tensor in tensors if is_plain(tensor)}
 
     def _was_reduced(self, parameter: torch.Tensor) -> bool:
         gradient = parameter.grad if self._recorder.step == 0 else None

@@ -16,6 +16,7 @@ import re
 import signal
 import sys
 import threading
+import time
 import typing
 from collections import defaultdict
 from collections.abc import Iterable
@@ -61,13 +62,39 @@ class JournalFiles:
         return next(iter(_records(_read(self.pulse).strip()).get(Pulse, ())), None)
 
 
+@dataclass(frozen=True, slots=True)
+class Form:
+    """The lines of a collective that comes again and again, with blanks for what changes."""
+
+    group: str
+    op: str
+    role: str
+    issue: bytes
+    done: bytes
+
+
+def form_of(
+    group: str, op: str, shape: str, dtype: str, argument: str, role: str, where: str | None, handling: str | None
+) -> Form:
+    """The arguments are an Issue's fields."""
+
+    def fixed(*values: str | None) -> str:
+        return _encode(values)[1:-1].replace("%", "%%")
+
+    # Times are whole numbers with an exponent, since a float takes much longer to print.
+    what, origin = fixed(op, shape, dtype, argument, role), fixed(where, handling)
+    issue, done = f'["Issue",%de-9,{fixed(group)},%d,{what},%d,{origin}]\n', f'["Done",%de-9,{fixed(group)},%d,%b]\n'
+    return Form(group, op, role, issue.encode(), done.encode())
+
+
 class JournalWriter:
     """Never raises: after the first failure it warns, and from then on only the pulse is tried."""
 
     def __init__(self, files: JournalFiles) -> None:
         self.files, self.broken = files, False
         self._lock = threading.RLock()
-        self._unwritten = ""
+        self.issued: dict[str, int] = {}  # the last seq in each group
+        self._unwritten = b""
         self._segment = self._segment_bytes = self._fact_bytes = 0
         self._facts = self._events = self._pulse = self.stack = -1
         try:
@@ -85,41 +112,45 @@ class JournalWriter:
             self.give_up("the job has too many groups or models")
 
     def event(self, record: Event) -> None:
-        self._write_events(_line(record))
+        with self._lock:
+            self._write_events(_line(record))
 
     # Between two matrix products the caches are cold, and every call counts. So the most frequent
     # records are formatted by hand, and a completion travels with the next write or heartbeat.
 
-    def issue(
-        self, time: float, group: str, seq: int, call: tuple[str, ...], step: int, origin: tuple[str | None, ...]
-    ) -> None:
-        """Write an Issue: `call` is its fields from `op` to `role`, and `origin` those after `step`."""
-        self._write_events(f'["Issue",{time:.6f},{_fields((group,))},{seq},{_fields(call)},{step},{_fields(origin)}]\n')
-
-    def done(self, time: float, group: str, seq: int, arrival_ms: float | None) -> None:
-        arrival = "null" if arrival_ms is None else f"{arrival_ms:.3f}"
+    def issue(self, form: Form, step: int) -> int:
+        """Write the Issue of its group's next collective, and return its seq."""
         with self._lock:
-            self._unwritten += f'["Done",{time:.6f},{_fields((group,))},{seq},{arrival}]\n'
+            seq = self.issued[form.group] = self.issued.get(form.group, 0) + 1
+            self._write_events(form.issue % (time.time_ns(), seq, step))
+        return seq
+
+    def done(self, form: Form, seq: int, arrival_ms: float | None) -> None:
+        arrival = b"null" if arrival_ms is None else b"%de-3" % (arrival_ms * 1e3)
+        with self._lock:
+            self._unwritten += form.done % (time.time_ns(), seq, arrival)
 
     def step(self, record: StepEnd) -> None:
-        numbers = '["StepEnd",%.6f,%d,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.1f,%d' % record[:11]  # noqa: UP031
         group, elements, fingerprint, where = record[11:]
-        self._write_events(f"{numbers},{_fields((group,))},{elements},{fingerprint or 'null'},{_fields((where,))}]\n")
+        fields = (*record[:11], _text(group), elements, b"%d" % fingerprint if fingerprint else b"null", _text(where))
+        with self._lock:
+            self._write_events(b'["StepEnd",%.6f,%d,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.1f,%d,%b,%d,%b,%b]\n' % fields)
 
     def flush(self) -> None:
-        if self._unwritten:
-            self._write_events("")
-
-    def _write_events(self, lines: str) -> None:
         with self._lock:
-            lines, self._unwritten = self._unwritten + lines, ""
-            self._segment_bytes += self._append(self._events, lines)
-            if self._segment_bytes >= SEGMENT_BYTES:
-                self._rotate()
+            if self._unwritten:
+                self._write_events(b"")
+
+    def _write_events(self, lines: bytes) -> None:
+        """With the lock held."""
+        lines, self._unwritten = self._unwritten + lines, b""
+        self._segment_bytes += self._append(self._events, lines)
+        if self._segment_bytes >= SEGMENT_BYTES:
+            self._rotate()
 
     def pulse(self, record: Pulse) -> None:
         self.flush()
-        line = _line(record).encode().ljust(_PULSE_BYTES)
+        line = _line(record).ljust(_PULSE_BYTES)
         with suppress(OSError):
             os.pwrite(self._pulse, line, 0)
             os.ftruncate(self._pulse, len(line))
@@ -138,11 +169,11 @@ class JournalWriter:
                     f"ddp_lab: rank {self.files.rank} stops recording, and the job goes on: {reason}", file=sys.stderr
                 )
 
-    def _append(self, descriptor: int, lines: str) -> int:
+    def _append(self, descriptor: int, lines: bytes) -> int:
         if self.broken:
             return 0
         try:
-            return os.write(descriptor, lines.encode())
+            return os.write(descriptor, lines)
         except OSError as error:
             self.give_up(error)
             return 0
@@ -160,13 +191,13 @@ class JournalWriter:
         return os.open(self.files.path(part), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
 
-def _line(record: Fact | Event | Pulse) -> str:
-    return _encode([type(record).__name__, *record]) + "\n"
+def _line(record: Fact | Event | Pulse) -> bytes:
+    return f"{_encode([type(record).__name__, *record])}\n".encode()
 
 
 @functools.lru_cache(maxsize=4096)
-def _fields(values: tuple[str | None, ...]) -> str:
-    return _encode(values)[1:-1]
+def _text(value: str | None) -> bytes:
+    return _encode(value).encode()
 
 
 @dataclass

@@ -171,7 +171,7 @@ class _Script:
         )
 
     def _describe(self) -> None:
-        device = self._observer.device.current if self._observer else torch.device("cpu")
+        device = (self._observer and self._observer.device.gpu) or torch.device("cpu")
         env = machine.describe(self._place, device, launcher=self.job.launcher.name, backend=self._backend)
         self._files.write_json("env", env)
 

@@ -41,14 +41,14 @@ class Stopper(Observer):
             raise SystemExit(0)
 
     def _finish(self) -> None:
-        on_gpu = not self.device.is_cpu
+        on_gpu = self.device.gpu is not None
         if on_gpu:
             torch.cuda.set_sync_debug_mode("default")  # the script may have forbidden waiting for the device
         if self._probe is not None:
             self._probe.train_end()
         if on_gpu and dist.is_initialized():
             # A rank that leaves without this hangs NCCL peers that are still in the last collective.
-            with torch.cuda.device(self.device.current):
+            with torch.cuda.device(self.device.gpu):
                 dist.barrier()
                 torch.cuda.synchronize()
             atexit.register(_leave_group)
