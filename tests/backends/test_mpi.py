@@ -15,7 +15,7 @@ from ddp_lab.runs.folder import RunFolder
 from harness import FIXTURES, call
 
 CONFORMANCE = ("--config-dir", FIXTURES / "mpi", "workload=conformance")
-CASES = 11
+CASES = 12
 
 
 def on_mpi(program):

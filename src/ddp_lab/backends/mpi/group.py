@@ -4,6 +4,7 @@
 # mypy: disable-error-code="override, assignment"
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ddp_lab.backends.mpi.staging import Staging
 from ddp_lab.backends.mpi.watchdog import Watchdog
 from ddp_lab.backends.mpi.wire import Wire
 from ddp_lab.backends.mpi.work import Transfer
+from ddp_lab.torch_private import reduction_name
 
 NAME = "mpi4py"  # torch keeps "mpi" for its own
 Tensors = Sequence[Tensor]
@@ -27,21 +29,32 @@ _DEFAULTS = SimpleNamespace(reduceOp=dist.AllreduceOptions().reduceOp, rootRank=
 
 class MpiGroup(dist.ProcessGroup):
     def __init__(
-        self, comm: MPI.Intracomm, store: dist.Store, timeout_s: float, staging: Staging, max_count: int
+        self,
+        comm: MPI.Intracomm,
+        store: dist.Store,
+        timeout_s: float,
+        staging: Staging,
+        max_count: int,
+        shared_memory: bool,
     ) -> None:
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         self._rank, self._size, self._store, self._name, self._description = comm.rank, comm.size, store, "", ""
         self._watchdog = Watchdog(timeout_s)
-        self._wire, self._lane = Wire(comm, staging, max_count), Lane(self._watchdog)
+        self._wire, self._lane = Wire(comm, staging, max_count, shared_memory), Lane(self._watchdog)
         self._post = Wire(comm.Dup(), staging, max_count)  # where users' tags cannot meet a collective's messages
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
-        calls = [(tensor, reduction_of(opts.reduceOp.op, tensor.dtype)) for tensor in tensors]
+        (tensor,) = tensors
+        reduction = reduction_of(reduction_name(opts.reduceOp), tensor.dtype)
+        return self._run("all_reduce", partial(self._wire.all_reduce, tensor, reduction), tensors, (), opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
+        calls = [(tensor, reduction_of(reduction_name(opts.reduceOp), tensor.dtype)) for tensor in tensors]
         return self._run("all_reduce", lambda: _each(self._wire.all_reduce, calls), tensors, (), opts)
 
     def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
-        reduction = reduction_of(opts.reduceOp.op, tensor.dtype)
+        reduction = reduction_of(reduction_name(opts.reduceOp), tensor.dtype)
         return self._run("reduce", lambda: self._wire.reduce(tensor, reduction, root), tensors, (), opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
@@ -64,7 +77,7 @@ class MpiGroup(dist.ProcessGroup):
         (output,), (parts,) = outputs, tensors
         self._one_for_each_rank(parts)
         _same_size(parts[self._rank], output)
-        reduction = reduction_of(opts.reduceOp.op, output.dtype)
+        reduction = reduction_of(reduction_name(opts.reduceOp), output.dtype)
         return self._run(
             "reduce_scatter", lambda: self._wire.reduce_scatter_list(output, parts, reduction), outputs, parts, opts
         )
@@ -120,16 +133,15 @@ class MpiGroup(dist.ProcessGroup):
         return self._receive(tensors, MPI.ANY_SOURCE, tag)
 
     # The same under other names, some of which torch used before 2.13.
-    allreduce_coalesced = allreduce
     alltoall_base = all_to_all_single
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
 
     def shutdown(self) -> None:
         self._lane.close()
+        self._watchdog.guard("shutdown", self._wire.close)
+        self._post.close()
         self._watchdog.stop()
-        self._wire.comm.free()
-        self._post.comm.free()
 
     def get_group_store(self) -> dist.Store:
         return self._store
@@ -164,7 +176,10 @@ class MpiGroup(dist.ProcessGroup):
         return self._run("all_gather", lambda: _each(self._wire.all_gather, pairs), outputs, tensors, opts)
 
     def _scatter_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Outcome:
-        calls = [(out, t, reduction_of(opts.reduceOp.op, t.dtype)) for out, t in zip(outputs, tensors, strict=True)]
+        calls = [
+            (out, t, reduction_of(reduction_name(opts.reduceOp), t.dtype))
+            for out, t in zip(outputs, tensors, strict=True)
+        ]
         for output, tensor, _ in calls:
             _same_size(tensor, output, times=self._size)
         return self._run("reduce_scatter", lambda: _each(self._wire.reduce_scatter, calls), outputs, tensors, opts)

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from mpi4py import MPI
@@ -16,14 +15,14 @@ _DATATYPES = {
     torch.int64: MPI.INT64_T,
 }  # not the narrow integers: some libraries' vector code saturates where torch wraps around
 _OPERATIONS: dict[str, tuple[MPI.Op, Callable[..., Tensor]]] = {
-    "SUM": (MPI.SUM, torch.add),
-    "AVG": (MPI.SUM, torch.add),
-    "PRODUCT": (MPI.PROD, torch.mul),
-    "MIN": (MPI.MIN, torch.minimum),
-    "MAX": (MPI.MAX, torch.maximum),
-    "BAND": (MPI.BAND, torch.bitwise_and),
-    "BOR": (MPI.BOR, torch.bitwise_or),
-    "BXOR": (MPI.BXOR, torch.bitwise_xor),
+    "sum": (MPI.SUM, torch.add),
+    "avg": (MPI.SUM, torch.add),
+    "product": (MPI.PROD, torch.mul),
+    "min": (MPI.MIN, torch.minimum),
+    "max": (MPI.MAX, torch.maximum),
+    "band": (MPI.BAND, torch.bitwise_and),
+    "bor": (MPI.BOR, torch.bitwise_or),
+    "bxor": (MPI.BXOR, torch.bitwise_xor),
 }
 
 
@@ -52,9 +51,8 @@ class Reduction:
 
 
 @functools.cache
-def reduction_of(kind: Any, dtype: torch.dtype) -> Reduction:
-    """`kind` is a ReduceOp's `op`."""
-    is_bitwise = kind.name.startswith("B")
-    if kind.name not in _OPERATIONS or dtype.is_complex or (is_bitwise and dtype.is_floating_point):
-        raise ValueError(f"backend=mpi has no ReduceOp.{kind.name} for {dtype}")
-    return Reduction(_DATATYPES.get(dtype), *_OPERATIONS[kind.name], averages=kind.name == "AVG")
+def reduction_of(name: str, dtype: torch.dtype) -> Reduction:
+    is_bitwise = name.startswith("b")
+    if name not in _OPERATIONS or dtype.is_complex or (is_bitwise and dtype.is_floating_point):
+        raise ValueError(f"backend=mpi has no ReduceOp.{name.upper()} for {dtype}")
+    return Reduction(_DATATYPES.get(dtype), *_OPERATIONS[name], averages=name == "avg")

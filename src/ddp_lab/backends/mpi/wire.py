@@ -14,27 +14,35 @@ from torch import Tensor
 
 from ddp_lab.backends.mpi.reductions import Reduction
 from ddp_lab.backends.mpi.staging import Staging
+from ddp_lab.backends.mpi.window import LEAST_BYTES, PIECE_BYTES, Window, open_window
 
 _MAX_PIECE_BYTES = 2**28  # bounds the pinned memory, and libraries' own byte counts, which overflow before ours
 _SHARE_BYTES = 2**21  # of a reduction's piece, for each rank: what has arrived should still be in the cache
 
 
 class Wire:
-    def __init__(self, comm: MPI.Intracomm, staging: Staging, max_count: int) -> None:
+    def __init__(self, comm: MPI.Intracomm, staging: Staging, max_count: int, shared_memory: bool = False) -> None:
         self.comm, self.staging, self._max_count = comm, staging, max_count
         self._rank, self._size = comm.rank, comm.size
         self._piece_bytes = min(max_count, _MAX_PIECE_BYTES)
         self._reduced_bytes = min(self._piece_bytes, _SHARE_BYTES * self._size)
+        self._window: Window | None = None
+        self._may_open_window = shared_memory and max_count >= PIECE_BYTES
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction) -> None:
-        if tensor.nbytes > self._reduced_bytes:
+        nbytes, datatype = tensor.nbytes, reduction.datatype
+        if datatype is not None and nbytes >= LEAST_BYTES and tensor.is_cpu and (window := self._shared_window()):
+            staged = self.staging.read(tensor)
+            window.all_reduce(MPI.buffer.fromaddress(staged.data_ptr(), nbytes), datatype, reduction.op)
+            reduction.finish(staged, self._size)
+        elif nbytes > self._reduced_bytes:
             self._in_pieces(tensor, self._reduced_bytes, lambda piece: self.all_reduce(piece, reduction))
             return
-        staged = self.staging.read(tensor)
-        if reduction.datatype is None:
-            self._combine(staged, reduction)
+        elif datatype is None:
+            self._combine(staged := self.staging.read(tensor), reduction)
         else:
-            self.comm.Allreduce(MPI.IN_PLACE, self._message(staged, reduction.datatype), reduction.op)
+            staged = self.staging.read(tensor)
+            self.comm.Allreduce(MPI.IN_PLACE, self._message(staged, datatype), reduction.op)
             reduction.finish(staged, self._size)
         self.staging.write(tensor, staged)
 
@@ -119,6 +127,17 @@ class Wire:
         if tensor.nbytes <= self._piece_bytes:
             return [self._message(tensor)]
         return [self._message(piece) for piece in tensor.view(-1).split(self._piece_bytes // tensor.itemsize)]
+
+    def close(self) -> None:
+        if self._window is not None:
+            self._window.close()
+        self.comm.free()
+
+    def _shared_window(self) -> Window | None:
+        """Opened for the first tensor that can use it, which most groups never see."""
+        if self._may_open_window:
+            self._may_open_window, self._window = False, open_window(self.comm)
+        return self._window
 
     def _in_pieces(self, tensor: Tensor, piece_bytes: int, act: Callable[[Tensor], None]) -> None:
         """Let `act` change the tensor in place, a piece at a time."""

@@ -13,7 +13,9 @@ from ddp_lab.backends.mpi.staging import Staging
 from ddp_lab.errors import Unsupported
 
 
-def join(place: Place, store: dist.Store, timeout: timedelta, max_count: int, cuda_aware: bool | None) -> None:
+def join(
+    place: Place, store: dist.Store, timeout: timedelta, max_count: int, cuda_aware: bool | None, shared_memory: bool
+) -> None:
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     world = MPI.COMM_WORLD
@@ -29,7 +31,7 @@ def join(place: Place, store: dist.Store, timeout: timedelta, max_count: int, cu
         # torch calls this on the members only, so it cannot be a Split, which needs all ranks.
         members = options.global_ranks_in_group
         comm = world.Create_group(world.group.Incl(members)) if members else world.Dup()
-        return MpiGroup(comm, options.store, options.timeout.total_seconds(), staging, max_count)
+        return MpiGroup(comm, options.store, options.timeout.total_seconds(), staging, max_count, shared_memory)
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
     dist.init_process_group(NAME, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)

@@ -1,0 +1,73 @@
+"""An all-reduce through shared memory, for a few ranks on one host.
+
+MPI's own sends messages there too, and has the kernel pin each page that it copies. Plain copies of pieces that
+stay in the cache take less time.
+"""
+
+import functools
+from itertools import pairwise
+
+from mpi4py import MPI
+
+LEAST_BYTES = 2**17  # a smaller tensor has too few pages to gain anything
+PIECE_BYTES = 2**20
+_MOST_RANKS = 8  # with more, the calls for each peer would outweigh its share of a piece
+_LINE_BYTES = 64  # shares begin at a cache line, and so at an element
+
+
+class Window:
+    """Each rank puts a piece into its row, where each peer replaces one share of it with that share's result."""
+
+    def __init__(self, comm: MPI.Intracomm, window: MPI.Win) -> None:
+        self._comm, self._window, self._rank = comm, window, comm.rank
+        self._rows = [window.Shared_query(rank)[0] for rank in range(comm.size)]
+        self._own_row = self._rows.pop(comm.rank)
+        window.Lock_all(MPI.MODE_NOCHECK)
+
+    def all_reduce(self, memory: MPI.buffer, datatype: MPI.Datatype, op: MPI.Op) -> None:
+        own_row, rows = self._own_row, self._rows
+        for start in range(0, len(memory), PIECE_BYTES):
+            piece = memory[start : start + PIECE_BYTES]
+            mine, others = _shares(len(piece), self._rank, len(rows) + 1)
+            for theirs in others:
+                own_row[theirs] = piece[theirs]
+            self._meet()
+            total = piece[mine]
+            for row in rows:
+                op.Reduce_local((row[mine], datatype), (total, datatype))
+            for row in rows:
+                row[mine] = total
+            self._meet()
+            for theirs in others:
+                piece[theirs] = own_row[theirs]
+
+    def close(self) -> None:
+        """A collective."""
+        self._window.Unlock_all()
+        self._window.Free()
+
+    def _meet(self) -> None:
+        self._window.Sync()
+        self._comm.Barrier()
+        self._window.Sync()
+
+
+def open_window(comm: MPI.Intracomm) -> Window | None:
+    """A collective. None on all ranks, unless all can share memory."""
+    if not 1 < comm.size <= _MOST_RANKS:
+        return None
+    host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    try:
+        window = MPI.Win.Allocate_shared(PIECE_BYTES, comm=comm) if host.size == comm.size else None
+    except MPI.Exception:  # the library's settings may rule it out
+        window = None
+    host.free()
+    return Window(comm, window) if comm.allreduce(window is not None, MPI.LAND) and window else None
+
+
+@functools.lru_cache(maxsize=256)
+def _shares(nbytes: int, rank: int, ranks: int) -> tuple[slice, list[slice]]:
+    """Of a piece: the bytes that this rank reduces, and those that its peers do."""
+    starts = [nbytes * each // ranks // _LINE_BYTES * _LINE_BYTES for each in range(ranks)]
+    shares = [slice(start, end) for start, end in pairwise([*starts, nbytes])]
+    return shares.pop(rank), shares
