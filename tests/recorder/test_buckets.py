@@ -25,7 +25,11 @@ for turn in range(5):
     if (turn, dist.get_rank()) == (4, 1):
         plain.module.weight.register_hook(lambda gradient: gradient * float("inf"))
     for model in (plain, hooked):
-        model(torch.ones(1, 300)).sum().backward()
+        loss = model(torch.ones(1, 300)).sum()
+        if turn == 2:
+            loss.backward()
+        else:
+            loss.backward()
 """
 
 
@@ -47,4 +51,5 @@ def test_a_known_bucket_is_still_looked_at_and_a_hooks_groups_stay_apart(lab, tm
     assert healthy.journal.all(NonFinite) == []
     gradients = [issue for issue in healthy.journal.all(Issue) if issue.role == "gradient"]
     assert [(issue.group, issue.shape) for issue in gradients] == [(group, "90000") for group in "010"] * 5
+    assert [issue.where.rpartition(":")[2] for issue in gradients[::3]] == ["20", "20", "18", "20", "20"]
     assert {(issue.group, issue.seq) for issue in gradients} <= {done[1:3] for done in healthy.journal.all(Done)}
