@@ -64,5 +64,6 @@ def _scorecard(display: Display, results: Sequence[Result]) -> None:
         for result in results
         if (drill := result.drill)
     ]
-    display.table(list(rows[0]), rows, numeric=["seconds to verdict"])
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    display.table(columns, rows, numeric=["seconds to verdict"])
     display.line(f"{sum(row['caught'] == 'yes' for row in rows)} of {len(rows)} faults caught.", "bold")

@@ -22,12 +22,13 @@ def unused_parameters(evidence: Evidence) -> Finding | None:
         shown = record.names[:6]
         return ", ".join(shown) + (f" and {record.total - len(shown)} more" if record.total > len(shown) else "")
 
+    noun = "the parameter" if first.total == 1 else "the parameters"
     sayings = {rank.rank: "no gradient is known to be missing" for rank in evidence.ranks}
     return Finding(
         "unused_parameters",
         "error",
-        f"{subject(ranks) if ranks else 'Every rank'} got no gradient for {names(first)} at step {step}, "
-        "so their bucket was never reduced.",
+        f"{subject(ranks) if ranks else 'Every rank'} got no gradient for {noun} {names(first)} at step {step}, "
+        "so a bucket was never reduced.",
         "Use find_unused_parameters=true, freeze them before wrapping the model, or let every batch pass through them."
         if "(replaced" not in first.names[0]
         else "Change the model's layers before wrapping it, or wrap it again.",
