@@ -217,7 +217,9 @@ def training(steps, late, **fields):
     ("evidence", "cause"),
     [
         (training(20, lambda _: 50), "compute"),
-        (training(200, lambda step: 50 * (step > 180)), "compute"),
+        (training(200, lambda step: 50 * (step > 175)), "compute"),
+        (training(200, lambda step: 300 * (step > 195)), "compute"),
+        (training(200, lambda step: 50 * (step > 190)), None),  # a burst of noise
         (training(20, lambda _: 50, input_ms=51), "input"),
         (training(20, lambda _: 50, between_ms=51), "between_steps"),
         (training(2, lambda _: 50, input_elements=640), "heavier_batch"),

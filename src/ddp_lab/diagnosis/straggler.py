@@ -19,6 +19,7 @@ from ddp_lab.runs.records import Finding
 _LEAST_MS = 3.0
 _LEAST_SHARE = 0.2  # of the step's time
 _HEAVIER = 1.3
+_LEAST_LOST_MS = 1000.0  # in a stretch that is short beside the job
 _CAUSES = {
     "garbage_collection": (
         "garbage-collection pauses",
@@ -157,7 +158,9 @@ def _is_beyond_chance(cause: str, late: list[_Lag], span: int, steps: int) -> bo
             lag.own.input_elements >= 2 * lag.typical.input_elements for lag in late
         )
         return len(late) >= 12 or always_double
-    return len(late) >= 8 or len(late) == span >= 4
+    # A shared machine slows one core for a few steps now and then, and a long job meets many such bursts.
+    lasts = 3 * span >= steps or sum(lag.late_ms for lag in late) >= _LEAST_LOST_MS
+    return lasts and (len(late) >= 8 or len(late) == span >= 4)
 
 
 def _cause(late: list[_Lag]) -> str:
