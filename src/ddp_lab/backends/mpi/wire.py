@@ -134,7 +134,7 @@ class Wire:
         self.comm.free()
 
     def _shared_window(self) -> Window | None:
-        """Opened for the first tensor that can use it, which most groups never see."""
+        """Opened for the first tensor that can use it, which many jobs never have."""
         if self._may_open_window:
             self._may_open_window, self._window = False, open_window(self.comm)
         return self._window

@@ -31,7 +31,9 @@ def join(
         # torch calls this on the members only, so it cannot be a Split, which needs all ranks.
         members = options.global_ranks_in_group
         comm = world.Create_group(world.group.Incl(members)) if members else world.Dup()
-        return MpiGroup(comm, options.store, options.timeout.total_seconds(), staging, max_count, shared_memory)
+        # Freeing a window waits for all its ranks, and only the default group is sure to be destroyed by all at once.
+        has_window = shared_memory and not members
+        return MpiGroup(comm, options.store, options.timeout.total_seconds(), staging, max_count, has_window)
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
     dist.init_process_group(NAME, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
