@@ -5,6 +5,7 @@ stay in the cache take less time.
 """
 
 import functools
+import os
 from itertools import pairwise
 
 from mpi4py import MPI
@@ -13,6 +14,7 @@ LEAST_BYTES = 2**17  # a smaller tensor has too few pages to gain anything
 PIECE_BYTES = 2**20
 _MOST_RANKS = 8  # with more, the calls for each peer would outweigh its share of a piece
 _LINE_BYTES = 64  # shares begin at a cache line, and so at an element
+_ROOM_BYTES = PIECE_BYTES + 2**22  # for each rank: its row, and what Open MPI's own messages may yet take
 
 
 class Window:
@@ -23,6 +25,7 @@ class Window:
         self._rows = [window.Shared_query(rank)[0] for rank in range(comm.size)]
         self._own_row = self._rows.pop(comm.rank)
         window.Lock_all(MPI.MODE_NOCHECK)
+        self._own_row[:] = 0  # takes the pages now: touching one after /dev/shm has filled up would be a SIGBUS
 
     def all_reduce(self, memory: MPI.buffer, datatype: MPI.Datatype, op: MPI.Op) -> None:
         own_row, rows = self._own_row, self._rows
@@ -57,12 +60,24 @@ def open_window(comm: MPI.Intracomm) -> Window | None:
     if not 1 < comm.size <= _MOST_RANKS:
         return None
     host = comm.Split_type(MPI.COMM_TYPE_SHARED)
+    # Without room, Open MPI fails on one rank and leaves the others waiting.
+    is_possible = host.size == comm.size and _free_bytes() >= comm.size * _ROOM_BYTES
+    host.free()
+    if not comm.allreduce(is_possible, MPI.LAND):
+        return None
     try:
-        window = MPI.Win.Allocate_shared(PIECE_BYTES, comm=comm) if host.size == comm.size else None
+        window = MPI.Win.Allocate_shared(PIECE_BYTES, comm=comm)
     except MPI.Exception:  # the library's settings may rule it out
         window = None
-    host.free()
     return Window(comm, window) if comm.allreduce(window is not None, MPI.LAND) and window else None
+
+
+def _free_bytes() -> int:
+    try:
+        room = os.statvfs("/dev/shm")
+    except OSError:
+        return 0
+    return room.f_bavail * room.f_frsize
 
 
 @functools.lru_cache(maxsize=256)
