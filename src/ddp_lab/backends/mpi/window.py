@@ -8,12 +8,14 @@ import functools
 import os
 from itertools import pairwise
 
+import torch.distributed as dist
 from mpi4py import MPI
 
 LEAST_BYTES = 2**17  # a smaller tensor has too few pages to gain anything
 PIECE_BYTES = 2**20
 _MOST_RANKS = 8  # with more, the calls for each peer would outweigh its share of a piece
 _LINE_BYTES = 64  # shares begin at a cache line, and so at an element
+_ROW_BYTES = PIECE_BYTES + 4096  # a piece, and a page for the size of its tensor
 _ROOM_BYTES = PIECE_BYTES + 2**22  # for each rank: its row, and what Open MPI's own messages may yet take
 
 
@@ -23,18 +25,23 @@ class Window:
     def __init__(self, comm: MPI.Intracomm, window: MPI.Win) -> None:
         self._comm, self._window, self._rank = comm, window, comm.rank
         self._rows = [window.Shared_query(rank)[0] for rank in range(comm.size)]
+        self._sizes = [memoryview(row)[PIECE_BYTES : PIECE_BYTES + 8].cast("Q") for row in self._rows]
         self._own_row = self._rows.pop(comm.rank)
         window.Lock_all(MPI.MODE_NOCHECK)
         self._own_row[:] = 0  # takes the pages now: touching one after /dev/shm has filled up would be a SIGBUS
 
     def all_reduce(self, memory: MPI.buffer, datatype: MPI.Datatype, op: MPI.Op) -> None:
-        own_row, rows = self._own_row, self._rows
-        for start in range(0, len(memory), PIECE_BYTES):
+        own_row, rows, nbytes = self._own_row, self._rows, len(memory)
+        self._sizes[self._rank][0] = nbytes
+        for start in range(0, nbytes, PIECE_BYTES):
             piece = memory[start : start + PIECE_BYTES]
             mine, others = _shares(len(piece), self._rank, len(rows) + 1)
             for theirs in others:
                 own_row[theirs] = piece[theirs]
             self._meet()
+            for size in self._sizes:
+                if size[0] != nbytes:
+                    self._refuse()
             total = piece[mine]
             for row in rows:
                 op.Reduce_local((row[mine], datatype), (total, datatype))
@@ -48,6 +55,11 @@ class Window:
         """A collective."""
         self._window.Unlock_all()
         self._window.Free()
+
+    def _refuse(self) -> None:
+        sizes = [size[0] for size in self._sizes]
+        self._meet()  # all have seen them, before any rank's next call changes one
+        raise dist.DistBackendError(f"MPI's all_reduce failed: the ranks' tensors differ in size, with {sizes} bytes")
 
     def _meet(self) -> None:
         self._window.Sync()
@@ -66,7 +78,7 @@ def open_window(comm: MPI.Intracomm) -> Window | None:
     if not comm.allreduce(is_possible, MPI.LAND):
         return None
     try:
-        window = MPI.Win.Allocate_shared(PIECE_BYTES, comm=comm)
+        window = MPI.Win.Allocate_shared(_ROW_BYTES, comm=comm)
     except MPI.Exception:  # the library's settings may rule it out
         window = None
     return Window(comm, window) if comm.allreduce(window is not None, MPI.LAND) and window else None
