@@ -23,7 +23,8 @@ class Window:
     """Each rank puts a piece into its row, where each peer replaces one share of it with that share's result."""
 
     def __init__(self, comm: MPI.Intracomm, window: MPI.Win) -> None:
-        self._comm, self._window, self._rank = comm, window, comm.rank
+        self._window, self._rank = window, comm.rank
+        self._comm = comm.Dup()  # else a rank that calls the group's barrier instead would pair up with these
         self._rows = [window.Shared_query(rank)[0] for rank in range(comm.size)]
         self._sizes = [memoryview(row)[PIECE_BYTES : PIECE_BYTES + 8].cast("Q") for row in self._rows]
         self._own_row = self._rows.pop(comm.rank)
@@ -55,6 +56,7 @@ class Window:
         """A collective."""
         self._window.Unlock_all()
         self._window.Free()
+        self._comm.free()
 
     def _refuse(self) -> None:
         sizes = [size[0] for size in self._sizes]
