@@ -5,6 +5,7 @@ import os
 import re
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterable
 from types import FrameType
@@ -15,6 +16,7 @@ import ddp_lab
 Stack = list[tuple[str, int, str]]  # file, line and function, from the innermost frame
 PACKAGE = os.path.dirname(ddp_lab.__file__) + os.sep
 _RECORDING = (f"{PACKAGE}recorder{os.sep}", f"{PACKAGE}torch_private")
+_BACKENDS = f"{PACKAGE}backends{os.sep}"
 _FEED = os.path.join("ddp_lab", "training", "feed.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The lower the number, the better a file serves as the place to look.
@@ -68,12 +70,19 @@ def shorten(filename: str) -> str:
 _START_DIRECTORY = os.path.join(os.getcwd(), "")
 
 
-def caller_in_backward() -> Literal["function", "hook", "engine"]:
-    """Who issues a collective: an autograd Function's backward, as SyncBatchNorm's, a hook, or DDP's C++ itself."""
+def caller_in_backward() -> Literal["function", "thread", "hook", "engine"]:
+    """Who issues a collective: an autograd Function's backward, as SyncBatchNorm's, a thread that has no part in
+    the pass, a hook, or DDP's C++ itself.
+    """
     frame: FrameType | None = sys._getframe(1)
     caller: Literal["hook", "engine"] = "engine"
     while frame is not None and frame.f_code.co_name not in ("backward", "_engine_run_backward"):
-        caller = caller if frame.f_code.co_filename.startswith(_RECORDING) else "hook"
+        file = frame.f_code.co_filename
+        if file.startswith(_BACKENDS):  # their thread runs the callbacks of a hook's futures
+            return "hook"
+        if file == threading.__file__:  # torch's own threads do not start there
+            return "thread"
+        caller = caller if file.startswith(_RECORDING) else "hook"
         frame = frame.f_back
     return "function" if frame is not None and frame.f_code.co_name == "backward" else caller
 

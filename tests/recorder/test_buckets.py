@@ -11,7 +11,7 @@ from ddp_lab.runs.folder import RunFolder
 from harness import WARM
 
 SCRIPT = """
-import torch, torch.distributed as dist
+import threading, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 other = dist.new_group()
 plain, hooked = (torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(300, 300, bias=False)) for _ in range(2))
@@ -30,6 +30,17 @@ for turn in range(5):
             loss.backward()
         else:
             loss.backward()
+
+def aside():
+    dist.all_reduce(torch.ones(3), dist.ReduceOp.MAX, group=other)
+
+def aside_on_a_thread(_gradient):
+    (thread := threading.Thread(target=aside)).start()
+    thread.join()
+
+loss = hooked(torch.ones(1, 300)).sum()
+loss.register_hook(aside_on_a_thread)
+loss.backward()
 """
 
 
@@ -50,6 +61,8 @@ def test_a_known_bucket_is_still_looked_at_and_a_hooks_groups_stay_apart(lab, tm
     assert [(event.source, event.backward) for event in poisoned.journal.all(NonFinite)] == [("gradient", 8)]
     assert healthy.journal.all(NonFinite) == []
     gradients = [issue for issue in healthy.journal.all(Issue) if issue.role == "gradient"]
-    assert [(issue.group, issue.shape) for issue in gradients] == [(group, "90000") for group in "010"] * 5
-    assert [issue.where.rpartition(":")[2] for issue in gradients[::3]] == ["20", "20", "18", "20", "20"]
+    assert [(issue.group, issue.shape) for issue in gradients] == [(group, "90000") for group in "010" * 5 + "10"]
+    assert [issue.where.rpartition(":")[2] for issue in gradients[:15:3]] == ["20", "20", "18", "20", "20"]
     assert {(issue.group, issue.seq) for issue in gradients} <= {done[1:3] for done in healthy.journal.all(Done)}
+    (aside,) = [issue for issue in healthy.journal.all(Issue) if issue.shape == "3"]  # during a backward pass
+    assert (aside.argument, aside.role, aside.where.rpartition(":")[2]) == ("max", "", "23")

@@ -32,7 +32,7 @@ class Buckets:
         tensor = arguments[0][0]
         bucket = getattr(tensor, _ATTRIBUTE, None)
         if bucket is None or bucket.where != where:
-            if not self._reductions.are_due or (caller := caller_in_backward()) == "function":
+            if not self._reductions.are_due or (caller := caller_in_backward()) in ("function", "thread"):
                 return None
             form = self._collectives.describe_gradient(signature.group_in(arguments), tensor, where)
             bucket = _Bucket(form, where, exponents_of(tensor))
