@@ -71,11 +71,13 @@ class Weights:
             self._reduced_by_hand |= {name for name, p in outside.items() if self._was_reduced(p)}
             loose = [name for name in outside if name not in self._reduced_by_hand]
             gpu_bytes += self._write(digest, outside, Layout(0, list(outside), loose, False))
+        if step < 0:  # that left out DDP's parameters, and so says nothing about the cost
+            return
         cost_s = time.perf_counter() - started + gpu_bytes / _GPU_BYTES_PER_S
         # The first ones also load kernels, which must not thin out all later ones.
         self._cost_s = min(cost_s, self._cost_s) if step > 0 else cost_s
         self._spent_s += cost_s if step > 0 or cost_s > 4 * _FREE_S else 0.0
-        if step >= 0 and self._spent_s >= _FREE_S:
+        if self._spent_s >= _FREE_S:
             # Ranks cannot confer, so each picks a power of two by its own costs. Their steps then still meet.
             step_s = (time.perf_counter() - self._started) / (step + 1)
             self.period = 1 << int(self._cost_s / (_SHARE * step_s)).bit_length()
