@@ -26,7 +26,7 @@ class Window:
         self._window, self._rank = window, comm.rank
         self._comm = comm.Dup()  # else a rank that calls the group's barrier instead would pair up with these
         self._rows = [window.Shared_query(rank)[0] for rank in range(comm.size)]
-        self._sizes = [memoryview(row)[PIECE_BYTES : PIECE_BYTES + 8].cast("Q") for row in self._rows]
+        self._sizes = [memoryview(row)[PIECE_BYTES : PIECE_BYTES + 8].cast("Q") for row in self._rows]  # type: ignore[arg-type]
         self._own_row = self._rows.pop(comm.rank)
         window.Lock_all(MPI.MODE_NOCHECK)
         self._own_row[:] = 0  # takes the pages now: touching one after /dev/shm has filled up would be a SIGBUS
