@@ -172,6 +172,12 @@ def test_many_batches_share_a_few_sizes_and_waste_little():
     assert len(set(sizes)) <= 32 and sum(size.tokens for size in sizes) < 1.02 * lengths[batches].sum()
 
 
+def test_a_long_answer_among_short_ones_gets_room_for_its_labels_and_no_long_filler():
+    examples = examples_of([(480, 400), *((length, 3) for length in range(300, 500))])
+    size = Ladder(examples, 2).size_of_rows([0, 1])
+    assert 780 < size.tokens < 900 and 403 <= size.labelled <= size.tokens and size.longest < 500
+
+
 @pytest.mark.parametrize("labelled_only", [True, False])
 def test_the_filler_changes_neither_loss_nor_gradient(labelled_only):
     model, examples = build("gpt2", max_position_embeddings=6), examples_of([(6, 2), (3, 1)])

@@ -47,8 +47,9 @@ class GraphedLoss(Hooks):
             with numerics.autocast():
                 return torch.func.functional_call(scoring, {f"module.{n}": p for n, p in leaves.items()}, (data,))
 
+        one_of_each = {_shapes(data): data for data in self.specimens}
         # The largest first, so that the others fit into its memory.
-        batches = sorted(map(numerics.place, self.specimens), key=_elements, reverse=True)
+        batches = sorted(map(numerics.place, one_of_each.values()), key=_elements, reverse=True)
         with _on_a_side_stream(), _leaving_no_trace(model.module, ctx.device):
             for data in batches:  # compiles, tunes and loads kernels, none of which can happen in a capture
                 with torch.autograd.set_multithreading_enabled(False):

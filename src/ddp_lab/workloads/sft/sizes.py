@@ -1,6 +1,5 @@
 """Rounds packed batches up to a few sizes, since a CUDA graph serves only one."""
 
-import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from ddp_lab.workloads.sft.examples import Example
 
 _RUNGS_A_DEVIATION = 2.5  # at least; more would waste fewer tokens, and take longer to capture
 _SPARE_DEVIATIONS = 1.5  # of labels; the few batches that have more take a higher rung
+_MOST_RUNGS_UP = 4  # where few tokens have a label, one long answer would else take many times the batch's tokens
 
 
 class Size(NamedTuple):
@@ -38,10 +38,13 @@ class Ladder:
         return self._size(sum(len(e.tokens) for e in examples), sum(e.label_count for e in examples))
 
     def _size(self, tokens: int, labels: int) -> Size:
-        rungs = itertools.count(self._round_up(tokens + 1), self._rung)
-        rung = next(rung for rung in rungs if self._room_for_labels(rung) >= labels)
+        rungs = [self._round_up(tokens + 1) + up * self._rung for up in range(_MOST_RUNGS_UP + 1)]
+        rung = next((rung for rung in rungs if self._room_for_labels(rung) >= labels), rungs[0])
+        room = self._room_for_labels(rung)
+        while room < labels:
+            room = min(rung, 2 * room)
         filler, longest = rung - tokens, min(self._longest, rung - self._fewest_in_others)
-        return Size(rung, self._room_for_labels(rung), longest if filler <= longest else self._round_up(filler))
+        return Size(rung, room, longest if filler <= longest else self._round_up(filler))
 
     def _room_for_labels(self, tokens: int) -> int:
         return min(tokens, math.ceil(self._labelled_share * tokens + self._spare_labels))
