@@ -34,6 +34,9 @@ class Trial:
 class Hooks:
     """Does nothing at each event, in the order in which they occur."""
 
+    def model_wrapped(self, model: DistributedDataParallel) -> None:
+        """Before any pass through DDP, also before those that a resume rehearses."""
+
     def train_begin(self, model: DistributedDataParallel) -> None:
         pass
 

@@ -54,6 +54,17 @@ def test_compiled_layers_give_the_same_and_compile_in_the_first_step_only(lab, p
     assert run.check("gradient_matches")["passed"]
 
 
+def test_a_job_that_replays_graphs_resumes_with_the_same_buckets(lab, tmp_path):
+    # In a deep model a piece has several gradients, and hands them to DDP in another order than a plain pass does.
+    (tmp_path / "config.json").write_text(json.dumps(SHAPES["tiny"] | {"model_type": "qwen2", "num_hidden_layers": 8}))
+    model = (f"workload.model={tmp_path}/config.json", "workload.batch_size=1", "workload.max_seq_length=160")
+    job = (*PLAIN, *ALL, *model, "workload.taped=true", "world_size=1", "comm_hook=powersgd", "steps=3")
+    whole = lab(*job, "checkpoint_every=3", "verify=true").passed()
+    rest = lab(*job, f"resume_from={whole.path}/checkpoints/step_00000003").passed()
+    assert whole.check("gradient_matches")["passed"] and rest.result["metrics"]["cuda_graph_shapes"]
+    assert [step["grad_norm"] for step in rest.steps()] == [step["grad_norm"] for step in whole.steps()[3:]]
+
+
 def test_a_compiler_that_fails_costs_a_note(lab, plain):
     run = lab(*PLAIN, *split(1), "compile=true", "workload.backend=broken").passed()
     assert_same_arithmetic(run, plain)

@@ -36,7 +36,8 @@ class GraphedLoss(Hooks):
         self._captures: dict[_Shapes, tuple[Any, Capture]] = {}  # with the data that the graphs read
         self._last: Capture | None = None
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def model_wrapped(self, model: DistributedDataParallel) -> None:
+        """A resume must rehearse with the graphs: DDP orders its buckets by how the pieces hand their gradients on."""
         ctx, numerics, began = self._ctx, Numerics(self._ctx), time.perf_counter()
         self._model, self._parameters = model, dict(model.module.named_parameters())
         # The same memory under other names: DDP's hooks on the parameters belong to another stream.

@@ -70,6 +70,7 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
         listeners.append(MarkBeginning(ctx, checkpoint))
 
     loop = Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners), Feed(ctx, workload, numerics))
+    loop.hooks.emit(Hooks.model_wrapped, model)
     if checkpoint:
         resume(checkpoint, state, loop)
     loop.run(first_step)
