@@ -1,7 +1,10 @@
 import json
 
 import pytest
+import torch
 
+from ddp_lab.training.clock import StepClock
+from ddp_lab.training.gradient_norm import GradientNorm
 from harness import ROOT, SPECIMENS, TINY_REDUCER
 
 SPECIMEN = (*SPECIMENS, "workload=specimen", "steps=4", "warmup_steps=1")
@@ -39,6 +42,15 @@ def test_clipping_limits_the_update(lab):
     assert clipped.steps()[0]["grad_norm"] == norm > 1  # it is reported as it was before clipping
     # The loss is linear in the weights, which start at zero.
     assert clipped.steps()[1]["loss"] == pytest.approx(free.steps()[1]["loss"] * 0.5 / norm, rel=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float64, torch.float16])
+def test_the_norm_takes_any_gradient_and_does_not_overflow(dtype):
+    weight, clock = torch.nn.Parameter(torch.zeros(4, dtype=dtype)), StepClock(torch.device("cpu"))
+    weight.grad = torch.full_like(weight, 2**15)
+    clock.start("input")
+    with GradientNorm([weight], torch.optim.SGD([weight]), clock).around_update(None) as norm:
+        assert norm == 2**16
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "bf16_mixed", "fp16_mixed"])

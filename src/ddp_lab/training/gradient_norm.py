@@ -40,7 +40,7 @@ class GradientNorm:
     def _compute(self) -> torch.Tensor:
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         gradients = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in gradients]
-        if all(gradient.dtype == torch.float32 for gradient in gradients):
+        if all(gradient.element_size() >= 4 for gradient in gradients):
             return torch.nn.utils.get_total_norm(gradients)
         # A norm above 65504 would overflow float16.
         norms = [torch.linalg.vector_norm(gradient, dtype=torch.float32) for gradient in gradients]
