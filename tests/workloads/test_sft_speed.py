@@ -1,5 +1,6 @@
 import itertools
 import json
+from types import SimpleNamespace
 
 import numpy
 import pytest
@@ -16,6 +17,7 @@ from ddp_lab.workloads.sft.loss import next_token_loss
 from ddp_lab.workloads.sft.models import active_parameters
 from ddp_lab.workloads.sft.shapes import SHAPES
 from ddp_lab.workloads.sft.sizes import Ladder
+from ddp_lab.workloads.sft.speed import obstacle_to_graphs
 from ddp_lab.workloads.sft.trials import Trials
 from harness import call
 
@@ -63,6 +65,22 @@ def test_a_job_that_replays_graphs_resumes_with_the_same_buckets(lab, tmp_path):
     rest = lab(*job, f"resume_from={whole.path}/checkpoints/step_00000003").passed()
     assert whole.check("gradient_matches")["passed"] and rest.result["metrics"]["cuda_graph_shapes"]
     assert [step["grad_norm"] for step in rest.steps()] == [step["grad_norm"] for step in whole.steps()[3:]]
+
+
+@pytest.mark.parametrize(
+    ("padding", "comm_hook", "saves", "resumes", "words"),
+    [
+        ("packed", "powersgd", None, None, None),
+        ("packed", "bf16", 5, "run", None),
+        ("packed", "powersgd", 5, None, "PowerSGD"),
+        ("packed", "powersgd", None, "run", "PowerSGD"),
+        ("longest", None, None, None, "only packed"),
+    ],
+)
+def test_jobs_that_cannot_have_graphs(padding, comm_hook, saves, resumes, words):
+    job = SimpleNamespace(comm_hook=comm_hook, checkpoint_every=saves, resume_from=resumes)
+    obstacle = obstacle_to_graphs(job, padding)
+    assert words in obstacle if words else obstacle is None
 
 
 def test_a_compiler_that_fails_costs_a_note(lab, plain):

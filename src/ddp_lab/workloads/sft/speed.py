@@ -8,6 +8,7 @@ import torch
 
 from ddp_lab import torch_private
 from ddp_lab.context import Context
+from ddp_lab.job import Job
 from ddp_lab.training.graphs import GraphedLoss
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workloads.huggingface.loading import first_line
@@ -41,13 +42,22 @@ def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
             _fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
     if sft.cuda_graphs and ctx.device.type == "cuda":
         with Numerics(ctx).autocast():
-            obstacle = trials.capture() if speed.padding == "packed" else "only packed batches have few enough sizes"
+            obstacle = obstacle_to_graphs(ctx.job, speed.padding) or trials.capture()
         if obstacle:
             _fall_back(sft, ctx, "workload.cuda_graphs=true", obstacle, "launches its kernels one by one")
         else:
             speed.graphs = GraphedLoss(ctx, speed.loss)
     ctx.add_info(padding=speed.padding, logits="labelled" if speed.labelled_logits else "all")
     return speed
+
+
+def obstacle_to_graphs(job: Job, padding: str) -> str | None:
+    """What rules them out, whatever the model."""
+    if padding != "packed":
+        return "only packed batches have few enough sizes"
+    if job.comm_hook == "powersgd" and (job.checkpoint_every or job.resume_from):
+        return "a checkpoint holds PowerSGD's error for each bucket, and graphs would arrange the buckets differently"
+    return None
 
 
 class LayerCompiler:
