@@ -17,6 +17,7 @@ from ddp_lab.analysis.tuning.timeline import Bucket, added_ms
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.probes import Backward, Cost, Gradient, Model, Probe, write_probe
 from harness import call
+from made_up_runs import write_repeats
 
 MIB = 2**20
 
@@ -128,6 +129,14 @@ def test_noise_is_rarely_called_faster_and_a_real_gain_nearly_always():
 
     assert share_faster(dict.fromkeys(predicted, 100)) <= 0.05
     assert share_faster(dict.fromkeys(predicted, 100) | {2: 85}) >= 0.9
+
+
+@pytest.mark.parametrize(("measured_ms", "is_far_off"), [(130, False), (248, True), (62, True)])
+def test_a_prediction_that_the_runs_belie_is_said_to_be_so(tmp_path, measured_ms, is_far_off):
+    write(tmp_path / "probe")
+    write_repeats(tmp_path / "confirm", [measured_ms], job={"bucket_cap_mb": None})
+    code, output = call("tune", tmp_path)
+    assert code == 0 and ("The prediction for the default is off by" in output) == is_far_off
 
 
 def test_a_folder_is_read_without_torch_or_hydra(tmp_path):

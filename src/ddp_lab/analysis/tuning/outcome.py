@@ -18,6 +18,7 @@ from ddp_lab.runs.records import FORMAT_VERSION
 
 PROBE_FOLDER, CONFIRM_FOLDER = "probe", "confirm"
 _WORLD_SIZES, _LINKS_GBIT_S = (8, 64), (10.0, 100.0)
+_FAR_OFF_PERCENT = 25.0  # on a steady machine the prediction is nearer
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,12 @@ def conclude_tuning(path: Path, world_sizes: Sequence[int] = (), links_gbit_s: S
     notes: list[str] = []
     times_ms = _confirmed(path / CONFIRM_FOLDER, notes)
     sizes = judge([predictor.predict(size) for size in dict.fromkeys([*predictor.sizes(), *times_ms])], times_ms)
+
+    if (error := sizes[0].error_percent) and abs(error) > _FAR_OFF_PERCENT:
+        notes.append(
+            f"The prediction for the default is off by {abs(error):.0f}%, perhaps because the machine's load changed "
+            "after the probe. Trust only measured times, and not the projection."
+        )
 
     network = predictor.network
     links = [None, *(links_gbit_s or _LINKS_GBIT_S)] if network.link_gbit_s else [None]
