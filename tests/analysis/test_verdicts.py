@@ -159,6 +159,15 @@ def test_unrelated_runs_are_named_by_what_is_particular_to_each(tmp_path):
     assert not any("All workloads" in note for note in judged(tmp_path, "--match", "workload")["notes"])
 
 
+def test_a_script_that_failed_beside_a_sweep_claims_no_steps_and_no_comparison(tmp_path):
+    script = {"workload": {"_name_": "script", "stop_after_steps": False}, "steps": 20, "origin": {"overrides": []}}
+    write_run(tmp_path / "watched", job=script, result={"status": "failed"})
+    write_repeats(tmp_path / "sweep", around(100), job={"steps": 10})
+    result = judged(tmp_path)
+    assert "workload=script" in [group["label"] for group in result["groups"]]
+    assert not any("All workloads" in note for note in result["notes"])
+
+
 def test_a_baseline_is_never_guessed(tmp_path, after):
     for torch in ("2.11", "2.12"):
         write_repeats(tmp_path / "old", around(100), env={"versions": {"torch": torch}})

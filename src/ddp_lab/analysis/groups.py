@@ -151,6 +151,8 @@ def label_groups(groups: Sequence[Group], keys: Sequence[str]) -> None:
     sides, usual = _side_names(groups), _going_without_saying(groups, keys)
     for group in groups:
         own = [key for key in keys if key in group.runs[0].typed_keys or group.config.get(key) != usual.get(key)]
+        if group.config.get("workload.stop_after_steps") == "false" and "steps" not in group.runs[0].typed_keys:
+            own = [key for key in own if key != "steps"]  # a script that runs to its own end
         words = [f"{key}={group.config[key]}" for key in own if key in group.config and key != "label"]
         if group.config.get("label", "null") != "null":
             words.insert(0, group.config["label"])

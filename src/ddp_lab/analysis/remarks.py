@@ -135,7 +135,7 @@ def notes(comparison: Comparison, *, advice: bool = True) -> list[str]:
         found = [f"These runs have no step time. Compare another metric with --metric: {name_some(known, 8)}."]
     if not question.baseline and any(len(g.sources) > 1 and len(g.runs) > len(g.sources) for g in groups):
         found.append("Runs of one config from several folders count as repeats. To compare folders, use --baseline.")
-    if not (question.baseline or question.match) and "workload" in comparison.keys:
+    if not (question.baseline or question.match) and len({g.config.get("workload") for g in groups if g.passed}) > 1:
         found.append("All workloads are compared with the first. To judge each by itself, use --match workload.")
     used = {entry.baseline for entry in comparison.entries}
     if unused := [group.label for group in groups if group.in_baseline and group not in used]:
