@@ -74,9 +74,18 @@ def test_a_job_that_the_scheduler_ended_says_so(lab):
     assert "it was cancelled (CANCELLED)" in call("diagnose", run.path)[1]
 
 
+def test_a_slurm_without_a_cluster_is_unsupported(lab, tmp_path, monkeypatch):
+    (tmp_path / "sbatch").write_text("#!/bin/sh\necho fatal: Could not establish a configuration source >&2; exit 1\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    result = lab("launcher=slurm").result
+    assert result["status"] == "unsupported" and "no cluster answers" in result["error"]
+
+
 def test_slurms_refusal_and_a_failed_set_up_line_are_shown(lab):
     refused = lab("launcher=slurm", "slurm.partition=elsewhere")
     assert (refused.code, "invalid partition" in refused.result["error"]) == (2, True)
+    assert "slurm.partition=elsewhere, slurm.time=30" in refused.result["error"]
     failed = lab("launcher=slurm", "slurm.setup=['echo no such module; exit 9']")
     assert (failed.code, failed.result["error"].splitlines()[-1]) == (1, "no such module")
 

@@ -18,6 +18,8 @@ from ddp_lab.launchers.program import last_lines
 from ddp_lab.link import KEY_VARIABLE
 
 INSTALL = "Run this on a login node of a Slurm cluster (`apt install slurm-client`), or use launcher=local."
+_NAMED = ("partition", "account", "qos", "time", "gpus_per_node", "mem")  # keys that are options of sbatch
+_NO_CLUSTER = re.compile("Could not establish a configuration source|Unable to contact slurm controller")
 _OURS = {"nodes": "nodes", "ntasks": "world_size", "ntasks-per-node": "world_size", "array": "-m"}
 _BY_THE_SCHEDULER = {
     "TIMEOUT": "it reached its time limit",
@@ -75,12 +77,27 @@ class Slurm(Scheduler):
             with _environment(launch.inherited() | private | {KEY_VARIABLE: secrets.token_hex(16)}):
                 return _Job(executor.submit(os.execv, sys.executable, command).job_id, logs)
         except submitit.core.utils.FailedJobError as error:
-            raise InvalidInput(f"Slurm refused the job: {' '.join(str(error).split())}") from None
+            if silence := _NO_CLUSTER.search(str(error)):
+                raise Unsupported(
+                    f"Slurm is installed, but no cluster answers here (sbatch: {silence[0]}). "
+                    "Run this on a login node, or use launcher=local."
+                ) from None
+            raise InvalidInput(
+                f"Slurm refused the job: {' '.join(str(error).split()).rstrip('.')}. "
+                f"Check {_request(job)} against what `sinfo` shows."
+            ) from None
+
+
+def _request(job: Job) -> str:
+    """Slurm's errors are in its own terms, such as gres, so this names the keys behind them."""
+    values = {name: getattr(job.slurm, name) for name in (*_NAMED, "cpus_per_task")}
+    keys = [f"slurm.{name}={value}" for name, value in values.items() if value is not None]
+    keys += [f"slurm.options.{name}" for name in job.slurm.options]
+    return ", ".join([f"nodes={job.nodes}", f"world_size={job.world_size}", *keys])
 
 
 def _options(job: Job) -> dict[str, Any]:
-    named = ("partition", "account", "qos", "time", "gpus_per_node", "mem")
-    options = {name: getattr(job.slurm, name) for name in named} | job.slurm.options
+    options = {name: getattr(job.slurm, name) for name in _NAMED} | job.slurm.options
     return {
         name.lstrip("-").replace("_", "-"): value
         for name, value in options.items()
