@@ -42,6 +42,7 @@ def test_every_job_of_a_sweep_gets_its_result(lab, overrides, statuses, code):
 def test_an_experiment_can_carry_its_sweep(lab):
     sweep = lab("experiment=unused_parameters", *TINY_REDUCER[1:], "-m")
     assert [job.result["status"] for job in sweep.jobs] == ["failed", "passed", "passed", "passed"]
+    assert "No rank got a gradient for the parameter unused" in sweep.output
     assert sweep.jobs[2].json("logging_rank0.json")["unused_parameter_size"] == 65536
 
 

@@ -23,12 +23,12 @@ def unused_parameters(evidence: Evidence) -> Finding | None:
         return ", ".join(shown) + (f" and {record.total - len(shown)} more" if record.total > len(shown) else "")
 
     noun = "the parameter" if first.total == 1 else "the parameters"
+    lacking = f"{subject(ranks)} got no gradient" if ranks else "No rank got a gradient"
     sayings = {rank.rank: "no gradient is known to be missing" for rank in evidence.ranks}
     return Finding(
         "unused_parameters",
         "error",
-        f"{subject(ranks) if ranks else 'Every rank'} got no gradient for {noun} {names(first)} at step {step}, "
-        "so a bucket was never reduced.",
+        f"{lacking} for {noun} {names(first)} at step {step}, so a bucket was never reduced.",
         "Use find_unused_parameters=true, freeze them before wrapping the model, or let every batch pass through them."
         if "(replaced" not in first.names[0]
         else "Change the model's layers before wrapping it, or wrap it again.",
