@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ddp_lab.job import Job
 
 _LAUNCHERS_WITHOUT_MPI = ("local", "torchrun", "accelerate")
-_INSTALL = "Install mpi4py for the ranks' Python: pip install 'ddp-lab[mpi]'"
+_INSTALL = "Install mpi4py for the ranks' Python: pip install mpi4py"
 
 
 @dataclass(frozen=True)
