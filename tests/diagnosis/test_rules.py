@@ -115,11 +115,23 @@ def test_a_standstill_is_an_error_only_once_the_job_was_ended_over_it(story, exp
     assert not is_hopeless and [finding.severity for finding in findings] == ["warning"]
 
 
+def loses_a_peer(rank, overtaken):
+    return rank.waits(role="async").calls("broadcast", ends=overtaken).raises(LOST)
+
+
 PROVED = {
     "finished early": (lambda r: r.exits() if r.rank == 3 else r.waits(), [("missing_collective", [3])]),
     "finished, and the others lost it": (
         lambda r: r.exits() if r.rank == 3 else r.waits().raises(LOST),
         [("missing_collective", [3])],
+    ),
+    "finished, and one that lost it got through a later broadcast": (
+        lambda r: r.exits() if r.rank == 3 else loses_a_peer(r, overtaken=r.rank == 2),
+        [("missing_collective", [3])],
+    ),
+    "killed inside it, and one that lost it got through a later broadcast": (
+        lambda r: r.waits(role="async").exits(-9) if r.rank == 3 else loses_a_peer(r, overtaken=r.rank == 2),
+        [("crash", [3])],
     ),
     "killed, by the latest clock": (lambda r: r.exits(-9) if r.rank == 3 else r.waits().raises(LOST), [("crash", [3])]),
     "its host vanished": (lambda r: r.rank == 2 or r.waits().raises(LOST), [("crash", [2])]),

@@ -87,12 +87,14 @@ class Scene:
         ended: dict[str, int] = defaultdict(int)
         for done in rank.journal.all(Done):
             ended[done.group] = done.seq
+        has_failed = self.failed_to_communicate(rank)
+        unconfirmed = _unconfirmed(rank) if has_failed else set()
         open_issues: dict[str, list[Issue]] = defaultdict(list)
         for issue in rank.journal.all(Issue):
-            if issue.seq > ended[issue.group]:
+            if issue.seq > ended[issue.group] or (unconfirmed and (issue.group, issue.seq) in unconfirmed):
                 open_issues[issue.group].append(issue)
         pulse, waits = rank.journal.pulse, []
-        in_torch = bool(pulse and pulse.blocked) or self.failed_to_communicate(rank)
+        in_torch = bool(pulse and pulse.blocked) or has_failed
         for group, issues in open_issues.items():
             # One that all have entered may only seem open, since its end is noticed late.
             issue = next((issue for issue in issues if self.absent(group, issue.seq)), issues[0])
@@ -137,6 +139,16 @@ class Scene:
     def peer_was_lost(self) -> bool:
         """The victims were cut off, rather than tired of waiting."""
         return bool(self.victims) and all(rank.crash and _LOST_PEER.search(rank.crash.error) for rank in self.victims)
+
+
+def _unconfirmed(rank: RankEvidence) -> set[tuple[str, int]]:
+    """The last step's asynchronous collectives without a Done of their own.
+
+    One may have failed although a later one succeeded: a broadcast needs no rank but its root.
+    """
+    issues = rank.journal.all(Issue)
+    started = {(issue.group, issue.seq) for issue in issues if issue.role == "async" and issue.step == issues[-1].step}
+    return started.difference((done.group, done.seq) for done in rank.journal.all(Done))
 
 
 def is_unresponsive(rank: RankEvidence) -> bool:
