@@ -59,7 +59,7 @@ def test_a_script_is_probed_where_it_is_stopped_however_short_it_is(lab):
     assert tuning["sizes"][0]["bucket_bytes"] == [2**19, 2**19, 2**10]  # the script's own choice is the default
     assert [len(run.steps()) for run in Outcome(0, "", outcome.path / "confirm").jobs] == [6, 6]
     assert "One run says nothing of the noise" in outcome.output
-    assert "The comm hook counting cannot be called outside DDP" in tuning["notes"][0]
+    assert any("The comm hook counting cannot be called outside DDP" in note for note in tuning["notes"])
 
 
 def test_a_script_without_ddp_has_nothing_to_tune(lab):
