@@ -229,6 +229,8 @@ def training(steps, late, **fields):
     ("evidence", "cause"),
     [
         (training(20, lambda _: 50), "compute"),
+        (training(27, lambda step: 50 * (step > 17)), "compute"),  # under a second, but a third of the job
+        (training(28, lambda step: 50 * (step > 18)), None),
         (training(200, lambda step: 50 * (step > 175)), "compute"),
         (training(200, lambda step: 300 * (step > 195)), "compute"),
         (training(200, lambda step: 50 * (step > 190)), None),  # a burst of noise

@@ -1,8 +1,11 @@
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from ddp_lab.cli.display import Display
+from ddp_lab.cli.sweep_summary import _scorecard
 from ddp_lab.diagnosis.rules import diagnose
 from ddp_lab.runs.evidence import read_evidence
 from ddp_lab.runs.folder import RunFolder
@@ -24,6 +27,13 @@ def test_every_fault_is_caught_on_its_rank_and_step(drill):
         assert first["step"] == 3 or first["kind"] == "straggler", fault
         assert ("memory" in first["message"]) == (fault == "oom")
     assert "14 of 14 faults caught." in drill.output
+
+
+def test_the_scorecard_has_no_empty_column(drill, capsys):
+    results = [RunFolder(job.path).read_result() for job in drill.jobs]
+    _scorecard(Display(), [replace(result, drill=result.drill | {"right_rank": None}) for result in results])
+    shown = capsys.readouterr().out
+    assert "right rank" in drill.output and "right rank" not in shown and "seconds to verdict" in shown
 
 
 def test_the_diagnosis_needs_nothing_of_the_fault_or_the_supervisor(drill, tmp_path):
