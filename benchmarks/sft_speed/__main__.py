@@ -21,7 +21,8 @@ from work import Timing, Work
 from ddp_lab.cli.main import main as ddp_lab
 
 WORKS = {
-    "bf16": Work("qwen2.5-1.5b", 32, "bf16_mixed", "cuda", world_size=1, steps=20, warmup_steps=20),
+    # Trainer groups by length within 50 batches. Fewer steps would leave it more padding than it has in use.
+    "bf16": Work("qwen2.5-1.5b", 32, "bf16_mixed", "cuda", world_size=1, steps=50, warmup_steps=20),
     "fp32": Work("qwen2.5-1.5b", 2, "fp32", "cuda", world_size=1, steps=20, warmup_steps=20),
     "cpu": Work("smollm2-135m", 2, "fp32", "cpu", world_size=2, steps=5, warmup_steps=2),
 }
@@ -39,6 +40,7 @@ TRAINERS = {
     "trainer-grouped-compile-layers": Trainer("grouped", arguments=_COMPILE, env=_BY_LAYER),
     "trainer-grouped-compile": Trainer("grouped", arguments=_COMPILE, env=_DYNAMIC),
 }
+ON_REQUEST = {"trainer-flattened-flex-liger-logits"}  # it compiles for minutes, and is then no faster than on SDPA
 
 
 def time_peer(peer: PlainLoop | Trainer, work: Work, batches: list[list[list[peers.Row]]]) -> Timing:
@@ -106,7 +108,7 @@ def main() -> None:
     parser.add_argument("dataset", help="GSM8K's training rows, as a file")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--work", nargs="+", choices=WORKS, help="by default the GPU's if there is one, else cpu")
-    parser.add_argument("--peers", nargs="*", choices=["plain", *TRAINERS], help="by default plain, and all for bf16")
+    parser.add_argument("--peers", nargs="*", choices=["plain", *TRAINERS], help="by default plain, and most for bf16")
     parser.add_argument("--model", help="another of the shapes of workload=sft")
     parser.add_argument("--steps", type=int, help="timed steps")
     parser.add_argument("--lab", nargs="+", default=[], metavar="KEY=VALUE", help="overrides of experiment=sft_fast")
@@ -114,7 +116,7 @@ def main() -> None:
     changes = {name: value for name, value in vars(options).items() if value and name in Work.__dataclass_fields__}
     known = {"plain": PlainLoop(), **TRAINERS}
     for name in options.work or (["bf16", "fp32"] if torch.cuda.is_available() else ["cpu"]):
-        usual = list(known) if name == "bf16" else ["plain"]
+        usual = [peer for peer in known if peer not in ON_REQUEST] if name == "bf16" else ["plain"]
         chosen = usual if options.peers is None else options.peers
         compare(dataclasses.replace(WORKS[name], **changes), {peer: known[peer] for peer in chosen}, options.lab)
 
