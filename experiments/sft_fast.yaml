@@ -9,6 +9,7 @@ workload:
   fused_optimizer: true
   prefetch: true
   balance_tokens: true
+  share_prefix: true
   cuda_graphs: true
 
 compile: true

@@ -16,6 +16,7 @@ workload:
   fused_optimizer: false
   prefetch: false
   balance_tokens: false
+  share_prefix: false
   cuda_graphs: false
   learning_rate: ${oc.env:BENCH_LEARNING_RATE,2e-5}
   num_workers: 2

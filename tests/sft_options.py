@@ -1,5 +1,7 @@
 """Holds workload=sft's fast options against its plain padded step, on a CPU and on a GPU."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -24,8 +26,9 @@ OPTIONS = {
     "fused_optimizer": ("workload.fused_optimizer=true",),
     "prefetch": ("workload.prefetch=true",),
     "balance_tokens": ("workload.balance_tokens=true",),
+    "share_prefix": ("workload.padding=packed", "workload.share_prefix=true"),
 }
-ALL = (*(override for overrides in OPTIONS.values() for override in overrides), "gradient_as_bucket_view=true")
+ALL = (*dict.fromkeys(itertools.chain(*OPTIONS.values())), "gradient_as_bucket_view=true")
 # Of each step's loss, and of each parameter's first gradient.
 TOLERANCES = {"fp32": (1e-5, 1e-4), "bf16_mixed": (1e-3, 0.03), "fp16_mixed": (1e-3, 0.005)}
 

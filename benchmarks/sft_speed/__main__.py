@@ -71,7 +71,8 @@ def time_lab(work: Work, overrides: list[str]) -> tuple[Timing, dict[str, float]
             raise SystemExit(output.getvalue())
         result = json.loads((run / "result.json").read_text())
         lines = [json.loads(line) for file in run.glob("metrics_rank*") for line in file.read_text().splitlines()]
-    metrics, tokens = result["metrics"], sum(line["tokens"] for line in lines if not line["warmup"])
+    timed = [line for line in lines if not line["warmup"]]
+    metrics, tokens = result["metrics"] | {"flops": sum(s["flops"] for s in timed)}, sum(s["tokens"] for s in timed)
     return Timing(metrics["lab_s"], tokens, metrics["memory_peak_mib"] * 2**20, " ".join(result["notes"])), metrics
 
 
@@ -85,7 +86,7 @@ def compare(work: Work, contenders: dict[str, PlainLoop | Trainer], overrides: l
         figures = f"{timing.seconds / work.steps * 1e3:8.1f} {samples_per_s:9.4g} {memory}"
         print(f"{name:36} {figures} {timing.seconds / lab.seconds:10.3f}  {timing.remark}", flush=True)
 
-    achieved = 6 * metrics["parameter_count"] * lab.tokens / work.world_size / lab.seconds / 1e12
+    achieved = metrics["flops"] / work.world_size / lab.seconds / 1e12
     rate, own_ms = metrics["matmul_tflops_per_s"], metrics["step_time_ms_mean"]
     print(f"\n{work}")
     print(f"The lab does {achieved:.4g} TFLOP/s a rank, {achieved / rate:.1%} of the {rate:.4g} in matrix products.")

@@ -82,11 +82,19 @@ def with_fixed_width(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def causal_flash_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, bounds: torch.Tensor, longest: int, scale: float | None
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bounds: tuple[torch.Tensor, torch.Tensor],
+    longest: int,
+    scale: float | None,
 ) -> torch.Tensor:
-    """What torch.nn.attention.varlen calls, without its operator in Python, which costs the host 0.2 ms a layer."""
+    """What torch.nn.attention.varlen calls, without its operator in Python, which costs the host 0.2 ms a layer.
+
+    The `bounds` are the queries' and the keys'. Where an example has fewer queries, they are its last tokens'.
+    """
     flash = torch.ops.aten._flash_attention_forward
-    return flash(query, key, value, bounds, bounds, longest, longest, 0.0, True, False, scale=scale)[0]
+    return flash(query, key, value, *bounds, longest, longest, 0.0, True, False, scale=scale)[0]
 
 
 def is_compiler_error(error: Exception) -> bool:

@@ -64,6 +64,8 @@ class Batch:
     """How many terms the loss is the mean of, such as labelled tokens. By default, `samples`."""
     tokens: int | None = None
     padding_tokens: int | None = None
+    shared_tokens: int | None = None
+    """Those of `tokens` that cost no work, since another example's stand in for them."""
 
     @property
     def weight(self) -> int:

@@ -82,6 +82,6 @@ def test_what_cannot_be_captured_is_launched_and_says_so(lab, tmp_path):
         (model(tmp_path, rope_parameters=rope), "its pass makes the host wait for the GPU"),
         ("workload.padding=longest", "only packed batches"),
     ):
-        run = lab(*GRAPHS, *split(1), override).passed()
+        run = lab(*GRAPHS, *split(1), override, "workload.share_prefix=false").passed()
         assert f"cannot take workload.cuda_graphs=true: {obstacle}" in run.result["notes"][0]
         assert "cuda_graph_shapes" not in run.result["metrics"]

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ddp_lab.workloads.sft.attention import PACKED, Packing, packed_attention
 from ddp_lab.workloads.sft.batches import Collate, deal, deal_by_tokens
-from ddp_lab.workloads.sft.examples import IGNORED, Example
+from ddp_lab.workloads.sft.examples import IGNORED, Example, common_prefix
 from ddp_lab.workloads.sft.loss import next_token_loss
 from ddp_lab.workloads.sft.models import active_parameters
 from ddp_lab.workloads.sft.shapes import SHAPES
@@ -44,7 +44,12 @@ def test_all_options_together_under_autocast_accumulation_and_workers(lab):
     overrides = ("precision=bf16_mixed", "workload.batch_size=2", "grad_accum=2", "workload.num_workers=1")
     run = lab(*PLAIN, *ALL, *overrides, "verify=true", "workload.cuda_graphs=true").passed()  # which a CPU ignores
     assert_same_arithmetic(run, plain)
-    assert run.check("gradient_matches")["passed"] and run.result["metrics"]["padding_percent"] == 0
+    metrics = run.result["metrics"]
+    assert run.check("gradient_matches")["passed"] and metrics["padding_percent"] == 0
+    # Of each micro-batch's two examples, the second is spared the prefix, and that counts for no work.
+    for step in run.steps():
+        assert step["shared_tokens"] == 2 * metrics["shared_prefix_tokens"] > 0
+        assert step["flops"] == 6 * metrics["parameter_count"] * (step["tokens"] - step["shared_tokens"])
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -92,9 +97,10 @@ def test_a_compiler_that_fails_costs_a_note(lab, plain):
 
 def test_a_model_that_cannot_be_packed_is_padded_and_says_so(lab, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(SHAPES["tiny"] | {"model_type": "mistral", "sliding_window": 16}))
-    run = lab("workload=sft", "steps=1", f"workload.model={tmp_path}/config.json", "workload.padding=packed").passed()
+    run = lab("workload=sft", "steps=1", f"workload.model={tmp_path}/config.json", *OPTIONS["share_prefix"]).passed()
     assert run.result["info"]["padding"] == "longest" and run.result["metrics"]["padding_percent"] > 0
     assert "cannot take workload.padding=packed: its attention window of 16" in run.result["notes"][0]
+    assert "cannot take workload.share_prefix=true: only packed batches" in run.result["notes"][1]
 
 
 def build(model_type, **changes):
@@ -122,6 +128,7 @@ def test_the_trials_tell_which_architectures_can_be_packed(model_type, changes, 
     assert trials.labelled_logits() is None
     found = trials.packing(max_length=512)
     assert found is None if obstacle is None else obstacle in found
+    assert obstacle or trials.shared_prefix() is None
     assert (model.config._attn_implementation == original) == (obstacle is not None)
     assert torch.get_rng_state().equal(state) and all(p.grad is None for p in model.parameters())
 
@@ -133,6 +140,17 @@ def test_the_trials_notice_ignored_positions_and_a_bypassed_head():
     trials = Trials(model, tolerance=1e-3)
     assert "do not come from its output embedding" in trials.labelled_logits()
     assert "logits then differ" in trials.packing(max_length=512)
+
+
+def test_the_trials_notice_a_layer_that_reads_the_token_before():
+    def add_the_token_before(_layer, args, kwargs):  # but never another example's
+        return (args[0] + args[0].roll(1, dims=1) * (kwargs["position_ids"] > 0)[..., None], *args[1:]), kwargs
+
+    model = build("llama")
+    model.model.layers[0].register_forward_pre_hook(add_the_token_before, with_kwargs=True)
+    trials = Trials(model, tolerance=0.05)
+    assert trials.packing(max_length=512) is None
+    assert "logits then differ" in trials.shared_prefix()
 
 
 def test_a_mixtures_idle_experts_count_for_no_work():
@@ -154,6 +172,35 @@ def test_packed_attention_is_each_examples_own(lengths):
     assert packing.positions.tolist() == [position for length in lengths for position in range(length)]
 
 
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.integers(1, 4))
+def test_a_shared_prefix_is_attended_to_as_if_each_example_had_it(own_lengths, prefix):
+    generator, lengths = torch.Generator().manual_seed(0), [prefix + length for length in own_lengths]
+    parts = [torch.randn(1, heads, prefix + sum(own_lengths), 8, generator=generator) for heads in (4, 2, 2)]
+    owns = torch.arange(prefix, prefix + sum(own_lengths)).split(own_lengths)
+    whole = torch.cat([torch.cat([torch.arange(prefix), own]) for own in owns])
+    expected, _ = packed_attention(None, *(part[:, :, whole] for part in parts), None, packing=Packing.of(lengths))
+    packing = Packing.of(lengths, prefix=prefix)
+    output, _ = packed_attention(None, *parts, None, packing=packing)
+    torch.testing.assert_close(output[:, whole], expected)
+    assert packing.whole.equal(whole) and packing.whole_bounds.diff().tolist() == lengths
+    assert packing.bounds.diff().tolist() == [lengths[0], *own_lengths[1:]]
+    assert packing.positions[whole].equal(Packing.of(lengths).positions)
+
+
+@pytest.mark.parametrize(
+    ("rows", "labels", "prefix"),
+    [
+        (["abcde", "abxde", "abcdefg"], 1, 2),
+        (["abcde", "xbcde"], 1, 0),
+        (["abcde", "abcde"], 2, 2),  # c has a target, which each example must count
+        (["abcdefg", "abc"], 1, 1),
+        (["abcde"], 1, 3),
+    ],
+)
+def test_the_common_prefix_ends_at_a_difference_or_a_target(rows, labels, prefix):
+    assert common_prefix([example_of(list(row.encode()), labels) for row in rows]) == prefix
+
+
 @given(st.lists(st.integers(1, 512), min_size=1, max_size=40), st.integers(1, 4), st.integers(1, 3), st.integers(1, 5))
 def test_balancing_keeps_each_updates_rows_and_evens_out_the_tokens(lengths, batch_size, grad_accum, world_size):
     lengths, ranks = numpy.array(lengths), range(world_size)
@@ -167,29 +214,34 @@ def test_balancing_keeps_each_updates_rows_and_evens_out_the_tokens(lengths, bat
         assert numpy.ptp(lengths[rows].sum(axis=(1, 2))) <= numpy.ptp(lengths[rows])
 
 
-def examples_of(shapes):
-    """Each has a length, and its labels are its last tokens but one."""
-    rows = [(numpy.arange(length, dtype=numpy.int32) + row, labels) for row, (length, labels) in enumerate(shapes)]
+def example_of(tokens, labels):
+    """Its labels are its last tokens but one."""
+    targets = [*[IGNORED] * (len(tokens) - labels - 1), *tokens[-labels:], IGNORED]
+    return Example(numpy.array(tokens, numpy.int32), numpy.array(targets), False)
+
+
+def examples_of(shapes, prefix=0):
+    """Each has a number of labels, and a length beyond the prefix."""
     return [
-        Example(tokens, numpy.array([*[IGNORED] * (len(tokens) - labels - 1), *tokens[-labels:], IGNORED]), False)
-        for tokens, labels in rows
+        example_of([*range(prefix), *range(row, row + length)], labels) for row, (length, labels) in enumerate(shapes)
     ]
 
 
 ROW_SHAPES = st.integers(2, 200).flatmap(lambda length: st.tuples(st.just(length), st.integers(1, length - 1)))
 
 
-@given(st.lists(ROW_SHAPES, min_size=1, max_size=12), st.integers(1, 6))
-def test_a_batch_takes_its_rungs_shapes_and_keeps_every_label(shapes, batch_size):
-    examples = examples_of(shapes)
-    ladder = Ladder(examples, batch_size)
+@given(st.lists(ROW_SHAPES, min_size=1, max_size=12), st.integers(1, 6), st.sampled_from([0, 1, 150]))
+def test_a_batch_takes_its_rungs_shapes_and_keeps_every_label(shapes, batch_size, prefix):
+    examples = examples_of(shapes, prefix)
+    ladder = Ladder(examples, batch_size, prefix)
     for rows in itertools.islice(deal(len(examples), batch_size, 0, 1, seed=0), 4):
         size = ladder.size_of_rows(rows)
-        data, counts = Collate(True, True, 0, None, ladder)([examples[row] for row in rows])
+        data, counts = Collate(True, True, 0, None, ladder, prefix)([examples[row] for row in rows])
         assert data["input_ids"].shape == data["position_ids"].shape == (1, size.tokens)
         assert data["packing"].grid.shape == (batch_size + 1, size.longest) and len(data["labelled"]) == size.labelled
         assert int((data["targets"] != IGNORED).sum()) == counts["loss_terms"]
-        assert counts["padding_tokens"] == size.tokens - counts["tokens"] > 0
+        assert counts["padding_tokens"] == size.tokens - counts["tokens"] + (batch_size - 1) * prefix > 0
+        assert not prefix or len(data["packing"].whole) == size.tokens + batch_size * prefix
 
 
 def test_many_batches_share_a_few_sizes_and_waste_little():
@@ -208,19 +260,20 @@ def test_a_long_answer_among_short_ones_gets_room_for_its_labels_and_no_long_fil
 
 
 @pytest.mark.parametrize("labelled_only", [True, False])
-def test_the_filler_changes_neither_loss_nor_gradient(labelled_only):
-    model, examples = build("gpt2", max_position_embeddings=6), examples_of([(6, 2), (3, 1)])
+@pytest.mark.parametrize("prefix", [0, 3])
+def test_the_filler_and_the_shared_prefix_change_neither_loss_nor_gradient(labelled_only, prefix):
+    model, examples = build("gpt2", max_position_embeddings=9), examples_of([(6, 2), (3, 1)], 3)
     model.set_attn_implementation(PACKED)
 
-    def loss_and_gradients(ladder):
-        loss = next_token_loss(model, **Collate(True, labelled_only, 0, None, ladder)(examples)[0])
+    def loss_and_gradients(*layout):
+        loss = next_token_loss(model, **Collate(True, labelled_only, 0, None, *layout)(examples)[0])
         return loss, *torch.autograd.grad(loss, list(model.parameters()))
 
-    torch.testing.assert_close(loss_and_gradients(Ladder(examples, 2)), loss_and_gradients(None))
+    torch.testing.assert_close(loss_and_gradients(Ladder(examples, 2, prefix), prefix), loss_and_gradients(None))
 
 
 def test_the_fast_experiment_turns_on_what_the_reference_study_pins_off():
     fast, reference = (call(f"experiment={name}", "--cfg", "job")[1] for name in ("sft_fast", "sft_gsm8k"))
-    for key in ("labelled_logits", "fused_optimizer", "prefetch", "balance_tokens", "cuda_graphs", "compile"):
+    for key in {*OPTIONS, "cuda_graphs", "compile"} - {"packed"}:
         assert f"{key}: true" in fast and f"{key}: false" in reference
     assert "padding: packed" in fast and "padding: max_length" in reference

@@ -87,9 +87,9 @@ def _imbalance(steps: Sequence[Sequence[StepLine]], ranks: int) -> dict[str, flo
 
 def _throughput(steps: Sequence[Sequence[StepLine]]) -> dict[str, float]:
     seconds = sum(_slowest(lines)["step_time_ms"] for lines in steps) / 1e3
-    samples, tokens, padding = (
+    samples, tokens, padding, shared = (
         sum(line.get(name) or 0 for lines in steps for line in lines)
-        for name in ("samples", "tokens", "padding_tokens")
+        for name in ("samples", "tokens", "padding_tokens", "shared_tokens")
     )
     metrics: dict[str, float] = {}
     if samples and seconds:
@@ -97,7 +97,7 @@ def _throughput(steps: Sequence[Sequence[StepLine]]) -> dict[str, float]:
     if tokens and seconds:
         metrics["tokens_per_s"] = tokens / seconds
         if "padding_tokens" in steps[0][0]:
-            metrics["padding_percent"] = 100 * padding / (tokens + padding)
+            metrics["padding_percent"] = 100 * padding / (tokens - shared + padding)
     return metrics
 
 

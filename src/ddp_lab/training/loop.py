@@ -18,6 +18,8 @@ from ddp_lab.training.lines import Figures, Lines, fetch
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workload import Batch, TrainingWorkload
 
+_SIZES = ("samples", "tokens", "padding_tokens", "shared_tokens")
+
 
 @dataclass
 class Loop:
@@ -121,5 +123,5 @@ class Loop:
 
 
 def _sizes(batches: list[Batch]) -> dict[str, int]:
-    names = [name for name in ("samples", "tokens", "padding_tokens") if getattr(batches[0], name) is not None]
+    names = [name for name in _SIZES if getattr(batches[0], name) is not None]
     return {name: sum(int(getattr(batch, name) or 0) for batch in batches) for name in names}

@@ -21,7 +21,7 @@ class Work(Hooks):
         ctx = self._ctx
         if "tokens" not in metrics:
             return
-        metrics["flops"] = round(self._flops_per_token * metrics["tokens"])
+        metrics["flops"] = round(self._flops_per_token * (metrics["tokens"] - metrics.get("shared_tokens", 0)))
         if step.index + 1 == ctx.job.total_steps:  # any earlier, and the matrices would show in the job's memory
             dtype = getattr(torch, ctx.precision.autocast or ctx.precision.parameters)
             with suppress(torch.OutOfMemoryError):

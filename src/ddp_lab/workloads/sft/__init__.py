@@ -52,6 +52,7 @@ class Sft(TrainingWorkload):
     fused_optimizer: bool = setting(True, "Use AdamW's fused kernel.")
     prefetch: bool = setting(True, "Prepare the next update's batches, and queue its work, while this one runs.")
     balance_tokens: bool = setting(False, "Deal each update's rows so that the ranks get about as many tokens.")
+    share_prefix: bool = setting(False, "Compute the tokens that all examples begin with once in a packed batch.")
     cuda_graphs: bool = setting(False, "On a GPU, replay the passes of packed batches from CUDA graphs.")
 
     preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.models")

@@ -1,4 +1,4 @@
-"""Causal attention over examples that lie end to end in one row, none of which sees another."""
+"""Causal attention over examples that lie end to end in one row, none of which sees another's own tokens."""
 
 from typing import Any, NamedTuple
 
@@ -12,22 +12,34 @@ _NOT_IMPLEMENTED = {"softcap": "caps its scores", "s_aux": "has sinks", "positio
 
 
 class Packing(NamedTuple):
-    """Where the examples lie. It is worked out with the batch, so that no step has to ask the device."""
+    """Where the examples lie. It is worked out with the batch, so that no step has to ask the device.
 
-    bounds: torch.Tensor  # [examples + 1] int32: each example's first token, and the end of the last
-    grid: torch.Tensor  # [examples, longest]: each example's tokens, and then its last one again
+    A prefix that they share lies in the row once, as the first example's beginning, and all attend to it there.
+    """
+
+    bounds: torch.Tensor  # [examples + 1] int32: each example's first token in the row, and the end of the last
+    grid: torch.Tensor  # [examples, longest]: each whole example's tokens, and then its last one again
     cells: torch.Tensor  # [tokens]: each token's place in the flattened grid
+    whole: torch.Tensor | None = None  # with a shared prefix: the tokens of the whole examples, end to end
+    whole_bounds: torch.Tensor | None = None  # and the bounds among those
 
     @classmethod
-    def of(cls, lengths: list[int], longest: int | None = None) -> "Packing":
+    def of(cls, lengths: list[int], longest: int | None = None, prefix: int = 0) -> "Packing":
+        """`lengths` are the whole examples', and each is more than the `prefix`."""
         sizes, columns = torch.tensor(lengths)[:, None], torch.arange(longest or max(lengths))
-        bounds = torch.tensor([0, *lengths]).cumsum(0)
-        grid = bounds[:-1, None] + torch.minimum(columns, sizes - 1)
-        return cls(bounds.int(), grid, (columns < sizes).flatten().nonzero()[:, 0])
+        absent = torch.tensor([0, *[prefix] * (len(lengths) - 1)])[:, None]
+        bounds = _bounds(sizes - absent)
+        grid = torch.where(columns < prefix, columns, bounds[:-1, None] - absent + torch.minimum(columns, sizes - 1))
+        cells = ((absent <= columns) & (columns < sizes)).flatten().nonzero()[:, 0]
+        return cls(bounds, grid, cells, grid[columns < sizes], _bounds(sizes)) if prefix else cls(bounds, grid, cells)
 
     @property
     def positions(self) -> torch.Tensor:
         return self.cells % self.grid.shape[1]
+
+
+def _bounds(lengths: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0)).int()
 
 
 def packed_attention(
@@ -51,7 +63,7 @@ def packed_attention(
     # Under autocast the rotary embedding leaves queries and keys in float32.
     query, key, value = (part.squeeze(0).transpose(0, 1).to(value.dtype) for part in (query, key, value))
     if _has_kernel(query, value, dropout):
-        output = causal_flash_attention(query, key, value, packing.bounds, packing.grid.shape[1], scaling)
+        output = _with_the_kernel(query, key, value, packing, scaling)
     else:
         output = _on_the_grid(query, key, value, packing, dropout, scaling)
     return output.unsqueeze(0), None
@@ -65,13 +77,27 @@ def _has_kernel(query: torch.Tensor, value: torch.Tensor, dropout: float) -> boo
     return fits and is_half and query.is_cuda and torch.cuda.get_device_properties(query.device).major >= 8
 
 
+def _with_the_kernel(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, scale: float | None
+) -> torch.Tensor:
+    key_bounds = packing.bounds
+    if packing.whole is not None and packing.whole_bounds is not None:
+        key, value, key_bounds = _gather(key, packing.whole), _gather(value, packing.whole), packing.whole_bounds
+    return causal_flash_attention(query, key, value, (packing.bounds, key_bounds), packing.grid.shape[1], scale)
+
+
+def _gather(part: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    """A shared token's gradient has a term from each example, too many to add up in 16 bits."""
+    return part.float().index_select(0, tokens).to(part.dtype)
+
+
 def _on_the_grid(
     query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, packing: Packing, dropout: float, scale: float | None
 ) -> torch.Tensor:
     """Gives each example a row, for attention alone. What fills a row comes after its tokens, so none sees it."""
 
     def rows(part: torch.Tensor) -> torch.Tensor:  # [tokens, heads, width] to [examples, heads, longest, width]
-        spread = part.index_select(0, packing.grid.flatten()).unflatten(0, packing.grid.shape)
+        spread = _gather(part, packing.grid.flatten()).unflatten(0, packing.grid.shape)
         # With fewer key heads, a GPU's float32 attention would fall back to the slowest kernel.
         return spread.repeat_interleave(query.shape[1] // part.shape[1], dim=2).transpose(1, 2)
 

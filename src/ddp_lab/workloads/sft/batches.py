@@ -16,7 +16,7 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import name_some
 from ddp_lab.workload import Batch
 from ddp_lab.workloads.sft import Sft, layouts
-from ddp_lab.workloads.sft.examples import Example, tokenize
+from ddp_lab.workloads.sft.examples import Example, common_prefix, tokenize
 from ddp_lab.workloads.sft.models import load_config, load_tokenizer
 from ddp_lab.workloads.sft.sizes import Ladder
 from ddp_lab.workloads.sft.speed import Speed
@@ -26,9 +26,12 @@ _GENERATED_ROWS = 512
 
 def load_batches(sft: Sft, ctx: Context, speed: Speed) -> Iterable[Batch]:
     examples, pad_id = ctx.once_per_node(lambda: _prepare(sft, ctx))
-    ladder = Ladder(examples, sft.batch_size) if speed.graphs else None
+    prefix = common_prefix(examples) if speed.shares_prefix else 0
+    if speed.shares_prefix:
+        ctx.add_metrics(shared_prefix_tokens=prefix)
+    ladder = Ladder(examples, sft.batch_size, prefix) if speed.graphs else None
     length = sft.max_seq_length if speed.padding == "max_length" else None
-    collate = Collate(speed.padding == "packed", speed.labelled_logits, pad_id, length, ladder)
+    collate = Collate(speed.padding == "packed", speed.labelled_logits, pad_id, length, ladder, prefix)
     if speed.graphs and ladder:
         one_of_each = {ladder.size_of_rows(rows): rows for rows in _own_rows(sft, ctx, examples)}
         speed.graphs.specimens = [collate([examples[row] for row in rows])[0] for rows in one_of_each.values()]
@@ -80,20 +83,25 @@ class Collate:
     pad_id: int
     length: int | None  # of a padded row; None is the longest example's
     ladder: Ladder | None
+    prefix: int = 0  # the tokens that packed examples share
 
     def __call__(self, examples: Sequence[Example]) -> tuple[layouts.Data, dict[str, int]]:
         size = self.ladder.size_of(examples) if self.ladder else None
         if size:
-            data = layouts.filled(examples, size)
+            data = layouts.filled(examples, size, self.prefix)
+        elif self.is_packed:
+            data = layouts.packed(examples, prefix=self.prefix)
         else:
-            data = layouts.packed(examples) if self.is_packed else layouts.padded(examples, self.pad_id, self.length)
-        tokens = sum(len(example.tokens) for example in examples)
+            data = layouts.padded(examples, self.pad_id, self.length)
+        tokens, shared = sum(len(example.tokens) for example in examples), self.prefix * (len(examples) - 1)
         counts = {
             "samples": len(examples),
             "loss_terms": sum(example.label_count for example in examples),
             "tokens": tokens,
-            "padding_tokens": data["input_ids"].numel() - tokens,
+            "padding_tokens": data["input_ids"].numel() - (tokens - shared),
         }
+        if self.prefix:
+            counts["shared_tokens"] = shared
         return layouts.labelled_only(data, size.labelled if size else None) if self.labelled_only else data, counts
 
 

@@ -50,6 +50,16 @@ def tokenize(conversations: Sequence[Conversation], tokenizer: Any, max_length: 
     return examples
 
 
+def common_prefix(examples: Sequence[Example]) -> int:
+    """How many tokens all begin with, such as a system prompt's, before any has a target. Each must have a label."""
+    prefix = examples[0].tokens
+    for example in examples:
+        own, targets = example.tokens[: len(prefix)], example.targets[: len(prefix)]
+        ends = numpy.flatnonzero((own != prefix[: len(own)]) | (targets != IGNORED))
+        prefix = prefix[: ends[0]] if len(ends) else prefix
+    return len(prefix)
+
+
 def _with_template(conversation: Conversation, tokenizer: Any, endings: list[str]) -> tuple[str, list[Span]]:
     def render(messages: Sequence[dict[str, str]], prompt: bool = False) -> str:
         try:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy
 import torch
+from numpy.typing import NDArray
 
 from ddp_lab.workloads.sft.attention import Packing
 from ddp_lab.workloads.sft.examples import IGNORED, Example
@@ -24,22 +25,29 @@ def padded(examples: Sequence[Example], pad_id: int, length: int | None) -> Data
     return {"input_ids": input_ids, "attention_mask": attention_mask, "targets": targets}
 
 
-def packed(examples: Sequence[Example], longest: int | None = None) -> Data:
-    """An example's last token has no target, so none is taught to predict the next example."""
-    packing = Packing.of([len(example.tokens) for example in examples], longest)
+def packed(examples: Sequence[Example], longest: int | None = None, prefix: int = 0) -> Data:
+    """An example's last token has no target, so none is taught to predict the next example.
+
+    The `prefix` is that of `common_prefix`, or shorter. Only the first example brings it.
+    """
+
+    def row(parts: list[NDArray[numpy.int32]]) -> torch.Tensor:
+        return torch.from_numpy(numpy.concatenate([parts[0], *(part[prefix:] for part in parts[1:])])).long()[None]
+
+    packing = Packing.of([len(example.tokens) for example in examples], longest, prefix)
     return {
-        "input_ids": torch.from_numpy(numpy.concatenate([example.tokens for example in examples])).long()[None],
+        "input_ids": row([example.tokens for example in examples]),
         "position_ids": packing.positions[None],
         "packing": packing,
-        "targets": torch.from_numpy(numpy.concatenate([example.targets for example in examples])).long()[None],
+        "targets": row([example.targets for example in examples]),
     }
 
 
-def filled(examples: Sequence[Example], size: Size) -> Data:
+def filled(examples: Sequence[Example], size: Size, prefix: int = 0) -> Data:
     """Packed, and brought up to `size` by an example without labels, which adds nothing to any gradient."""
-    missing = size.tokens - sum(len(example.tokens) for example in examples)
-    filler = Example(numpy.resize(examples[0].tokens, missing), numpy.full(missing, IGNORED, numpy.int32), False)
-    data = packed([*examples, filler], size.longest)
+    missing = size.tokens - prefix - sum(len(example.tokens) - prefix for example in examples)
+    tokens = numpy.resize(examples[0].tokens, prefix + missing)
+    data = packed([*examples, Example(tokens, numpy.full_like(tokens, IGNORED), False)], size.longest, prefix)
     data["position_ids"][0, -missing:] = 0  # it may be longer than the model has positions
     return data
 

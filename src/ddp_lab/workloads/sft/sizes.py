@@ -22,8 +22,9 @@ class Size(NamedTuple):
 class Ladder:
     """The rungs follow from the data set alone, so a batch is the same in a longer job and after a resume."""
 
-    def __init__(self, examples: Sequence[Example], batch_size: int) -> None:
-        self._lengths = lengths = numpy.array([len(example.tokens) for example in examples])
+    def __init__(self, examples: Sequence[Example], batch_size: int, prefix: int = 0) -> None:
+        self._prefix = prefix  # a batch has it once, so the lengths here leave it out
+        self._lengths = lengths = numpy.array([len(example.tokens) - prefix for example in examples])
         self._labels = labels = numpy.array([example.label_count for example in examples])
         self._labelled_share = float(labels.sum() / lengths.sum())
         spread = math.sqrt(batch_size)
@@ -35,16 +36,17 @@ class Ladder:
         return self._size(int(self._lengths[rows].sum()), int(self._labels[rows].sum()))
 
     def size_of(self, examples: Sequence[Example]) -> Size:
-        return self._size(sum(len(e.tokens) for e in examples), sum(e.label_count for e in examples))
+        return self._size(sum(len(e.tokens) - self._prefix for e in examples), sum(e.label_count for e in examples))
 
-    def _size(self, tokens: int, labels: int) -> Size:
+    def _size(self, own_tokens: int, labels: int) -> Size:
+        tokens = self._prefix + own_tokens
         rungs = [self._round_up(tokens + 1) + up * self._rung for up in range(_MOST_RUNGS_UP + 1)]
         rung = next((rung for rung in rungs if self._room_for_labels(rung) >= labels), rungs[0])
         room = self._room_for_labels(rung)
         while room < labels:
             room = min(rung, 2 * room)
         filler, longest = rung - tokens, min(self._longest, rung - self._fewest_in_others)
-        return Size(rung, room, longest if filler <= longest else self._round_up(filler))
+        return Size(rung, room, self._prefix + (longest if filler <= longest else self._round_up(filler)))
 
     def _room_for_labels(self, tokens: int) -> int:
         return min(tokens, math.ceil(self._labelled_share * tokens + self._spare_labels))

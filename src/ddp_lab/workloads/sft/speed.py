@@ -22,6 +22,7 @@ from ddp_lab.workloads.sft.trials import Trials
 class Speed:
     padding: str
     labelled_logits: bool
+    shares_prefix: bool = False
     criterion: Criterion = mean_cross_entropy
     graphs: GraphedLoss | None = None
 
@@ -40,6 +41,11 @@ def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
         if sft.padding == "packed" and (obstacle := trials.packing(sft.max_seq_length)):
             speed.padding = "longest"
             _fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
+    if sft.share_prefix:
+        obstacle = trials.shared_prefix() if speed.padding == "packed" else "only packed batches can share tokens"
+        speed.shares_prefix = obstacle is None
+        if obstacle:
+            _fall_back(sft, ctx, "workload.share_prefix=true", obstacle, "computes every example whole")
     if sft.cuda_graphs and ctx.device.type == "cuda":
         with Numerics(ctx).autocast():
             obstacle = obstacle_to_graphs(ctx.job, speed.padding) or trials.capture()

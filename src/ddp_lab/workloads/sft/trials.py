@@ -19,7 +19,7 @@ from ddp_lab.workloads.sft.attention import PACKED
 from ddp_lab.workloads.sft.examples import IGNORED, Example
 from ddp_lab.workloads.sft.loss import logits_of
 
-_LENGTHS = (7, 4)
+_LENGTHS, _PREFIX = (7, 5), 2
 
 
 class Trials:
@@ -28,6 +28,7 @@ class Trials:
     def __init__(self, model: Any, tolerance: float) -> None:
         self._model, self._tolerance = model, tolerance
         tokens = numpy.arange(1, 1 + sum(_LENGTHS), dtype=numpy.int32) % model.config.get_text_config().vocab_size
+        tokens[_LENGTHS[0] :][:_PREFIX] = tokens[:_PREFIX]
         self._examples = [_example(own) for own in numpy.split(tokens, _LENGTHS[:1])]
         self._padded = layouts.padded(self._examples, pad_id=0, length=None)
         with torch.no_grad():
@@ -55,6 +56,16 @@ class Trials:
         if obstacle := _obstacle(self._pack):
             model.set_attn_implementation(original)
         return obstacle
+
+    def shared_prefix(self) -> str | None:
+        """Of a model that has packed attention. It fails if an example's tokens reach its later ones by another way."""
+
+        def attempt() -> str | None:
+            data = layouts.packed(self._examples, prefix=_PREFIX)
+            with torch.no_grad():
+                return self._difference(self._logits(data), data["packing"].cells)
+
+        return _obstacle(attempt)
 
     def capture(self) -> str | None:
         """Of a model that has packed attention. A failed capture cannot be undone, so this looks for what fails it."""
@@ -95,7 +106,8 @@ class Trials:
 
 
 def _example(tokens: NDArray[numpy.int32]) -> Example:
-    return Example(tokens, numpy.array([IGNORED, *tokens[2:], IGNORED], numpy.int32), truncated=False)
+    targets = [*[IGNORED] * _PREFIX, *tokens[_PREFIX + 1 :], IGNORED]
+    return Example(tokens, numpy.array(targets, numpy.int32), truncated=False)
 
 
 @contextmanager
