@@ -41,6 +41,13 @@ def aside_on_a_thread(_gradient):
 loss = hooked(torch.ones(1, 300)).sum()
 loss.register_hook(aside_on_a_thread)
 loss.backward()
+
+class Busy(torch.nn.Linear):
+    def named_buffers(self, *args, **kwargs):  # which DDP's constructor calls
+        aside_on_a_thread(None)
+        return super().named_buffers(*args, **kwargs)
+
+torch.nn.parallel.DistributedDataParallel(Busy(2, 2))
 """
 
 
@@ -64,5 +71,6 @@ def test_a_known_bucket_is_still_looked_at_and_a_hooks_groups_stay_apart(lab, tm
     assert [(issue.group, issue.shape) for issue in gradients] == [(group, "90000") for group in "010" * 5 + "10"]
     assert [issue.where.rpartition(":")[2] for issue in gradients[:15:3]] == ["20", "20", "18", "20", "20"]
     assert {(issue.group, issue.seq) for issue in gradients} <= {done[1:3] for done in healthy.journal.all(Done)}
-    (aside,) = [issue for issue in healthy.journal.all(Issue) if issue.shape == "3"]  # during a backward pass
-    assert (aside.argument, aside.role, aside.where.rpartition(":")[2]) == ("max", "", "23")
+    asides = [issue for issue in healthy.journal.all(Issue) if issue.shape == "3"]  # in backward, then inside DDP
+    assert len(asides) > 1 and healthy.journal.all(Issue)[-1].role == "ddp"
+    assert {(aside.argument, aside.role, aside.where.rpartition(":")[2]) for aside in asides} == {("max", "", "23")}

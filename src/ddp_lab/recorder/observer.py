@@ -51,7 +51,7 @@ class Observer:
         self._phase_began = 0.0
         self._backward_depth = 0  # reentrant checkpointing calls backward inside backward
         self._backward_line: str | None = None
-        self._inside_ddp = False
+        self._ddp_thread: int | None = None  # while DDP's constructor or its preparation of a forward pass runs
         self._main_thread = threading.main_thread().ident
         self._stepping: int | None = None  # the id of the outermost optimizer whose step runs
         self._last_stepper: int | None = None
@@ -90,7 +90,8 @@ class Observer:
         if tensors and tensors[0].is_cuda:
             self.device.adopt(tensors[0].device)
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where, role = calling_line(_TAP_FRAMES) or self._backward_line, "ddp" if self._inside_ddp else ""
+        where = calling_line(_TAP_FRAMES) or self._backward_line
+        role = "ddp" if self._ddp_thread == threading.get_ident() else ""
         call = self.collectives.issuing(self.collectives.describe(signature, arguments, tensors, role, where))
         if self._step is not None and not self._backward_depth and signature.op.startswith("all_reduce"):
             self._reduced_by_hand(self._step, signature.op, tensors, where)
@@ -113,10 +114,10 @@ class Observer:
     # DDP
 
     def ddp_enters(self) -> None:
-        self._inside_ddp = True
+        self._ddp_thread = threading.get_ident()
 
     def ddp_leaves(self) -> None:
-        self._inside_ddp = False
+        self._ddp_thread = None
 
     def wrapped(self, model: DistributedDataParallel) -> None:
         self.device.adopt(next(model.parameters()).device)
