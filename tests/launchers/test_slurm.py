@@ -86,6 +86,7 @@ def test_slurms_refusal_and_a_failed_set_up_line_are_shown(lab):
     refused = lab("launcher=slurm", "slurm.partition=elsewhere")
     assert (refused.code, "invalid partition" in refused.result["error"]) == (2, True)
     assert "slurm.partition=elsewhere, slurm.time=30" in refused.result["error"]
+    assert refused.output.count("invalid partition specified") == 1
     failed = lab("launcher=slurm", "slurm.setup=['echo no such module; exit 9']")
     assert (failed.code, failed.result["error"].splitlines()[-1]) == (1, "no such module")
 

@@ -1,5 +1,6 @@
 """launcher=slurm: queues the job through submitit, with a task for each rank and the supervisor beside rank 0."""
 
+import io
 import os
 import re
 import secrets
@@ -7,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,10 @@ class Slurm(Scheduler):
         )
         command = [sys.executable, *boot_arguments("ddp_lab.cli.carried", launch.folder.path)]
         try:
-            with _environment(launch.inherited() | private | {KEY_VARIABLE: secrets.token_hex(16)}):
+            with (
+                _environment(launch.inherited() | private | {KEY_VARIABLE: secrets.token_hex(16)}),
+                redirect_stderr(io.StringIO()),  # submitit prints the error that it then raises
+            ):
                 return _Job(executor.submit(os.execv, sys.executable, command).job_id, logs)
         except submitit.core.utils.FailedJobError as error:
             if silence := _NO_CLUSTER.search(str(error)):
