@@ -67,10 +67,21 @@ def select_device(wanted: str, local_rank: int) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        raise Unsupported(f"device=cuda, but torch {torch.__version__} finds no GPU here. Use device=cpu.")
+        remedy = _remedy_for_no_gpu(torch.version.cuda or torch.version.hip)
+        raise Unsupported(
+            f"device=cuda, but torch {torch.__version__} finds no GPU here. {remedy}, or use device=cpu backend=auto."
+        )
     device = torch.device("cuda", local_rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     return device
+
+
+def _remedy_for_no_gpu(toolkit: str | None) -> str:
+    if toolkit is None:
+        return "Install a CUDA build of torch"
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return f"Check CUDA_VISIBLE_DEVICES={visible!r} against `nvidia-smi -L`"
+    return f"Check that `nvidia-smi` shows a GPU and a driver for CUDA {toolkit}"
 
 
 def describe(place: Place, device: torch.device, *, launcher: str, backend: str | None) -> dict[str, Any]:

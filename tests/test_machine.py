@@ -1,0 +1,23 @@
+import pytest
+import torch
+
+from ddp_lab.errors import Unsupported
+from ddp_lab.machine import select_device
+
+
+@pytest.mark.parametrize(
+    ("toolkit", "visible", "remedy"),
+    [
+        (None, None, "Install a CUDA build"),
+        ("13.0", "", "CUDA_VISIBLE_DEVICES=''"),
+        ("13.0", None, "a driver for CUDA 13.0"),
+    ],
+)
+def test_a_missing_gpu_is_put_down_to_the_build_the_variable_or_the_driver(monkeypatch, toolkit, visible, remedy):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", toolkit)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    with pytest.raises(Unsupported, match=remedy):
+        select_device("cuda", 0)
