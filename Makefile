@@ -31,6 +31,7 @@ check-wheel: $(INSTALLED)
 	.ci/check-wheel $(abspath $(BIN))/python
 
 $(INSTALLED): pyproject.toml constraints.txt
+	@echo 'Installing torch and the other dependencies into $(VENV). The first time, that takes a few minutes.'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable ".[dev]"
 	touch $@
