@@ -100,7 +100,7 @@ def test_a_model_that_cannot_be_packed_is_padded_and_says_so(lab, tmp_path):
     run = lab("workload=sft", "steps=1", f"workload.model={tmp_path}/config.json", *OPTIONS["share_prefix"]).passed()
     assert run.result["info"]["padding"] == "longest" and run.result["metrics"]["padding_percent"] > 0
     assert "cannot take workload.padding=packed: its attention window of 16" in run.result["notes"][0]
-    assert "cannot take workload.share_prefix=true: only packed batches" in run.result["notes"][1]
+    assert "cannot take workload.share_prefix=true: it needs workload.padding=packed" in run.result["notes"][1]
 
 
 def build(model_type, **changes):
@@ -251,6 +251,11 @@ def test_many_batches_share_a_few_sizes_and_waste_little():
     ladder, batches = Ladder(examples, 32), list(itertools.islice(deal(2000, 32, 0, 1, seed=0), 2000))
     sizes = [ladder.size_of_rows(rows) for rows in batches]
     assert len(set(sizes)) <= 32 and sum(size.tokens for size in sizes) < 1.02 * lengths[batches].sum()
+
+
+def test_a_shared_prefix_gets_no_room_for_labels():
+    examples = examples_of([(length, 40) for length in range(50, 70)], 400)
+    assert 80 <= Ladder(examples, 2, 400).size_of_rows([0, 1]).labelled < 130
 
 
 def test_a_long_answer_among_short_ones_gets_room_for_its_labels_and_no_long_filler():

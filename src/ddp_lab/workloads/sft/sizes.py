@@ -49,7 +49,7 @@ class Ladder:
         return Size(rung, room, self._prefix + (longest if filler <= longest else self._round_up(filler)))
 
     def _room_for_labels(self, tokens: int) -> int:
-        return min(tokens, math.ceil(self._labelled_share * tokens + self._spare_labels))
+        return min(tokens, math.ceil(self._labelled_share * (tokens - self._prefix) + self._spare_labels))
 
     def _round_up(self, tokens: int) -> int:
         return -(-tokens // self._rung) * self._rung

@@ -42,7 +42,7 @@ def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
             speed.padding = "longest"
             _fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
     if sft.share_prefix:
-        obstacle = trials.shared_prefix() if speed.padding == "packed" else "only packed batches can share tokens"
+        obstacle = trials.shared_prefix() if speed.padding == "packed" else "it needs workload.padding=packed"
         speed.shares_prefix = obstacle is None
         if obstacle:
             _fall_back(sft, ctx, "workload.share_prefix=true", obstacle, "computes every example whole")
