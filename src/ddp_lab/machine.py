@@ -67,7 +67,7 @@ def select_device(wanted: str, local_rank: int) -> torch.device:
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
-        remedy = _remedy_for_no_gpu(torch.version.cuda or torch.version.hip)
+        remedy = _remedy_for_no_gpu(torch.version.cuda, torch.version.hip)
         raise Unsupported(
             f"device=cuda, but torch {torch.__version__} finds no GPU here. {remedy}, or use device=cpu backend=auto."
         )
@@ -76,12 +76,13 @@ def select_device(wanted: str, local_rank: int) -> torch.device:
     return device
 
 
-def _remedy_for_no_gpu(toolkit: str | None) -> str:
-    if toolkit is None:
+def _remedy_for_no_gpu(cuda: str | None, hip: str | None) -> str:
+    if not cuda and not hip:
         return "Install a CUDA build of torch"
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return f"Check CUDA_VISIBLE_DEVICES={visible!r} against `nvidia-smi -L`"
-    return f"Check that `nvidia-smi` shows a GPU and a driver for CUDA {toolkit}"
+    tool, toolkit = ("nvidia-smi", f"CUDA {cuda}") if cuda else ("rocm-smi", f"HIP {hip}")
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpu = "a GPU" if visible is None else f"a GPU within CUDA_VISIBLE_DEVICES={visible!r}"
+    return f"Check that `{tool}` shows {gpu} and a driver for {toolkit}"
 
 
 def describe(place: Place, device: torch.device, *, launcher: str, backend: str | None) -> dict[str, Any]:
