@@ -71,7 +71,8 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
         if strayed := [rank for rank, is_same in enumerate(same) if not is_same]:
             ctx.add_note(
                 f"The resume is not exact: on {ranks_phrase(strayed)} the batches of step {step - 1} are not those "
-                "that the checkpoint's job had. The data has changed, or its order does not follow from the seed."
+                "that the checkpoint's job had. The data or its packing has changed, or its order does not follow "
+                "from the seed."
             )
 
 
