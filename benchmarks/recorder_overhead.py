@@ -24,6 +24,7 @@ from ddp_lab.recorder import taps
 SIZES = {"cpu": (384, 200), "cuda": (2048, 8192)}  # width, and the batch to begin with
 STEP_MS = 52  # the batch is fitted to this, since the shorter the step, the larger the recorder's share
 STEPS_A_ROUND, WARM_UP_STEPS = 4, 70
+ROUNDS_A_FIT = 50  # a shared host's speed drifts by a fifth within minutes
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=300, help="of each kind")
@@ -51,6 +52,12 @@ def step_ms(model: nn.Module, steps: int) -> float:
     return (time.perf_counter() - started) / steps * 1e3
 
 
+def fitted(batch_size: int, times_ms: list[float]) -> int:
+    measured = torch.tensor(statistics.median(times_ms), device=device)
+    dist.all_reduce(measured, dist.ReduceOp.MAX)
+    return max(1, round(batch_size * STEP_MS / measured.item()))
+
+
 def background_s() -> float:
     """The CPU time of this rank's heartbeat, its keeper and the supervisor."""
     keeper, _server, supervisor = psutil.Process().parents()[:3]
@@ -61,9 +68,7 @@ def background_s() -> float:
 
 step_ms(model, WARM_UP_STEPS)
 for _ in range(6):
-    measured = torch.tensor(statistics.median(step_ms(model, 2) for _ in range(7)), device=device)
-    dist.all_reduce(measured, dist.ReduceOp.MAX)
-    batch_size = max(1, round(batch_size * STEP_MS / measured.item()))
+    batch_size = fitted(batch_size, [step_ms(model, 2) for _ in range(7)])
 order, bare, recorded = random.Random(0), [], []
 started, background_before = time.perf_counter(), background_s()
 for _ in range(rounds):
@@ -71,12 +76,14 @@ for _ in range(rounds):
         with taps.removed() if times is bare else nullcontext():
             step_ms(model, 1)  # the switch empties Python's and torch's look-up caches
             times.append(step_ms(model, STEPS_A_ROUND))
+    if len(bare) % ROUNDS_A_FIT == 0:
+        batch_size = fitted(batch_size, bare[-ROUNDS_A_FIT:])
 background = (background_s() - background_before) / (time.perf_counter() - started)
 
 if dist.get_rank() == 0:
     ratios = [with_it / without - 1 for with_it, without in zip(recorded, bare, strict=True)]
     medians = sorted(statistics.median(order.choices(ratios, k=rounds)) for _ in range(1000))
-    print(f"{dist.get_world_size()} ranks on {device.type}, batch {batch_size}, step {statistics.median(bare):.1f} ms")
+    print(f"{dist.get_world_size()} ranks on {device.type}, step {statistics.median(bare):.1f} ms")
     print(f"recorded: {statistics.median(ratios):+.2%} (95% interval {medians[25]:+.2%} to {medians[-25]:+.2%})")
     print(f"heartbeat, keeper and supervisor: {background:.2%} of one core")
 del model
