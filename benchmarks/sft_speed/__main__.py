@@ -29,6 +29,7 @@ WORKS = {
 _LIGER = {"use_liger_kernel": True}
 _LIGER_WITH_LOGITS = _LIGER | {"liger_kernel_config": {"fused_linear_cross_entropy": False, "cross_entropy": True}}
 _COMPILE, _DYNAMIC = {"torch_compile": True}, {"ACCELERATE_DYNAMO_USE_DYNAMIC": "1"}
+_GRAPHS = _COMPILE | {"torch_compile_mode": "reduce-overhead"}
 _BY_LAYER = _DYNAMIC | {"ACCELERATE_DYNAMO_USE_REGIONAL_COMPILATION": "1"}
 TRAINERS = {
     "trainer": Trainer(),
@@ -39,6 +40,7 @@ TRAINERS = {
     "trainer-flattened-flex-liger-logits": Trainer("flattened", "flex_attention", _LIGER_WITH_LOGITS),
     "trainer-grouped-compile-layers": Trainer("grouped", arguments=_COMPILE, env=_BY_LAYER),
     "trainer-grouped-compile": Trainer("grouped", arguments=_COMPILE, env=_DYNAMIC),
+    "trainer-grouped-compile-graphs": Trainer("grouped", arguments=_GRAPHS, env=_DYNAMIC, warmup_passes=3),
 }
 ON_REQUEST = {"trainer-flattened-flex-liger-logits"}  # it compiles for minutes, and is then no faster than on SDPA
 

@@ -92,12 +92,13 @@ class PlainLoop:
 
 @dataclass(frozen=True)
 class Trainer:
-    """Where in doubt, in its favour: no DDP, no clipping, no logging, and a whole pass over the rows as its warm-up."""
+    """Where in doubt, in its favour: no DDP, no clipping, no logging, and whole passes over the rows as its warm-up."""
 
     batching: str = "longest"  # or grouped, or flattened
     attention: str = "sdpa"
     arguments: dict[str, object] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    warmup_passes: int = 1  # CUDA graphs record a shape when they meet it again
 
     def run(self, rank: int, work: Work, batches: list[list[Row]], folder: str) -> Timing:
         os.environ.update(self.env)
@@ -127,17 +128,17 @@ class Trainer:
             disable_tqdm=True,
             **self.arguments,
         )
-        stopwatch, timings = Stopwatch(torch.device(work.device)), []
+        stopwatch, timings, warmup_steps = Stopwatch(torch.device(work.device)), [], self.warmup_passes * work.steps
 
         class Timer(transformers.TrainerCallback):
             def on_step_end(self, args, state, control, **_others):
-                if state.global_step == work.steps:
+                if state.global_step == warmup_steps:
                     stopwatch.start()
-                elif state.global_step == 2 * work.steps:
+                elif state.global_step == warmup_steps + work.steps:
                     timings.append(stopwatch.stop(_tokens([rows])))
 
-        model = _build_model(work, self.attention)
-        trainer = transformers.Trainer(model, arguments, collate, train_dataset=rows * 2, callbacks=[Timer()])
+        model, passes = _build_model(work, self.attention), rows * (self.warmup_passes + 1)
+        trainer = transformers.Trainer(model, arguments, collate, train_dataset=passes, callbacks=[Timer()])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
         return timings[0]
