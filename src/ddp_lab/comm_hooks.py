@@ -30,6 +30,11 @@ def make_comm_hook(
     return PowerSgd(group, plain_reductions).reduce if name == "powersgd" else None
 
 
+def sum_hook(_state: object, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    """DDP's all-reduce without its pass that divides by the world size, for a loop that has divided the loss."""
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda reduced: reduced.value()[0])
+
+
 class PowerSgd:
     """The one hook that has a state: the error that it has yet to send, and the factors that it starts from."""
 

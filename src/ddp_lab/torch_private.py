@@ -81,6 +81,12 @@ def with_fixed_width(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def with_fixed_shape(tensor: torch.Tensor) -> torch.Tensor:
+    """The same for all its dimensions, as it does for a parameter's."""
+    torch._dynamo.mark_static(tensor)
+    return tensor
+
+
 def causal_flash_attention(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -234,6 +240,11 @@ def reduction_name(reduction: Any) -> str:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: call this once its graph has run, and before the callbacks queued later."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def count_up(counts: list[torch.Tensor]) -> None:
+    """Adds one to each, in a single launch."""
+    torch._foreach_add_(counts, 1)
 
 
 def version_of(tensor: torch.Tensor) -> int:

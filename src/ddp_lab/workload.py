@@ -112,6 +112,10 @@ class TrainingWorkload(Workload):
         """The operations that training needs for each of a batch's `tokens`. With it, the summary gives TFLOP/s."""
         return None
 
+    def fills_buckets(self) -> bool:
+        """Internal: whether the only backward pass of an update writes its gradients straight into DDP's buckets."""
+        return False
+
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         """Internal: what a built-in workload attaches to the loop."""
         return ()

@@ -109,8 +109,8 @@ def test_the_choice_of_implementation(monkeypatch, implementation, has_native, h
 def test_the_native_path_refuses_a_model_that_it_cannot_count():
     guard, model = native.SizeGuard(library.MAX_COUNT), torch.nn.Linear(2**16, 2**15, bias=False, device="meta")
     with pytest.raises(Unsupported, match="2,147,483,648 trained parameters"):
-        guard.train_begin(model)
-    guard.train_begin(model.requires_grad_(False))
+        guard.model_wrapped(model)
+    guard.model_wrapped(model.requires_grad_(False))
 
 
 def test_the_reference_study_on_mpi_differs_only_in_launcher_and_backend():

@@ -41,6 +41,31 @@ def test_compiled_layers_are_captured_before_the_first_step(lab, tmp_path, world
     run = replayed(lab(*GRAPHS, *split(world_size), *job, "compile=true", "verify=true"))
     assert_same_arithmetic(run, lab(*PLAIN, *split(1), *job).passed())
     assert run.check("gradient_matches")["passed"] and not any("compile_ms" in step for step in run.steps())
+    assert run.result["metrics"]["gradients_in_place"] == 15  # seven matrices a layer, and the head
+
+
+@pytest.mark.parametrize(
+    ("precision", "settings"),
+    [
+        ("bf16_mixed", ("static_graph=true", "log_buckets=true", "max_grad_norm=100")),
+        ("bf16_mixed", ("workload.batch_size=2", "grad_accum=2", "no_sync=false")),
+        ("fp16_mixed", ("find_unused_parameters=true",)),
+    ],
+    ids=["clipped", "accumulated", "scaled"],
+)
+def test_compiled_layers_give_the_same_under_other_settings(lab, precision, settings):
+    run = replayed(lab(*GRAPHS, *split(2), f"precision={precision}", "compile=true", "verify=true", *settings))
+    assert_same_arithmetic(run, lab(*PLAIN, *split(1), f"precision={precision}").passed())
+    assert run.check("gradient_matches")["passed"]
+
+
+def test_either_adamw_resumes_from_the_others_checkpoint(lab):
+    job = (*GRAPHS, *split(1), "precision=bf16_mixed", "steps=4", "checkpoint_every=4")
+    runs = {compile_: replayed(lab(*job, f"compile={compile_}")) for compile_ in (True, False)}
+    for compile_, whole in runs.items():
+        other = runs[not compile_].path / "checkpoints" / "step_00000004"
+        rest = lab(*job, f"compile={compile_}", f"resume_from={other}").passed()
+        assert [s["loss"] for s in rest.steps()] == pytest.approx([s["loss"] for s in whole.steps()[4:]], rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,11 @@ def plain(module_lab):
     return module_lab(*PLAIN, *split(1)).passed()
 
 
+@pytest.fixture(scope="module")
+def plain_under_autocast(module_lab):
+    return module_lab(*PLAIN, *split(1), "precision=bf16_mixed").passed()
+
+
 @pytest.mark.parametrize("world_size", [1, 2])
 @pytest.mark.parametrize("option", OPTIONS)
 def test_each_option_gives_the_plain_steps_loss_and_gradients(lab, plain, option, world_size):
@@ -39,11 +44,10 @@ def test_other_rows_do_not_pass_for_the_same_arithmetic(lab, plain):
     assert gradient_error(lab(*PLAIN, "world_size=1", "workload.batch_size=7").passed(), plain) > 0.03
 
 
-def test_all_options_together_under_autocast_accumulation_and_workers(lab):
-    plain = lab(*PLAIN, *split(1), "precision=bf16_mixed").passed()
+def test_all_options_together_under_autocast_accumulation_and_workers(lab, plain_under_autocast):
     overrides = ("precision=bf16_mixed", "workload.batch_size=2", "grad_accum=2", "workload.num_workers=1")
     run = lab(*PLAIN, *ALL, *overrides, "verify=true", "workload.cuda_graphs=true").passed()  # which a CPU ignores
-    assert_same_arithmetic(run, plain)
+    assert_same_arithmetic(run, plain_under_autocast)
     metrics = run.result["metrics"]
     assert run.check("gradient_matches")["passed"] and metrics["padding_percent"] == 0
     # Of each micro-batch's two examples, the second is spared the prefix, and that counts for no work.
@@ -70,6 +74,24 @@ def test_a_job_that_replays_graphs_resumes_with_the_same_buckets(lab, tmp_path):
     rest = lab(*job, f"resume_from={whole.path}/checkpoints/step_00000003").passed()
     assert whole.check("gradient_matches")["passed"] and rest.result["metrics"]["cuda_graph_shapes"]
     assert [step["grad_norm"] for step in rest.steps()] == [step["grad_norm"] for step in whole.steps()[3:]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "in_place"),
+    [
+        (("bucket_cap_mb=0.1",), 15),
+        (("static_graph=true", "comm_hook=none"), 15),
+        (("workload.batch_size=2", "grad_accum=2", "no_sync=false"), 0),
+    ],
+    ids=["summed", "averaged", "accumulated"],
+)
+def test_replayed_products_write_into_the_buckets(lab, plain_under_autocast, settings, in_place):
+    job = (*PLAIN, *ALL, *split(2), "precision=bf16_mixed", "workload.taped=true", "verify=true")
+    run = lab(*job, *settings).passed()
+    assert_same_arithmetic(run, plain_under_autocast)
+    assert run.check("gradient_matches")["passed"] and run.result["metrics"]["gradients_in_place"] == in_place
+    (note,) = run.result["notes"]  # a CPU has no Triton
+    assert "Triton cannot build AdamW's kernel" in note and "uses torch's fused AdamW" in note
 
 
 @pytest.mark.parametrize(
@@ -185,6 +207,17 @@ def test_a_shared_prefix_is_attended_to_as_if_each_example_had_it(own_lengths, p
     assert packing.whole.equal(whole) and packing.whole_bounds.diff().tolist() == lengths
     assert packing.bounds.diff().tolist() == [lengths[0], *own_lengths[1:]]
     assert packing.positions[whole].equal(Packing.of(lengths).positions)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.integers(0, 4), st.integers(0, 3))
+def test_the_stretches_of_queries_and_of_keys_both_give_the_causal_mask(own_lengths, prefix, spare):
+    lengths = [prefix + length for length in own_lengths]
+    packing = Packing.of(lengths, max(lengths) + spare, prefix)
+    blocks = [torch.ones(length, length).tril()[prefix if index else 0 :] for index, length in enumerate(lengths)]
+    mask = torch.block_diag(*blocks).bool()
+    for stretches, expected in ((packing.keys_seen, mask), (packing.seen_by, mask.T)):
+        columns = torch.arange(expected.shape[1])
+        assert ((stretches[:, :1] <= columns) & (columns < stretches[:, 1:])).equal(expected)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ddp_lab.torch_private import borrowed
+from ddp_lab.training.places import offering
 
 _MOST_PIECES = 64
 
@@ -24,7 +25,7 @@ class Piece:
 
 @dataclass
 class Capture:
-    """Its gradients lie in the pool, and last until the next forward pass of any capture that shares it."""
+    """Its gradients lie in their places or in the pool, and last until the next replay of any capture there."""
 
     forward: torch.cuda.CUDAGraph
     loss: torch.Tensor
@@ -33,12 +34,17 @@ class Capture:
     stream: torch.cuda.Stream
 
 
-def capture(compute_loss: Callable[[], torch.Tensor], leaves: dict[str, torch.nn.Parameter], pool: Any) -> Capture:
+def capture(
+    compute_loss: Callable[[], torch.Tensor],
+    leaves: dict[str, torch.nn.Parameter],
+    pool: Any,
+    places: dict[str, torch.Tensor],
+) -> Capture:
     """The current stream must be a side stream, on which the same passes have run before."""
     recording = _Recording(pool, sum(leaf.nbytes for leaf in leaves.values()) // _MOST_PIECES)
     loss_gradient = torch.ones((), device="cuda")
     # A capture must end on the thread that began it, so the backward pass stays on this one.
-    with recording, ExitStack() as hooks, torch.autograd.set_multithreading_enabled(False):
+    with recording, offering(leaves, places), ExitStack() as hooks, torch.autograd.set_multithreading_enabled(False):
         loss = compute_loss().float()
         recording.cut()
         for name, leaf in leaves.items():
@@ -47,6 +53,8 @@ def capture(compute_loss: Callable[[], torch.Tensor], leaves: dict[str, torch.nn
             hooks.enter_context(node.register_prehook(lambda _gradients: recording.cut_if_full()))
         torch.autograd.grad(loss, list(leaves.values()), loss_gradient, allow_unused=True)
     forward, *backward = recording.pieces
+    for piece in backward:
+        piece.gradients = {name: _kept(gradient, places.get(name)) for name, gradient in piece.gradients.items()}
     return Capture(forward.graph, loss.detach(), loss_gradient, backward, torch.cuda.current_stream())
 
 
@@ -61,9 +69,6 @@ class _Recording:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with suppress(RuntimeError) if kind else nullcontext():  # a second error would only hide the cause
             self._end()
-        # Owned, they would keep the next capture from using the same memory.
-        for piece in self.pieces:
-            piece.gradients = {name: borrowed(gradient) for name, gradient in piece.gradients.items()}
 
     def add(self, name: str, gradient: torch.Tensor) -> None:
         self.pieces[-1].gradients[name] = gradient
@@ -85,6 +90,11 @@ class _Recording:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a stretch may only make views
             self.pieces[-1].graph.capture_end()
+
+
+def _kept(gradient: torch.Tensor, place: torch.Tensor | None) -> torch.Tensor:
+    """DDP knows a place by its storage. Owning a gradient in the pool would keep later captures from its memory."""
+    return place if place is not None and place.data_ptr() == gradient.data_ptr() else borrowed(gradient)
 
 
 def _operations_behind(loss: torch.Tensor) -> Iterator[Any]:

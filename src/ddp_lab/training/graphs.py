@@ -15,12 +15,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.context import Context
 from ddp_lab.hooks import Hooks
+from ddp_lab.job import Job
 from ddp_lab.nested import tensors_in
 from ddp_lab.training.capture import Capture, Piece, capture
 from ddp_lab.training.numerics import Numerics
 
 LossOf = Callable[[torch.nn.Module, Any], torch.Tensor]  # the model and a batch's data
 _Shapes = tuple[torch.Size, ...]
+_PASSES_TO_SETTLE = 3  # DDP rebuilds its buckets before the second, or under static_graph the third
+
+
+def can_fill_buckets(job: Job) -> bool:
+    """A kernel overwrites its place and adds nothing to it. PowerSGD would count the passes that find the places."""
+    return bool(job.gradient_as_bucket_view) and job.grad_accum == 1 and job.comm_hook != "powersgd"
 
 
 class GraphedLoss(Hooks):
@@ -30,39 +37,27 @@ class GraphedLoss(Hooks):
     """
 
     def __init__(self, ctx: Context, loss_of: LossOf) -> None:
-        self._ctx, self._loss_of = ctx, loss_of
+        self._ctx, self._loss_of, self._numerics = ctx, loss_of, Numerics(ctx)
         self.specimens: Iterable[Any] = ()
+        self.fills_buckets = False  # offers the kernels their gradients' places; see `can_fill_buckets`
         self._model: DistributedDataParallel | None = None
         self._captures: dict[_Shapes, tuple[Any, Capture]] = {}  # with the data that the graphs read
         self._last: Capture | None = None
 
     def model_wrapped(self, model: DistributedDataParallel) -> None:
         """A resume must rehearse with the graphs: DDP orders its buckets by how the pieces hand their gradients on."""
-        ctx, numerics, began = self._ctx, Numerics(self._ctx), time.perf_counter()
+        ctx, began = self._ctx, time.perf_counter()
         self._model, self._parameters = model, dict(model.module.named_parameters())
         # The same memory under other names: DDP's hooks on the parameters belong to another stream.
-        leaves = {name: torch.nn.Parameter(p.detach()) for name, p in self._parameters.items() if p.requires_grad}
-        scoring = _Scoring(model.module, self._loss_of)
-
-        def compute_loss(data: Any) -> torch.Tensor:
-            with numerics.autocast():
-                return torch.func.functional_call(scoring, {f"module.{n}": p for n, p in leaves.items()}, (data,))
+        self._leaves = {n: torch.nn.Parameter(p.detach()) for n, p in self._parameters.items() if p.requires_grad}
+        self._scoring, self._stream = _Scoring(model.module, self._loss_of), torch.cuda.Stream()
 
         one_of_each = {_shapes(data): data for data in self.specimens}
         # The largest first, so that the others fit into its memory.
-        batches = sorted(map(numerics.place, one_of_each.values()), key=_elements, reverse=True)
-        with _on_a_side_stream(), _leaving_no_trace(model.module, ctx.device):
-            for data in batches:  # compiles, tunes and loads kernels, none of which can happen in a capture
-                with torch.autograd.set_multithreading_enabled(False):
-                    torch.autograd.grad(compute_loss(data), list(leaves.values()), allow_unused=True)
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
-            pool = torch.cuda.graph_pool_handle()
-            for data in batches:
-                captured = capture(partial(compute_loss, data), leaves, pool)
-                for graph in (captured.forward, *(piece.graph for piece in captured.backward)):
-                    graph.replay()  # the first launch uploads it
-                self._captures[_shapes(data)] = data, captured
+        batches = sorted(map(self._numerics.place, one_of_each.values()), key=_elements, reverse=True)
+        with _leaving_no_trace(model.module, ctx.device):
+            self._warm_up(batches)
+            self._capture(batches, self._find_places(model, batches[-1]) if self.fills_buckets else {})
         ctx.add_metrics(cuda_graph_shapes=len(batches), cuda_graph_setup_s=round(time.perf_counter() - began, 3))
         ctx.wait_for_all()  # the ranks have other shapes, and not equally many
 
@@ -75,6 +70,38 @@ class GraphedLoss(Hooks):
             return model(data)
         finally:
             del model.module.forward
+
+    def _compute_loss(self, data: Any) -> torch.Tensor:
+        leaves: dict[str, torch.Tensor] = {f"module.{name}": leaf for name, leaf in self._leaves.items()}
+        with self._numerics.autocast():
+            return torch.func.functional_call(self._scoring, leaves, (data,))
+
+    def _warm_up(self, batches: list[Any]) -> None:
+        """Compiles, tunes and loads kernels, none of which can happen in a capture."""
+        with _on(self._stream), torch.autograd.set_multithreading_enabled(False):
+            for data in batches:
+                torch.autograd.grad(self._compute_loss(data), list(self._leaves.values()), allow_unused=True)
+
+    def _capture(self, batches: list[Any], places: dict[str, torch.Tensor]) -> None:
+        with _on(self._stream):
+            self._captures, self._last = {}, None
+            torch.cuda.empty_cache()
+            pool = torch.cuda.graph_pool_handle()
+            for data in batches:
+                captured = capture(partial(self._compute_loss, data), self._leaves, pool, places)
+                for graph in (captured.forward, *(piece.graph for piece in captured.backward)):
+                    graph.replay()  # the first launch uploads it
+                self._captures[_shapes(data)] = data, captured
+
+    def _find_places(self, model: DistributedDataParallel, data: Any) -> dict[str, torch.Tensor]:
+        """A collective. A graph writes to fixed addresses, so DDP must settle its buckets first, in a few passes."""
+        self._capture([data], {})
+        self._ctx.wait_for_all()
+        for _ in range(_PASSES_TO_SETTLE):
+            self(model, data).backward()
+            places = {name: p.grad for name, p in self._parameters.items() if p.grad is not None}
+            model.zero_grad()
+        return places
 
     def _replay(self, data: Any) -> torch.Tensor:
         inputs, captured = self._captures[_shapes(data)]
@@ -127,9 +154,9 @@ class _Scoring(torch.nn.Module):
 
 
 @contextmanager
-def _on_a_side_stream() -> Iterator[None]:
+def _on(stream: torch.cuda.Stream) -> Iterator[None]:
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(stream):
         yield
     torch.cuda.synchronize()
 

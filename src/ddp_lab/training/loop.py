@@ -31,6 +31,7 @@ class Loop:
     clock: StepClock
     hooks: AllHooks
     feed: Feed
+    divisor: int  # what DDP divides the sum of the ranks' gradients by
 
     def __post_init__(self) -> None:
         self._parameters = list(self.model.parameters())  # each walk through a real model takes the host milliseconds
@@ -84,8 +85,7 @@ class Loop:
                 share = mean.float() * (batch.weight / terms.clamp(min=1))
                 clock.enter("backward")
                 self.feed.prepare_after(step)  # only now, since the backward pass leaves the GIL free
-                # DDP divides the sum of the ranks' gradients by the world size.
-                scaler.scale(share * ctx.world_size).backward()
+                scaler.scale(share * self.divisor).backward()
             loss += share.detach()
 
         clock.enter("optimizer")

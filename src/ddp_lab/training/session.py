@@ -3,7 +3,7 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP, CommHook, PowerSgd, make_comm_hook
+from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP, CommHook, PowerSgd, make_comm_hook, sum_hook
 from ddp_lab.context import Context
 from ddp_lab.errors import Unsupported
 from ddp_lab.hooks import AllHooks, Hooks
@@ -44,6 +44,8 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
 
     clock = StepClock(ctx.device)
     listeners: list[Hooks] = [*ctx.hooks, *profiler, MemoryGauge(ctx.device), Compilations(ctx), ReplicaCheck(ctx)]
+    if job.comm_hook is None and workload.fills_buckets() and not ctx.precision.loss_scaling:
+        comm_hook = sum_hook  # with nothing to copy, DDP would go over its buckets only to divide them
     if job.log_buckets:
         buckets = BucketLog(ctx, clock, comm_hook)
         listeners.append(buckets)
@@ -69,7 +71,8 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     if job.max_restarts:
         listeners.append(MarkBeginning(ctx, checkpoint))
 
-    loop = Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners), Feed(ctx, workload, numerics))
+    feed, divisor = Feed(ctx, workload, numerics), 1 if comm_hook is sum_hook else ctx.world_size
+    loop = Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners), feed, divisor)
     loop.hooks.emit(Hooks.model_wrapped, model)
     if checkpoint:
         resume(checkpoint, state, loop)

@@ -111,5 +111,5 @@ def _latest(ranks: Sequence[Sequence[float | None]]) -> list[float]:
 
 def _wire_bytes(job: dict[str, Any], probe: Probe) -> int | None:
     name = job.get("comm_hook") or (None if job.get("log_buckets") else probe.hook) or "none"
-    known = {"none": 0, "allreduce_hook": 0, "fp16": 2, "bf16": 2}
+    known = {"none": 0, "allreduce_hook": 0, "sum_hook": 0, "fp16": 2, "bf16": 2}
     return known.get(str(name).removesuffix("_compress_hook"))

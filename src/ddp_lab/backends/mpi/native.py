@@ -29,12 +29,12 @@ def obstacle(job: Job) -> str | None:
 
 
 class SizeGuard(Hooks):
-    """Refuses a model whose count would overflow, before the first step."""
+    """Refuses a model whose count would overflow, before its first pass."""
 
     def __init__(self, max_count: int) -> None:
         self._max_count = max_count
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def model_wrapped(self, model: DistributedDataParallel) -> None:
         count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
         if count > self._max_count:
             raise Unsupported(

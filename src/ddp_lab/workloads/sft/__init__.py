@@ -55,7 +55,7 @@ class Sft(TrainingWorkload):
     share_prefix: bool = setting(False, "Compute the tokens that all examples begin with once in a packed batch.")
     cuda_graphs: bool = setting(False, "On a GPU, replay the passes of packed batches from CUDA graphs.")
 
-    preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.models")
+    preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.compiling", "ddp_lab.workloads.sft.models")
 
     def check(self, job: Job) -> None:
         check_model(self.model, "workload.model")
@@ -73,16 +73,17 @@ class Sft(TrainingWorkload):
         return model
 
     def compile_model(self, ctx: Context, model: torch.nn.Module) -> None:
-        from ddp_lab.workloads.sft.speed import LayerCompiler
+        from ddp_lab.workloads.sft.compiling import compile_step
 
-        compiler = LayerCompiler(self, ctx)
-        compiler.compile_layers(model)
-        self._speed.criterion = compiler.compile_criterion(self._speed.criterion)
+        compile_step(self, ctx, model, self._speed)
 
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
         from ddp_lab.training.optimizers import adamw
+        from ddp_lab.workloads.sft.compiling import one_pass_adamw
 
-        return adamw(model, self.learning_rate, ctx.dtype, self.fused_optimizer)
+        if self.fused_optimizer:
+            self._speed.optimizer = one_pass_adamw(self, ctx, model)
+        return self._speed.optimizer or adamw(model, self.learning_rate, ctx.dtype, self.fused_optimizer)
 
     def batches(self, ctx: Context) -> Iterable[Batch]:
         from ddp_lab.workloads.sft.batches import load_batches
@@ -93,12 +94,17 @@ class Sft(TrainingWorkload):
         return self.prefetch
 
     def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
+        if self._speed.optimizer:
+            self._speed.optimizer.refresh_rounded()
         return (self._speed.graphs or self._speed.loss)(model, data)
 
     def flops_per_token(self, model: torch.nn.Module) -> float:
         from ddp_lab.workloads.sft.models import active_parameters
 
         return 6 * active_parameters(model)  # a multiplication and an addition forwards, and twice that backwards
+
+    def fills_buckets(self) -> bool:
+        return bool(self._speed.graphs and self._speed.graphs.fills_buckets)
 
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         from ddp_lab.training.step_log import StepLog

@@ -1,38 +1,73 @@
-"""Under autocast, a weight's gradient comes out of its matrix product in float32.
+"""Linear layers under autocast, without the passes over memory that torch spends on casting and copying.
 
-torch rounds it to 16 bits there, and then spends a pass over it on widening it again.
+A weight may come rounded already. Its gradient leaves the product in float32, in its DDP bucket if that is on offer.
 """
 
 from typing import Any
 
 import torch
 
+from ddp_lab.training.places import take_place
 
-def widen_weight_gradients(model: torch.nn.Module) -> None:
+
+class Linear(torch.nn.Linear):
+    rounded: torch.Tensor | None = None  # the weight in autocast's dtype, where something keeps that up to date
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        weight = self.trained_weight()
+        if not torch.is_autocast_enabled(inputs.device.type):
+            return torch.nn.functional.linear(inputs, weight, self.bias)
+        dtype = torch.get_autocast_dtype(inputs.device.type)
+        rounded = weight.detach().to(dtype) if self.rounded is None else self.rounded
+        return _Product.apply(inputs.to(dtype), weight, rounded, None if self.bias is None else self.bias.to(dtype))
+
+    def trained_weight(self) -> torch.Tensor:
+        return self.weight
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"rounded": None}  # nothing would keep a copy's up to date
+
+
+def replace_linear_layers(model: torch.nn.Module) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear:
-            module.__class__ = _Linear
-
-
-class _Linear(torch.nn.Linear):
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        if not torch.is_autocast_enabled("cuda"):
-            return super().forward(inputs)
-        dtype = torch.get_autocast_dtype("cuda")
-        return _Product.apply(inputs.to(dtype), self.weight, None if self.bias is None else self.bias.to(dtype))
+            module.__class__ = Linear
 
 
 class _Product(torch.autograd.Function):
+    """Computes with `rounded`, and gives the gradient to `weight`."""
+
     @staticmethod
-    def forward(node: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        weight = weight.to(inputs.dtype)
-        node.save_for_backward(inputs, weight)
+    def forward(
+        node: Any, inputs: torch.Tensor, weight: torch.Tensor, rounded: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        node.save_for_backward(inputs, weight, rounded)
         node.has_bias = bias is not None
-        return torch.nn.functional.linear(inputs, weight, bias)
+        return torch.nn.functional.linear(inputs, rounded, bias)
 
     @staticmethod
     def backward(node: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        inputs, weight = node.saved_tensors
-        rows = gradient.flatten(0, -2)  # [tokens, outputs]
-        of_weight = torch.mm(rows.T, inputs.flatten(0, -2), out_dtype=torch.float32)
-        return gradient @ weight, of_weight, rows.sum(0) if node.has_bias else None
+        inputs, weight, rounded = node.saved_tensors
+        rows = gradient.reshape(-1, len(weight))  # one for each token
+        of_weight = torch.ops.ddp_lab.weight_gradient(rows, inputs.reshape(-1, weight.shape[1]), weight)
+        return gradient @ rounded, of_weight, None, rows.sum(0) if node.has_bias else None
+
+
+# An operator, so that compiled code asks for the place each time it runs.
+torch.library.define(
+    "ddp_lab::weight_gradient",
+    "(Tensor rows, Tensor inputs, Tensor weight) -> Tensor",
+    tags=[torch.Tag.flexible_layout],  # else Inductor writes `rows` twice, once for each product
+)
+
+
+@torch.library.impl("ddp_lab::weight_gradient", "default")
+def _weight_gradient(rows: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if (place := take_place(weight)) is not None:
+        return torch.mm(rows.T, inputs, out_dtype=torch.float32, out=place)
+    return torch.mm(rows.T, inputs, out_dtype=torch.float32)
+
+
+@torch.library.register_fake("ddp_lab::weight_gradient")
+def _its_shape(rows: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return rows.new_empty(weight.shape, dtype=torch.float32)

@@ -1,19 +1,16 @@
 """The fast options that a job asks for and its model can take."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from ddp_lab import torch_private
 from ddp_lab.context import Context
 from ddp_lab.job import Job
+from ddp_lab.training import one_pass
 from ddp_lab.training.graphs import GraphedLoss
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import Sft
-from ddp_lab.workloads.sft.linear import widen_weight_gradients
 from ddp_lab.workloads.sft.loss import Criterion, mean_cross_entropy, next_token_loss
 from ddp_lab.workloads.sft.trials import Trials
 
@@ -25,6 +22,7 @@ class Speed:
     shares_prefix: bool = False
     criterion: Criterion = mean_cross_entropy
     graphs: GraphedLoss | None = None
+    optimizer: one_pass.AdamW | None = None  # where the layers read the rounded weights that it keeps
 
     def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
         return next_token_loss(model, criterion=self.criterion, **data)
@@ -37,20 +35,20 @@ def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
         trials = Trials(model.eval(), tolerance=1e-3 if is_exact else 0.05)
         if sft.labelled_logits and (obstacle := trials.labelled_logits()):
             speed.labelled_logits = False
-            _fall_back(sft, ctx, "workload.labelled_logits=true", obstacle, "computes all logits")
+            fall_back(sft, ctx, "workload.labelled_logits=true", obstacle, "computes all logits")
         if sft.padding == "packed" and (obstacle := trials.packing(sft.max_seq_length)):
             speed.padding = "longest"
-            _fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
+            fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
     if sft.share_prefix:
         obstacle = trials.shared_prefix() if speed.padding == "packed" else "it needs workload.padding=packed"
         speed.shares_prefix = obstacle is None
         if obstacle:
-            _fall_back(sft, ctx, "workload.share_prefix=true", obstacle, "computes every example whole")
+            fall_back(sft, ctx, "workload.share_prefix=true", obstacle, "computes every example whole")
     if sft.cuda_graphs and ctx.device.type == "cuda":
         with Numerics(ctx).autocast():
             obstacle = obstacle_to_graphs(ctx.job, speed.padding) or trials.capture()
         if obstacle:
-            _fall_back(sft, ctx, "workload.cuda_graphs=true", obstacle, "launches its kernels one by one")
+            fall_back(sft, ctx, "workload.cuda_graphs=true", obstacle, "launches its kernels one by one")
         else:
             speed.graphs = GraphedLoss(ctx, speed.loss)
     ctx.add_info(padding=speed.padding, logits="labelled" if speed.labelled_logits else "all")
@@ -66,42 +64,5 @@ def obstacle_to_graphs(job: Job, padding: str) -> str | None:
     return None
 
 
-class LayerCompiler:
-    """Compiles a layer once for all layers and all lengths, which takes a fraction of the whole model's time."""
-
-    def __init__(self, sft: Sft, ctx: Context) -> None:
-        self._sft, self._ctx, self._has_failed = sft, ctx, False
-        torch_private.tune_compiler_for_layers()
-
-    def compile_layers(self, model: torch.nn.Module) -> None:
-        if self._ctx.device.type == "cuda" and self._ctx.dtype == torch.float32 and self._ctx.precision.autocast:
-            widen_weight_gradients(model)  # uncompiled, it would cost the host more than it saves the GPU
-        stacks = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList)]
-        for layer in max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters()), default=[model]):
-            torch_private.compile_in_place(layer, self.compile)
-
-    def compile_criterion(self, criterion: Criterion) -> Criterion:
-        compiled = self.compile(criterion)
-        # Kernels that do not know the vocabulary's size read the logits one by one.
-        return lambda logits, targets: compiled(torch_private.with_fixed_width(logits), targets)
-
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        compiled = torch.compile(function, dynamic=True)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            if not self._has_failed:
-                try:
-                    return compiled(*args, **kwargs)
-                except Exception as error:
-                    if not torch_private.is_compiler_error(error):
-                        raise
-                    self._has_failed = True
-                    obstacle = f"the compiler fails: {first_line(getattr(error, 'inner_exception', error))}"
-                    _fall_back(self._sft, self._ctx, "compile=true", obstacle, "runs uncompiled")
-            return function(*args, **kwargs)
-
-        return call
-
-
-def _fall_back(sft: Sft, ctx: Context, option: str, obstacle: str, instead: str) -> None:
+def fall_back(sft: Sft, ctx: Context, option: str, obstacle: str, instead: str) -> None:
     ctx.add_note(f"workload.model={sft.model} cannot take {option}: {obstacle.rstrip('.')}. The job {instead}.")
