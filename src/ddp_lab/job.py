@@ -47,7 +47,7 @@ class Settings:
     static_graph: bool | None = setting(None, "DDP's argument; null leaves it alone.")
     gradient_as_bucket_view: bool | None = setting(None, "DDP's argument; null leaves it alone.")
     comm_hook: Literal["none", "fp16", "bf16", "powersgd"] | None = setting(
-        None, "Gradient compression: none, fp16, bf16 or powersgd; null leaves it alone."
+        None, "Gradient compression: none, fp16, bf16 or powersgd; null leaves it to the script or the workload."
     )
 
     timeout_s: float | None = setting(600, "The process group's timeout; null leaves it alone.", above=0, at_most=10**8)

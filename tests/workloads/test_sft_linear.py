@@ -93,4 +93,4 @@ def test_a_tied_embeddings_gradient_is_added_in_the_heads_place(changes):
         found, expected = (gradients(m, lambda m: m(tokens).logits) for m in (model, plain))
     assert_close(found, expected)
     assert place.data_ptr() in [gradient.data_ptr() for gradient in found]
-    assert_close(gradients(copy.deepcopy(model), lambda m: m(tokens).logits), expected)
+    assert list(map(type, copy.deepcopy(model).modules())) == list(map(type, plain.modules()))

@@ -10,14 +10,17 @@ from hypothesis import strategies as st
 from sft_options import ALL, OPTIONS, PLAIN, assert_same_arithmetic, gradient_error, split
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.attention import PACKED, Packing, packed_attention
 from ddp_lab.workloads.sft.batches import Collate, deal, deal_by_tokens
+from ddp_lab.workloads.sft.compiling import one_pass_adamw
 from ddp_lab.workloads.sft.examples import IGNORED, Example, common_prefix
+from ddp_lab.workloads.sft.linear import replace_linear_layers
 from ddp_lab.workloads.sft.loss import next_token_loss
 from ddp_lab.workloads.sft.models import active_parameters
 from ddp_lab.workloads.sft.shapes import SHAPES
 from ddp_lab.workloads.sft.sizes import Ladder
-from ddp_lab.workloads.sft.speed import obstacle_to_graphs
+from ddp_lab.workloads.sft.speed import choose_speed, obstacle_to_graphs
 from ddp_lab.workloads.sft.trials import Trials
 from harness import call
 
@@ -76,22 +79,37 @@ def test_a_job_that_replays_graphs_resumes_with_the_same_buckets(lab, tmp_path):
     assert [step["grad_norm"] for step in rest.steps()] == [step["grad_norm"] for step in whole.steps()[3:]]
 
 
+TAPED = (*PLAIN, *ALL, "precision=bf16_mixed", "workload.taped=true", "workload.kernel_on_cpu=true", "verify=true")
+
+
 @pytest.mark.parametrize(
-    ("settings", "in_place"),
+    ("settings", "in_place", "sums"),
     [
-        (("bucket_cap_mb=0.1",), 15),
-        (("static_graph=true", "comm_hook=none"), 15),
-        (("workload.batch_size=2", "grad_accum=2", "no_sync=false"), 0),
+        (("bucket_cap_mb=0.1",), 15, True),
+        (("static_graph=true", "comm_hook=none", "max_grad_norm=100"), 15, False),
+        (("workload.batch_size=2", "grad_accum=2", "no_sync=false"), 0, False),
     ],
     ids=["summed", "averaged", "accumulated"],
 )
-def test_replayed_products_write_into_the_buckets(lab, plain_under_autocast, settings, in_place):
-    job = (*PLAIN, *ALL, *split(2), "precision=bf16_mixed", "workload.taped=true", "verify=true")
-    run = lab(*job, *settings).passed()
+def test_replayed_products_write_into_the_buckets(lab, plain_under_autocast, settings, in_place, sums):
+    run = lab(*TAPED, *split(2), *settings).passed()
     assert_same_arithmetic(run, plain_under_autocast)
-    assert run.check("gradient_matches")["passed"] and run.result["metrics"]["gradients_in_place"] == in_place
-    (note,) = run.result["notes"]  # a CPU has no Triton
-    assert "Triton cannot build AdamW's kernel" in note and "uses torch's fused AdamW" in note
+    assert run.check("gradient_matches")["passed"] and not run.result["notes"]
+    assert (run.result["metrics"]["gradients_in_place"], run.result["metrics"]["sums"]) == (in_place, sums)
+
+
+def test_powersgd_keeps_its_buckets_to_itself_and_a_missing_triton_costs_a_note(lab):
+    run = lab(*TAPED, *split(1), "comm_hook=powersgd", "workload.kernel_on_cpu=false").passed()
+    assert run.check("gradient_matches")["passed"] and run.result["metrics"]["gradients_in_place"] == 0
+    (note,) = run.result["notes"]
+    assert "Triton cannot build its kernel" in note and "uses torch's fused AdamW" in note
+
+
+def test_a_job_with_rounded_weights_resumes_exactly(lab):
+    job = (*TAPED, "world_size=3", "workload.batch_size=1", "bucket_cap_mb=0.1")
+    whole = lab(*job, "checkpoint_every=2").passed()
+    rest = lab(*job, f"resume_from={whole.path}/checkpoints/step_00000002").passed()
+    assert [step["grad_norm"] for step in rest.steps()] == [step["grad_norm"] for step in whole.steps()[2:]]
 
 
 @pytest.mark.parametrize(
@@ -173,6 +191,18 @@ def test_the_trials_notice_a_layer_that_reads_the_token_before():
     trials = Trials(model, tolerance=0.05)
     assert trials.packing(max_length=512) is None
     assert "logits then differ" in trials.shared_prefix()
+
+
+def test_a_model_that_rescales_its_weights_gets_no_rounded_copies():
+    notes, sft = [], Sft(model="rwkv")
+    precision = SimpleNamespace(autocast="bfloat16", tf32=False, loss_scaling=False)
+    ctx = SimpleNamespace(dtype=torch.float32, precision=precision, add_note=notes.append, add_info=dict)
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model("rwkv", hidden_size=16, num_hidden_layers=2, vocab_size=32)
+    )
+    speed = choose_speed(sft, ctx, model)
+    replace_linear_layers(model)
+    assert one_pass_adamw(sft, ctx, model, speed) is None and "the model changes them itself" in notes[0]
 
 
 def test_a_mixtures_idle_experts_count_for_no_work():

@@ -7,7 +7,7 @@ import triton.language as tl
 BLOCK = 1024
 
 
-def update(
+def update_matrix(
     weight: torch.Tensor,
     rounded: torch.Tensor,
     gradient: torch.Tensor,

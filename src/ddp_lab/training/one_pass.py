@@ -36,8 +36,12 @@ class AdamW(torch.optim.AdamW):
                 rounded.copy_(weight.detach())
                 self._versions[weight] = version
 
-    @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
+        self.update()
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """The step, without the hooks that torch calls around one."""
         (group,) = self.param_groups
         updated = [p for p in group["params"] if p.grad is not None]
         for p in updated:
@@ -49,7 +53,7 @@ class AdamW(torch.optim.AdamW):
         self.gradient_norm = torch.nn.utils.get_total_norm(norms)
 
     def _update_matrices(self, weights: Sequence[Any], group: dict[str, Any]) -> torch.Tensor:
-        from ddp_lab.training.adamw_kernel import BLOCK, update
+        from ddp_lab.training.adamw_kernel import BLOCK, update_matrix
 
         lr, (beta1, beta2), states = group["lr"], group["betas"], [self.state[weight] for weight in weights]
         counts = [state["step"] for state in states]
@@ -63,7 +67,7 @@ class AdamW(torch.optim.AdamW):
             # A gradient may lie anywhere in its bucket.
             gradient = weight.grad.clone() if weight.grad.data_ptr() % _ALIGNMENT else weight.grad
             moments = state["exp_avg"], state["exp_avg_sq"]
-            update(weight, self.rounded[weight], gradient, moments, correction, own, settings)
+            update_matrix(weight, self.rounded[weight], gradient, moments, correction, own, settings)
         return squares.sum().sqrt()
 
     def _update_others(self, parameters: list[Any], group: dict[str, Any]) -> torch.Tensor:
@@ -80,4 +84,4 @@ def try_kernel(device: torch.device, dtype: torch.dtype) -> None:
     """Compiles it, so that no step does. Raises whatever Triton raises where it cannot."""
     weight = torch.nn.Parameter(torch.zeros(_ALIGNMENT, device=device))
     weight.grad = torch.zeros_like(weight)
-    AdamW([weight], 1.0, [weight], dtype).step()
+    AdamW([weight], 1.0, [weight], dtype).update()

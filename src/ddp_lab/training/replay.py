@@ -69,15 +69,15 @@ class Snapshot:
         self._module = copy.deepcopy(module, hollow)
 
     def replay(
-        self, ranks: Sequence[Sequence[MicroStep]], ctx: Context, numerics: Numerics, loss_scale: float
+        self, ranks: Sequence[Sequence[MicroStep]], ctx: Context, numerics: Numerics, magnitude: float
     ) -> Reference:
+        """`magnitude` is what the ranks multiplied their losses by. With the same, 16-bit gradients round alike."""
         parameters = dict(self._module.named_parameters())
         for name, weight in self._weights.take(ctx.device).items():
             parameters[name].data = weight
         total = {name: torch.zeros_like(p, dtype=_wide(p)) for name, p in parameters.items() if p.requires_grad}
         squares, drew_randomly = dict.fromkeys(total, 0.0), False
         terms = max(1, sum(micro_step.weight for micro_steps in ranks for micro_step in micro_steps))
-        magnitude = loss_scale * ctx.world_size  # as on the ranks, so that 16-bit gradients round alike
         for micro_steps in ranks:
             # Each rank began with the same buffers and counters, and changed its own.
             workload = copy.copy(self._workload)

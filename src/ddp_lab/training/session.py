@@ -44,8 +44,10 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
 
     clock = StepClock(ctx.device)
     listeners: list[Hooks] = [*ctx.hooks, *profiler, MemoryGauge(ctx.device), Compilations(ctx), ReplicaCheck(ctx)]
+    divisor = ctx.world_size
+    # With nothing to copy, DDP would go over its buckets only to divide them. Float16 has no range to divide first.
     if job.comm_hook is None and workload.fills_buckets() and not ctx.precision.loss_scaling:
-        comm_hook = sum_hook  # with nothing to copy, DDP would go over its buckets only to divide them
+        comm_hook, divisor = sum_hook, 1
     if job.log_buckets:
         buckets = BucketLog(ctx, clock, comm_hook)
         listeners.append(buckets)
@@ -53,7 +55,7 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     elif comm_hook is not None:
         model.register_comm_hook(None, comm_hook)
     if is_verified(ctx, module):
-        listeners.append(GradientCheck(ctx, workload, numerics))
+        listeners.append(GradientCheck(ctx, workload, numerics, divisor))
     listeners += workload.hooks(ctx)
     if job.probe_buckets:
         listeners.append(BucketProbe(ctx.files))
@@ -71,7 +73,7 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     if job.max_restarts:
         listeners.append(MarkBeginning(ctx, checkpoint))
 
-    feed, divisor = Feed(ctx, workload, numerics), 1 if comm_hook is sum_hook else ctx.world_size
+    feed = Feed(ctx, workload, numerics)
     loop = Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners), feed, divisor)
     loop.hooks.emit(Hooks.model_wrapped, model)
     if checkpoint:

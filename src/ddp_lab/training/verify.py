@@ -33,8 +33,8 @@ def is_verified(ctx: Context, module: torch.nn.Module) -> bool:
 
 
 class GradientCheck(Hooks):
-    def __init__(self, ctx: Context, workload: TrainingWorkload, numerics: Numerics) -> None:
-        self._ctx, self._workload, self._numerics = ctx, workload, numerics
+    def __init__(self, ctx: Context, workload: TrainingWorkload, numerics: Numerics, divisor: int) -> None:
+        self._ctx, self._workload, self._numerics, self._divisor = ctx, workload, numerics, divisor
         job = ctx.job
         # Only PowerSGD's first compressed reduction has a closed form; the later ones carry its error on.
         self._projected = (
@@ -104,7 +104,7 @@ class GradientCheck(Hooks):
         """Add the check, or say why there can be none."""
         ctx, parts = self._ctx, sum(map(len, ranks))
         try:
-            reference = self._snapshot.replay(ranks, ctx, self._numerics, self._loss_scale)
+            reference = self._snapshot.replay(ranks, ctx, self._numerics, self._loss_scale * self._divisor)
         except Exception as error:
             return f"one process cannot replay the step ({type(error).__name__}: {error})"
         if not all(math.isfinite(spread) for spread in reference.spreads.values()):

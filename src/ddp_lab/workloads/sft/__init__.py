@@ -82,7 +82,7 @@ class Sft(TrainingWorkload):
         from ddp_lab.workloads.sft.compiling import one_pass_adamw
 
         if self.fused_optimizer:
-            self._speed.optimizer = one_pass_adamw(self, ctx, model)
+            self._speed.optimizer = one_pass_adamw(self, ctx, model, self._speed)
         return self._speed.optimizer or adamw(model, self.learning_rate, ctx.dtype, self.fused_optimizer)
 
     def batches(self, ctx: Context) -> Iterable[Batch]:

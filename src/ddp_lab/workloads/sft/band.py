@@ -13,7 +13,7 @@ _MOST_PARTS = 3  # a few key heads alone would not fill the GPU
 
 def fits(query: Tensor, key: Tensor) -> bool:
     """The tiles are made for Hopper's shared memory, and the kernels count elements in 32 bits."""
-    is_hopper = torch.cuda.get_device_properties(query.device).major == 9
+    is_hopper = torch.version.hip is None and torch.cuda.get_device_properties(query.device).major == 9
     return is_hopper and query.shape[-1] in (16, 64, 128) and query.numel() < 2**31 and key.numel() < 2**31
 
 

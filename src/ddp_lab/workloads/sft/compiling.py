@@ -38,16 +38,14 @@ def spare_casts_and_copies(ctx: Context, model: torch.nn.Module, speed: Speed) -
         speed.graphs.fills_buckets = can_fill_buckets(ctx.job)
 
 
-def one_pass_adamw(sft: Sft, ctx: Context, model: torch.nn.Module) -> one_pass.AdamW | None:
+def one_pass_adamw(sft: Sft, ctx: Context, model: torch.nn.Module, speed: Speed) -> one_pass.AdamW | None:
     """For a model whose layers can read the weights that it rounds."""
     layers = [module for module in model.modules() if isinstance(module, Linear)]
     if not layers or ctx.precision.autocast != "bfloat16" or ctx.precision.loss_scaling:
         return None
-    try:
-        one_pass.try_kernel(ctx.device, torch.bfloat16)
-    except Exception as error:
-        obstacle = f"Triton cannot build AdamW's kernel: {first_line(error)}"
-        fall_back(sft, ctx, "all of compile=true", obstacle, "uses torch's fused AdamW")
+    obstacle = "the model changes them itself" if speed.changes_its_weights else _obstacle_to_kernel(ctx)
+    if obstacle:
+        ctx.add_note(f"AdamW cannot round the weights for compile=true: {obstacle}. The job uses torch's fused AdamW.")
         return None
     trainable = [p for p in model.parameters() if p.requires_grad]
     optimizer = one_pass.AdamW(trainable, sft.learning_rate, [layer.weight for layer in layers], torch.bfloat16)
@@ -55,6 +53,14 @@ def one_pass_adamw(sft: Sft, ctx: Context, model: torch.nn.Module) -> one_pass.A
         if layer.weight in optimizer.rounded:
             layer.rounded = torch_private.with_fixed_shape(optimizer.rounded[layer.weight])
     return optimizer
+
+
+def _obstacle_to_kernel(ctx: Context) -> str | None:
+    try:
+        one_pass.try_kernel(ctx.device, torch.bfloat16)
+    except Exception as error:
+        return f"Triton cannot build its kernel: {first_line(error).rstrip('.')}"
+    return None
 
 
 class _Compiler:

@@ -24,8 +24,14 @@ class Linear(torch.nn.Linear):
     def trained_weight(self) -> torch.Tensor:
         return self.weight
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"rounded": None}  # nothing would keep a copy's up to date
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copied_as(torch.nn.Linear, self)
+
+
+def copied_as(kind: type[torch.nn.Module], module: torch.nn.Module) -> tuple[Any, ...]:
+    """For `__reduce__`. A copy is torch's own layer again, so that `verify` checks the one by the other."""
+    state = {name: value for name, value in module.__getstate__().items() if name not in ("rounded", "passed_on")}
+    return object.__new__, (kind,), state
 
 
 def replace_linear_layers(model: torch.nn.Module) -> None:

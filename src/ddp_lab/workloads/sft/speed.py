@@ -20,6 +20,7 @@ class Speed:
     padding: str
     labelled_logits: bool
     shares_prefix: bool = False
+    changes_its_weights: bool = False  # in a forward pass, as RWKV does when it turns from evaluation to training
     criterion: Criterion = mean_cross_entropy
     graphs: GraphedLoss | None = None
     optimizer: one_pass.AdamW | None = None  # where the layers read the rounded weights that it keeps
@@ -39,6 +40,7 @@ def choose_speed(sft: Sft, ctx: Context, model: torch.nn.Module) -> Speed:
         if sft.padding == "packed" and (obstacle := trials.packing(sft.max_seq_length)):
             speed.padding = "longest"
             fall_back(sft, ctx, "workload.padding=packed", obstacle, "pads to each batch's longest")
+        speed.changes_its_weights = trials.have_changed_weights()
     if sft.share_prefix:
         obstacle = trials.shared_prefix() if speed.padding == "packed" else "it needs workload.padding=packed"
         speed.shares_prefix = obstacle is None

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ddp_lab.workloads.sft.linear import Linear
+from ddp_lab.workloads.sft.linear import Linear, copied_as
 
 
 def join_tied_gradients(model: Any) -> None:
@@ -23,8 +23,12 @@ class _Embedding(torch.nn.Embedding):
     passed_on: list[torch.Tensor]  # the weight on its way to the head, with its place in autograd's graph
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        embedded, *self.passed_on[:] = _Lookup.apply(self.weight, tokens, self.padding_idx)
+        embedded, weight = _Lookup.apply(self.weight, tokens, self.padding_idx)
+        self.passed_on[:] = [weight]
         return embedded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copied_as(torch.nn.Embedding, self)
 
 
 class _Head(Linear):

@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from ddp_lab.nested import map_tensors
+from ddp_lab.torch_private import version_of
 from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import layouts
 from ddp_lab.workloads.sft.attention import PACKED
@@ -27,6 +28,7 @@ class Trials:
 
     def __init__(self, model: Any, tolerance: float) -> None:
         self._model, self._tolerance = model, tolerance
+        self._versions = list(map(version_of, model.parameters()))
         tokens = numpy.arange(1, 1 + sum(_LENGTHS), dtype=numpy.int32) % model.config.get_text_config().vocab_size
         tokens[_LENGTHS[0] :][:_PREFIX] = tokens[:_PREFIX]
         self._examples = [_example(own) for own in numpy.split(tokens, _LENGTHS[:1])]
@@ -78,6 +80,9 @@ class Trials:
         trained = [p for p in self._model.parameters() if p.requires_grad]
         obstacle = _obstacle(attempt)
         return "its pass makes the host wait for the GPU" if obstacle and "synchronizing" in obstacle else obstacle
+
+    def have_changed_weights(self) -> bool:
+        return list(map(version_of, self._model.parameters())) != self._versions
 
     def _pack(self) -> str | None:
         self._model.set_attn_implementation(PACKED)
