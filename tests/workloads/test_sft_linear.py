@@ -33,7 +33,7 @@ def assert_close(found, expected):
 
 def replaced(model):
     model = copy.deepcopy(model)
-    replace_linear_layers(model)
+    replace_linear_layers(model, ask_for_places=True)
     return model
 
 

@@ -198,7 +198,7 @@ def test_a_model_that_rescales_its_weights_gets_no_rounded_copies():
     precision = SimpleNamespace(autocast="bfloat16", tf32=False, loss_scaling=False)
     ctx = SimpleNamespace(dtype=torch.float32, precision=precision, add_note=notes.append, add_info=dict)
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model("rwkv", hidden_size=16, num_hidden_layers=2, vocab_size=32)
+        AutoConfig.for_model("rwkv", hidden_size=16, num_hidden_layers=2, vocab_size=2**17)
     )
     speed = choose_speed(sft, ctx, model)
     replace_linear_layers(model)

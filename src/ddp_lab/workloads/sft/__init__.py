@@ -104,7 +104,7 @@ class Sft(TrainingWorkload):
         return 6 * active_parameters(model)  # a multiplication and an addition forwards, and twice that backwards
 
     def fills_buckets(self) -> bool:
-        return bool(self._speed.graphs and self._speed.graphs.fills_buckets)
+        return self._speed.fills_buckets
 
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         from ddp_lab.training.step_log import StepLog

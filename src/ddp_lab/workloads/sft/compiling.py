@@ -15,6 +15,8 @@ from ddp_lab.workloads.sft.linear import Linear, replace_linear_layers
 from ddp_lab.workloads.sft.speed import Speed, fall_back
 from ddp_lab.workloads.sft.tied import join_tied_gradients
 
+LEAST_ROUNDED_WEIGHTS = 2**21  # for a smaller layer, launching AdamW's kernel takes far longer than running it
+
 
 def compile_step(sft: Sft, ctx: Context, model: torch.nn.Module, speed: Speed) -> None:
     """Compiles a layer once for all layers and all lengths, which takes a fraction of the whole model's time."""
@@ -31,16 +33,17 @@ def compile_step(sft: Sft, ctx: Context, model: torch.nn.Module, speed: Speed) -
 
 
 def spare_casts_and_copies(ctx: Context, model: torch.nn.Module, speed: Speed) -> None:
-    replace_linear_layers(model)
-    if speed.labelled_logits:  # whose trial has shown that the logits come from the head
-        join_tied_gradients(model)
     if speed.graphs:
         speed.graphs.fills_buckets = can_fill_buckets(ctx.job)
+    replace_linear_layers(model, ask_for_places=speed.fills_buckets)
+    if speed.labelled_logits:  # whose trial has shown that the logits come from the head
+        join_tied_gradients(model)
 
 
 def one_pass_adamw(sft: Sft, ctx: Context, model: torch.nn.Module, speed: Speed) -> one_pass.AdamW | None:
     """For a model whose layers can read the weights that it rounds."""
     layers = [module for module in model.modules() if isinstance(module, Linear)]
+    layers = [layer for layer in layers if layer.weight.numel() >= LEAST_ROUNDED_WEIGHTS]
     if not layers or ctx.precision.autocast != "bfloat16" or ctx.precision.loss_scaling:
         return None
     obstacle = "the model changes them itself" if speed.changes_its_weights else _obstacle_to_kernel(ctx)

@@ -12,6 +12,7 @@ from ddp_lab.training.places import take_place
 
 class Linear(torch.nn.Linear):
     rounded: torch.Tensor | None = None  # the weight in autocast's dtype, where something keeps that up to date
+    asks_for_place: bool = False  # which costs the host time, unless a graph replays the pass
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         weight = self.trained_weight()
@@ -19,7 +20,8 @@ class Linear(torch.nn.Linear):
             return torch.nn.functional.linear(inputs, weight, self.bias)
         dtype = torch.get_autocast_dtype(inputs.device.type)
         rounded = weight.detach().to(dtype) if self.rounded is None else self.rounded
-        return _Product.apply(inputs.to(dtype), weight, rounded, None if self.bias is None else self.bias.to(dtype))
+        bias = None if self.bias is None else self.bias.to(dtype)
+        return _Product.apply(inputs.to(dtype), weight, rounded, bias, self.asks_for_place)
 
     def trained_weight(self) -> torch.Tensor:
         return self.weight
@@ -34,10 +36,11 @@ def copied_as(kind: type[torch.nn.Module], module: torch.nn.Module) -> tuple[Any
     return object.__new__, (kind,), state
 
 
-def replace_linear_layers(model: torch.nn.Module) -> None:
+def replace_linear_layers(model: torch.nn.Module, ask_for_places: bool = False) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear:
             module.__class__ = Linear
+            vars(module)["asks_for_place"] = ask_for_places
 
 
 class _Product(torch.autograd.Function):
@@ -45,18 +48,26 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        node: Any, inputs: torch.Tensor, weight: torch.Tensor, rounded: torch.Tensor, bias: torch.Tensor | None
+        node: Any,
+        inputs: torch.Tensor,
+        weight: torch.Tensor,
+        rounded: torch.Tensor,
+        bias: torch.Tensor | None,
+        asks_for_place: bool,
     ) -> torch.Tensor:
         node.save_for_backward(inputs, weight, rounded)
-        node.has_bias = bias is not None
+        node.has_bias, node.asks_for_place = bias is not None, asks_for_place
         return torch.nn.functional.linear(inputs, rounded, bias)
 
     @staticmethod
     def backward(node: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         inputs, weight, rounded = node.saved_tensors
-        rows = gradient.reshape(-1, len(weight))  # one for each token
-        of_weight = torch.ops.ddp_lab.weight_gradient(rows, inputs.reshape(-1, weight.shape[1]), weight)
-        return gradient @ rounded, of_weight, None, rows.sum(0) if node.has_bias else None
+        rows, inputs = gradient.reshape(-1, len(weight)), inputs.reshape(-1, weight.shape[1])  # one for each token
+        if node.asks_for_place:
+            of_weight = torch.ops.ddp_lab.weight_gradient(rows, inputs, weight)
+        else:
+            of_weight = torch.mm(rows.T, inputs, out_dtype=torch.float32)
+        return gradient @ rounded, of_weight, None, rows.sum(0) if node.has_bias else None, None
 
 
 # An operator, so that compiled code asks for the place each time it runs.

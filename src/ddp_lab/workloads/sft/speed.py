@@ -25,6 +25,10 @@ class Speed:
     graphs: GraphedLoss | None = None
     optimizer: one_pass.AdamW | None = None  # where the layers read the rounded weights that it keeps
 
+    @property
+    def fills_buckets(self) -> bool:
+        return self.graphs is not None and self.graphs.fills_buckets
+
     def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
         return next_token_loss(model, criterion=self.criterion, **data)
 
