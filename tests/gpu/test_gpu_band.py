@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from ddp_lab.nested import map_tensors
 from ddp_lab.workloads.sft import band
 from ddp_lab.workloads.sft.attention import Packing, packed_attention
 
@@ -15,7 +16,7 @@ BATCHES = [([1], 0), ([3, 1, 1, 64, 65, 128], 0), ([700, 30, 211, 25], 24), ([20
 def test_the_output_and_the_gradients_are_those_of_float32_attention(heads, key_heads, width, dtype):
     torch.manual_seed(0)
     for lengths, prefix in BATCHES:
-        packing = Packing(*(part if part is None else part.cuda() for part in Packing.of(lengths, prefix=prefix)))
+        packing = map_tensors(lambda part: part.cuda(), Packing.of(lengths, prefix=prefix).with_stretches())
         parts = [
             2 * torch.randn(len(packing.cells), count, width).cuda().to(dtype)
             for count in (heads, key_heads, key_heads)

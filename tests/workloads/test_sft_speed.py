@@ -242,7 +242,7 @@ def test_a_shared_prefix_is_attended_to_as_if_each_example_had_it(own_lengths, p
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.integers(0, 4), st.integers(0, 3))
 def test_the_stretches_of_queries_and_of_keys_both_give_the_causal_mask(own_lengths, prefix, spare):
     lengths = [prefix + length for length in own_lengths]
-    packing = Packing.of(lengths, max(lengths) + spare, prefix)
+    packing = Packing.of(lengths, max(lengths) + spare, prefix).with_stretches()
     blocks = [torch.ones(length, length).tril()[prefix if index else 0 :] for index, length in enumerate(lengths)]
     mask = torch.block_diag(*blocks).bool()
     for stretches, expected in ((packing.keys_seen, mask), (packing.seen_by, mask.T)):
@@ -304,6 +304,7 @@ def test_a_batch_takes_its_rungs_shapes_and_keeps_every_label(shapes, batch_size
         assert data["packing"].grid.shape == (batch_size + 1, size.longest) and len(data["labelled"]) == size.labelled
         assert int((data["targets"] != IGNORED).sum()) == counts["loss_terms"]
         assert counts["padding_tokens"] == size.tokens - counts["tokens"] + (batch_size - 1) * prefix > 0
+        assert len(data["packing"].keys_seen) == size.tokens
         assert not prefix or len(data["packing"].whole) == size.tokens + batch_size * prefix
 
 

@@ -21,10 +21,10 @@ class Packing(NamedTuple):
     bounds: torch.Tensor  # [examples + 1] int32: each example's first token in the row, and the end of the last
     grid: torch.Tensor  # [examples, longest]: each whole example's tokens, and then its last one again
     cells: torch.Tensor  # [tokens]: each token's place in the flattened grid
-    keys_seen: torch.Tensor  # [tokens, 2] int32: the stretch of the whole examples' tokens that each attends to
-    seen_by: torch.Tensor  # [the whole examples' tokens, 2] int32: the stretch of the row that attends to each
     whole: torch.Tensor | None = None  # with a shared prefix: the tokens of the whole examples, end to end
     whole_bounds: torch.Tensor | None = None  # and the bounds among those
+    keys_seen: torch.Tensor | None = None  # [tokens, 2] int32: the stretch of whole examples that each attends to
+    seen_by: torch.Tensor | None = None  # [the whole examples' tokens, 2]: the stretch of the row that attends to each
 
     @classmethod
     def of(cls, lengths: list[int], longest: int | None = None, prefix: int = 0) -> "Packing":
@@ -34,13 +34,19 @@ class Packing(NamedTuple):
         bounds = _bounds(sizes - absent)
         grid = torch.where(columns < prefix, columns, bounds[:-1, None] - absent + torch.minimum(columns, sizes - 1))
         cells = ((absent <= columns) & (columns < sizes)).flatten().nonzero()[:, 0]
-        whole, whole_bounds = grid[columns < sizes], _bounds(sizes)
+        return cls(bounds, grid, cells, grid[columns < sizes], _bounds(sizes)) if prefix else cls(bounds, grid, cells)
 
+    def with_stretches(self) -> "Packing":
+        """For the lab's own kernels. They cost the host more than FlashAttention's, so they pay only in a graph."""
+        bounds = self.bounds
+        whole = torch.arange(len(self.cells)) if self.whole is None else self.whole
+        whole_bounds = bounds if self.whole_bounds is None else self.whole_bounds
         first_key = whole_bounds[:-1].repeat_interleave(bounds.diff())
-        keys_seen = torch.stack([first_key, first_key + cells % len(columns) + 1], dim=1).int()
         first_query, end = (edges.repeat_interleave(whole_bounds.diff()) for edges in (bounds[:-1], bounds[1:]))
-        seen_by = torch.stack([whole.maximum(first_query), end], dim=1).int()
-        return cls(bounds, grid, cells, keys_seen, seen_by, *((whole, whole_bounds) if prefix else ()))
+        return self._replace(
+            keys_seen=torch.stack([first_key, first_key + self.positions + 1], dim=1).int(),
+            seen_by=torch.stack([whole.maximum(first_query), end], dim=1).int(),
+        )
 
     @property
     def positions(self) -> torch.Tensor:
@@ -92,11 +98,10 @@ def _with_the_kernel(
     key_bounds = packing.bounds
     if packing.whole is not None and packing.whole_bounds is not None:
         key, value, key_bounds = _gather(key, packing.whole), _gather(value, packing.whole), packing.whole_bounds
+    keys_seen, seen_by = packing.keys_seen, packing.seen_by
     # Compiled code has Triton anyway. The trials and `verify` run uncompiled, and so check one kernel by the other.
-    if torch.compiler.is_compiling() and band.fits(query, key):
-        return band.band_attention(
-            query, key, value, packing.keys_seen, packing.seen_by, scale or query.shape[-1] ** -0.5
-        )
+    if keys_seen is not None and seen_by is not None and torch.compiler.is_compiling() and band.fits(query, key):
+        return band.band_attention(query, key, value, keys_seen, seen_by, scale or query.shape[-1] ** -0.5)
     return causal_flash_attention(query, key, value, (packing.bounds, key_bounds), packing.grid.shape[1], scale)
 
 

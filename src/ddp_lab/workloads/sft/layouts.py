@@ -49,7 +49,7 @@ def filled(examples: Sequence[Example], size: Size, prefix: int = 0) -> Data:
     tokens = numpy.resize(examples[0].tokens, prefix + missing)
     data = packed([*examples, Example(tokens, numpy.full_like(tokens, IGNORED), False)], size.longest, prefix)
     data["position_ids"][0, -missing:] = 0  # it may be longer than the model has positions
-    return data
+    return data | {"packing": data["packing"].with_stretches()}
 
 
 def labelled_only(data: Data, count: int | None = None) -> Data:
