@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Literal
 
 from ddp_lab.diagnosis import cluster, deaths, gradients, mismatch, standstill, waste
 from ddp_lab.diagnosis.divergence import replica_divergence
@@ -17,16 +18,19 @@ from ddp_lab.runs.records import Finding
 _SILENT = ("unused_parameters", "collective_mismatch", "non_finite", "replica_divergence", "wrong_gradient")
 _MISMATCH_STUCK_S = 0.5
 
+# Why a job cannot go on. "dead": a rank died, never started or refused the job. "deadlock": one is proved.
+Fatality = Literal["dead", "deadlock"]
+
 
 def diagnose(evidence: Evidence) -> list[Finding]:
     """The findings, the root cause first."""
     return assess(evidence)[0]
 
 
-def assess(evidence: Evidence) -> tuple[list[Finding], bool]:
-    """The findings, and whether the job can no longer go on."""
+def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
+    """The findings, and why the job can no longer go on, if it cannot. A deadlock wins over a dead rank."""
     if any(rank.report and rank.report.refusal for rank in evidence.ranks):
-        return [], True
+        return [], "dead"
     scene = Scene(evidence)
     pairing = mismatch.first_mismatch(scene)
     candidates = [
@@ -46,13 +50,12 @@ def assess(evidence: Evidence) -> tuple[list[Finding], bool]:
         evidence, [waste.duplicate_data(evidence), waste.redundant_sync(evidence)], ("duplicate_data", "redundant_sync")
     )
     findings = [silent, fatal, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
-    is_hopeless = (
-        any(rank.died_at is not None for rank in evidence.launched)
-        or deadlock is not None
-        or cluster.never_started(evidence) is not None
-        or (pairing is not None and _is_stuck_on(scene, pairing))
-    )
-    return [_with_hosts(evidence, finding) for finding in findings if finding], is_hopeless
+    fatality: Fatality | None = None
+    if deadlock is not None or (pairing is not None and _is_stuck_on(scene, pairing)):
+        fatality = "deadlock"
+    elif any(rank.died_at is not None for rank in evidence.launched) or cluster.never_started(evidence):
+        fatality = "dead"
+    return [_with_hosts(evidence, finding) for finding in findings if finding], fatality
 
 
 def _fatal(scene: Scene, silent: Finding | None, deadlock: Finding | None, *, has_mismatch: bool) -> Finding | None:
