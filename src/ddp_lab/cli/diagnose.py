@@ -4,12 +4,16 @@ import argparse
 from collections.abc import Sequence
 
 from ddp_lab.cli.display import Display
+from ddp_lab.diagnosis import gaps
 from ddp_lab.diagnosis.rules import diagnose
 from ddp_lab.errors import InvalidInput
+from ddp_lab.phrases import ranks_phrase
 from ddp_lab.runs.evidence import read_evidence
 from ddp_lab.runs.files import to_json
 from ddp_lab.runs.folder import find_runs
 from ddp_lab.runs.mirror import run_id_of
+
+_NO_VERDICT = 3
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -24,10 +28,18 @@ def main(arguments: Sequence[str]) -> int:
         given = " ".join(options.folders)
         raise InvalidInput(f"{given} holds {len(folders)} runs. Give one of them, such as {first.path}.")
     evidence = read_evidence(first, others=others)
-    findings = diagnose(evidence)
+    result = next(filter(None, (folder.read_result() for folder in folders)), None)
+    lost = gaps.lost_journals(evidence)
+    # The job's own conclusion had at least as much to go on, unless other nodes' folders have been added since.
+    findings = result.findings if result and lost and not others else diagnose(evidence)
+    if not gaps.has_error(findings) and (failure := gaps.unexplained_failure(evidence, result)):
+        findings = [failure, *findings]
     unrecorded = [rank.rank for rank in evidence.ranks if not rank.is_recorded]
+    is_inconclusive = bool(lost) and result is None and evidence.ending is not None
     if options.format == "json":
         print(to_json({"findings": findings, "unrecorded_ranks": unrecorded}, indent=2))
+    elif is_inconclusive and not findings:
+        Display().line(f"No verdict: the journal of {ranks_phrase(lost)} is missing or incomplete.", "yellow")
     else:
         Display().diagnosis(findings, unrecorded, has_ended=evidence.ending is not None)
-    return int(any(finding.severity == "error" for finding in findings))
+    return 1 if gaps.has_error(findings) else _NO_VERDICT if is_inconclusive else 0
