@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from ddp_lab.diagnosis import cluster, deaths, gradients, mismatch, standstill, waste
+from ddp_lab.diagnosis import cluster, deaths, gaps, gradients, mismatch, standstill, waste
 from ddp_lab.diagnosis.divergence import replica_divergence
+from ddp_lab.diagnosis.environment import environment_mismatch
 from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.straggler import straggler
 from ddp_lab.runs.events import StepEnd
@@ -24,7 +25,7 @@ Fatality = Literal["dead", "deadlock"]
 
 def diagnose(evidence: Evidence) -> list[Finding]:
     """The findings, the root cause first."""
-    return assess(evidence)[0]
+    return gaps.despite_gaps(evidence, lambda known: assess(known)[0])
 
 
 def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
@@ -49,6 +50,7 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
     warnings = _with_older(
         evidence, [waste.duplicate_data(evidence), waste.redundant_sync(evidence)], ("duplicate_data", "redundant_sync")
     )
+    warnings = environment_mismatch(evidence) + warnings
     findings = [silent, fatal, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
     fatality: Fatality | None = None
     if deadlock is not None or (pairing is not None and _is_stuck_on(scene, pairing)):

@@ -198,6 +198,7 @@ class Pulse(NamedTuple):
     blocked: bool = False  # it waits for a work, or stands inside torch.distributed
     where: str | None = None  # this and the stack only when it is idle
     stack: list[str] = []  # noqa: RUF012  innermost last
+    fact_bytes: int = 0  # written so far, by which a reader knows that some are missing
 
 
 Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Averaging

@@ -25,7 +25,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ddp_lab.runs.events import Event, Fact, Pulse, StepEnd
+from ddp_lab.runs.events import Event, Fact, Group, Issue, Pulse, StepEnd
 from ddp_lab.runs.files import parse_lines
 
 T = TypeVar("T")
@@ -150,7 +150,7 @@ class JournalWriter:
 
     def pulse(self, record: Pulse) -> None:
         self.flush()
-        line = _line(record).ljust(_PULSE_BYTES)
+        line = _line(record._replace(fact_bytes=self._fact_bytes)).ljust(_PULSE_BYTES)
         with suppress(OSError):
             os.pwrite(self._pulse, line, 0)
             os.ftruncate(self._pulse, len(line))
@@ -209,6 +209,7 @@ class Journal:
     stack: str = ""
     paused: bool = False
     whole: bool = True  # no older events were dropped or left unread
+    torn: bool = False  # records that were written are missing, so the absence of one proves nothing
 
     def all(self, kind: type[T]) -> list[T]:
         return self.records.get(kind, [])
@@ -242,17 +243,37 @@ def bytes_written(files: JournalFiles, segments: list[int]) -> int:
 
 def read_journal(files: JournalFiles, segments: Iterable[int], window_bytes: int) -> Journal:
     """The facts, and the events in the last `window_bytes`."""
+    promise = files.read_pulse()  # first, so that all it counts was written before the rest is read
     chunks, whole = [], False
     for number in sorted(segments, reverse=True):
         data = _read(files.path(f"{number}.jsonl"), last=window_bytes)
         window_bytes -= len(data)
         whole = number == 0 and window_bytes > 0
-        chunks.append(_whole_lines(data if window_bytes > 0 else data.partition(b"\n")[2]))
+        chunks.append(data if window_bytes > 0 else data.partition(b"\n")[2])
         if window_bytes <= 0:
             break
-    chunks.append(_whole_lines(_read(files.path("facts.jsonl"))))
+    chunks.append(facts := _read(files.path("facts.jsonl")))
     stack = _read(files.path("stack.txt"), last=2**16).decode(errors="replace")
-    return Journal(_records(b"".join(reversed(chunks))), files.read_pulse(), stack, files.paused.exists(), whole)
+    records = _records(b"".join(map(_whole_lines, reversed(chunks))))
+    journal = Journal(records, files.read_pulse(), stack, files.paused.exists(), whole)
+    lines = sum(chunk.count(b"\n") + (chunk[-1:] not in b"\n") for chunk in chunks)
+    journal.torn = (
+        promise is None
+        or len(facts) < promise.fact_bytes
+        or sum(map(len, records.values())) < lines
+        or _lacks_collectives(journal, promise, is_windowed=window_bytes <= 0)
+    )
+    return journal
+
+
+def _lacks_collectives(journal: Journal, promise: Pulse, *, is_windowed: bool) -> bool:
+    """Whether the heartbeat counts collectives, or groups, that the journal does not hold."""
+    groups = {group.name for group in journal.all(Group)}
+    last = {issue.group: issue.seq for issue in journal.all(Issue)}
+    return any(
+        name.partition("/")[0] not in groups or last.get(name, seq if is_windowed else 0) < seq
+        for name, seq in promise.issued.items()
+    )
 
 
 def _read(path: Path, last: int | None = None) -> bytes:
