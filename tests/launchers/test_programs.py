@@ -2,10 +2,12 @@
 
 import os
 import signal
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from ddp_lab.launchers.mpirun import _may_leave_this_host
 from harness import SEAT, wait_for
 
 AWKWARD = ["a b", "it's", '"$HOME"', "${local_rank}", "$$", "; exit 3", ""]
@@ -114,3 +116,31 @@ def test_a_supervisor_that_is_suspended_costs_no_rank_its_life(lab, open_mpi, tm
     finally:
         process.send_signal(signal.SIGCONT)
     run.ended(process).passed()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "may_leave"),
+    [
+        ("-x HF_HOME -x HOME -x hostname --mca btl_tcp_if_include foo0 -genv HF_HOME f", {}, False),
+        ("-H localhost:4,127.0.0.1 --hostfile here", {}, False),
+        ("", {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "1", "SLURMD_NODENAME": "a"}, False),
+        ("", {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "1"}, True),
+        ("", {"SLURM_JOB_ID": "1", "SLURM_JOB_NUM_NODES": "2", "SLURMD_NODENAME": "a"}, True),
+        ("", {"HYDRA_HOST_FILE": "there"}, True),
+        ("-H localhost,gpu2:8", {}, True),
+        ("--host=gpu2", {}, True),
+        ("-f there", {}, True),
+        ("--hostfile missing", {}, True),
+        ("--mca orte_default_hostfile there", {}, True),
+        ("--rankfile here", {}, True),
+        ("--map-by rankfile:file=here", {}, True),
+    ],
+)
+def test_only_an_mpirun_that_knows_other_hosts_is_awaited_on_all_interfaces(
+    tmp_path, monkeypatch, arguments, variables, may_leave
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").write_text("# gpu2\nlocalhost slots=4\n\n")
+    (tmp_path / "there").write_text("localhost:4\n  gpu2:4\n")
+    job = SimpleNamespace(env=variables, mpirun=SimpleNamespace(args=arguments.split(), hostfile=None))
+    assert _may_leave_this_host(job) == may_leave

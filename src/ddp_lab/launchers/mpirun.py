@@ -2,7 +2,9 @@
 
 import functools
 import os
+import re
 import subprocess
+from itertools import zip_longest
 from pathlib import Path
 
 from ddp_lab.errors import InvalidInput, Unsupported
@@ -10,9 +12,19 @@ from ddp_lab.job import Job
 from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, remote_interpreter, require_program
 from ddp_lab.launchers.linked import LinkedRanks, Starter, carried, open_hub
 from ddp_lab.launchers.program import ProgramRanks
+from ddp_lab.network import is_this_host
 
 INSTALL = "Install Open MPI or MPICH (`apt install openmpi-bin`, `module load openmpi`), or set mpirun.program."
-_ALLOCATIONS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")  # in which mpirun finds the hosts by itself
+_ALLOCATIONS = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"}  # in which mpirun finds the hosts by itself
+_HOST_LISTS = ("H", "host", "hosts", "hostlist", "add-host")
+_HOST_FILES = ("f", "hostfile", "machinefile", "machine", "default-hostfile", "add-hostfile")
+_HOST_FILE_VARIABLES = (
+    "OMPI_MCA_orte_default_hostfile",
+    "PRTE_MCA_prte_default_hostfile",
+    "HYDRA_HOST_FILE",
+    "I_MPI_HYDRA_HOST_FILE",
+)
+_PLACEMENTS = ("rf", "rankfile", "app", "configfile")  # options whose files may name hosts among other things
 
 
 class Mpirun(Launcher):
@@ -22,7 +34,7 @@ class Mpirun(Launcher):
         super().check(job)
         if job.mpirun.hostfile is not None and not Path(job.mpirun.hostfile).expanduser().is_file():
             raise InvalidInput(f"mpirun.hostfile={job.mpirun.hostfile} is not a file.")
-        if job.nodes > 1 and not _may_leave_this_host(job):
+        if job.nodes > 1 and not _hosts(job):
             raise InvalidInput(f"nodes={job.nodes}, but mpirun knows no other host. Set mpirun.hostfile.")
 
     def start(self, launch: Launch) -> Ranks:
@@ -69,7 +81,28 @@ def is_open_mpi(program: str) -> bool:
     raise Unsupported(f"{program} is neither Open MPI's nor MPICH's: it says {said!r}. {INSTALL}")
 
 
+def _hosts(job: Job) -> list[str | None]:
+    """Those that mpirun is given. None stands for hosts that it finds in a way of its own."""
+    environ = {name: value for name, value in {**os.environ, **job.env}.items() if value}
+    files = [job.mpirun.hostfile, *map(environ.get, _HOST_FILE_VARIABLES)]
+    hosts: list[str | None] = []
+    for word, following in zip_longest(job.mpirun.args, job.mpirun.args[1:], fillvalue=""):
+        name, _, value = word.lstrip("-").partition("=")
+        if word.startswith("-") and name in _HOST_LISTS:
+            hosts += [host.partition(":")[0] for host in (value or following).split(",")]
+        elif (word.startswith("-") and name in _HOST_FILES) or word.endswith("_default_hostfile"):
+            files.append(value or following)
+        elif (word.startswith("-") and name in _PLACEMENTS) or "file=" in word.lower().partition(":")[2]:
+            hosts.append(None)  # the second as in --map-by rankfile:file=ranks.txt
+    for file in filter(None, files):
+        try:
+            hosts += re.findall(r"^\s*([^\s:#]+)", Path(file).expanduser().read_text(), re.MULTILINE) or [None]
+        except (OSError, ValueError):
+            hosts.append(None)
+    # salloc's shell, which has no SLURMD_NODENAME, may be on a login node.
+    is_on_the_only_node = environ.get("SLURM_JOB_NUM_NODES") == "1" and "SLURMD_NODENAME" in environ
+    return hosts + ([None] if environ.keys() & _ALLOCATIONS and not is_on_the_only_node else [])
+
+
 def _may_leave_this_host(job: Job) -> bool:
-    names_hosts = any(word.lstrip("-").startswith(("host", "H", "machinefile", "f")) for word in job.mpirun.args)
-    known = (*_ALLOCATIONS, "OMPI_MCA_orte_default_hostfile", "HYDRA_HOST_FILE")
-    return bool(job.mpirun.hostfile) or names_hosts or any(name in os.environ or name in job.env for name in known)
+    return not all(host and is_this_host(host) for host in _hosts(job))
