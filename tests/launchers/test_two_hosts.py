@@ -3,10 +3,11 @@
 import json
 import os
 import shlex
+import sys
 
 import pytest
 
-from harness import SEAT, SUMS, Lab, Outcome, call, start, wait_for
+from harness import SEAT, SUMS, TINY_REDUCER, Lab, Outcome, call, start, wait_for
 from netns import ADDRESSES, INTERFACE
 
 
@@ -88,3 +89,26 @@ def test_a_cut_link_is_a_transport_stall(hosts, disks, is_shared):
         (finding,) = json.loads(call("diagnose", disks[1] / "run", run.path, "--format", "json")[1])["findings"][:1]
         assert (finding["kind"], finding["cause"]) == ("transport_stall", None)
         assert finding["message"].startswith("All ranks entered the all_reduce")
+
+
+def alone(hosts, node, disks):
+    """What to put before a command so that the second host shares no folder with the first."""
+    folder = disks[0]
+    return [*hosts.on(node, disks if node else ()), "env", "-C", str(folder), f"HOME={folder}", f"TMPDIR={folder}"]
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "by hand"])
+def test_the_key_reaches_a_host_that_shares_no_folder_through_torchs_store(hosts, disks, launcher):
+    run, processes = Outcome(0, "", disks[0] / "run"), []
+    for node in (0, 1):
+        if launcher == "torchrun":
+            sizes = ("--nnodes=2", f"--node-rank={node}", f"--master-addr={ADDRESSES[0]}", "--no-python")
+            starter = [sys.executable, "-m", "torch.distributed.run", *sizes]
+        else:
+            starter = ["env", f"RANK={node}", "WORLD_SIZE=2", f"MASTER_ADDR={ADDRESSES[0]}", "MASTER_PORT=29500"]
+        arguments = (f"hydra.run.dir={run.path}", "device=cpu", "steps=2", *TINY_REDUCER)
+        processes.append(start(*arguments, prefix=[*alone(hosts, node, disks), *starter]))
+    for process in processes:
+        run.ended(process, 180).passed()
+    assert [run.json(f"env_rank{rank}.json")["host"] for rank in (0, 1)] == list(hosts.names)
+    assert not [note for disk in disks for note in disk.glob(".ddp_lab-*")]

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import NoReturn
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.launchers.meeting import Meeting
 from ddp_lab.launchers.seat import Seat, find_seat
-from ddp_lab.link.greeting import Dismissed, Hello, greet
+from ddp_lab.link.greeting import Dismissed, Hello
 from ddp_lab.link.hub import Hub
 from ddp_lab.link.line import Line
 from ddp_lab.member import take_part
@@ -56,20 +57,33 @@ def join(
 
     def greet_rank_0(hello: Hello) -> tuple[Line, str]:
         started = time.monotonic()
-        while not (found := greet(meeting.endpoints(), meeting.key, hello)):
-            waited_s = time.monotonic() - started
-            if waited_s >= _PATIENCE_S and (status := without_rank_0(waited_s, meeting.advice())) is not None:
-                raise Dismissed(status)
-            time.sleep(min(1.0, 0.02 + waited_s / 10))
+        try:
+            while not (found := meeting.greet(hello)):
+                waited_s = time.monotonic() - started
+                if waited_s >= _PATIENCE_S and (status := without_rank_0(waited_s, meeting.advice())) is not None:
+                    raise Dismissed(status)
+                time.sleep(min(1.0, 0.02 + waited_s / 10))
+        except Unsupported as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise Dismissed(2) from None
+        finally:
+            meeting.close()
         return found
 
     return take_part(seat, greet_rank_0, find_secrets)
+
+
+def _clear_once_all_have_come(hub: Hub, meeting: Meeting) -> None:
+    hub.wait(lambda: len(hub.keepers) == hub.world_size, None)
+    meeting.clear()
 
 
 def _be_supervisor(hub: Hub, meeting: Meeting, supervise: Callable[[Hub], int]) -> NoReturn:
     status = 1
     try:
         os.setsid()  # it must outlive the ranks, which their launcher may kill by process group
+        meeting.publish()
+        threading.Thread(target=_clear_once_all_have_come, args=(hub, meeting), daemon=True).start()
         status = supervise(hub)
     except (InvalidInput, Unsupported) as error:
         print(f"error: {Secrets(os.environ).scrub(str(error))}", file=sys.stderr)

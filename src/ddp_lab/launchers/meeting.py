@@ -1,65 +1,127 @@
-"""How ranks that the user's own launcher started find the hub beside rank 0, with nothing but their variables."""
+"""How ranks that the user's own launcher started find the hub beside rank 0, and learn the job's key.
+
+The hub's port follows from the launcher's name for the job, which anybody can guess. The key never does. It follows
+from a secret that all ranks were given, or else rank 0 draws it, and passes it on in a note and through torch's store.
+"""
 
 import hashlib
 import os
 import re
+import secrets
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+import tempfile
+import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 from ddp_lab import network
 from ddp_lab.errors import Unsupported
+from ddp_lab.launchers.key_exchange import Note, Notes, StoreClient
 from ddp_lab.launchers.seat import Seat
 from ddp_lab.link import KEY_VARIABLE
+from ddp_lab.link.greeting import Hello, greet
+from ddp_lab.link.line import Line, is_hub
 
 _PORTS, _TRIES = range(20000, 29000), 4  # below those that the kernel hands out, and below torch's 29500
+# Random for each job: the first is from Open MPI 4's mpirun, the second from srun --mpi=cray_shasta.
+_LAUNCHER_SECRETS = {"mpirun": "OMPI_MCA_orte_precondition_transports", "srun": "PMI_SHARED_SECRET"}
+_NOTE_FIRST_S = 2.0  # before a rank pays for the import of torch that the store needs
+_NOTE_LAG_S = 10.0  # for a network file system to show a note
+_GIVE_A_KEY = f"give all ranks the same random {KEY_VARIABLE}, as from `openssl rand -hex 16`"
 
 
 class Meeting:
-    """The port follows from the launcher's name for the job. If no variable names rank 0's host, it leaves a note."""
+    """Rank 0 calls `listen`, and its hub's process `publish` and `clear`. Every rank calls `greet`, then `close`."""
 
     def __init__(self, seat: Seat, environ: Mapping[str, str], note_folder: Path) -> None:
         identity = seat.identity(environ)
         if identity.split() == [str(seat.world_size)]:  # MPICH's variables give a job no name
             identity += _hydra_control_port() or " ".join([str(os.getuid()), *sys.argv[1:]])
-        self.key = hashlib.sha256(os.fsencode(environ.get(KEY_VARIABLE, "") + identity)).hexdigest()
-        digest = hashlib.sha256(self.key.encode()).hexdigest()
+        secret = environ.get(KEY_VARIABLE) or environ.get(_LAUNCHER_SECRETS.get(seat.starter, ""), "")
+        derived = hashlib.sha256(os.fsencode(secret + identity)).hexdigest()
+        digest = hashlib.sha256(derived.encode()).hexdigest()
+        self._is_drawn = not secret
+        self.key = derived if secret else secrets.token_hex(32) if seat.rank == 0 else ""
         self.ports = [_PORTS[int(digest[4 * n : 4 * n + 4], 16) % len(_PORTS)] for n in range(_TRIES)]
         self.address = _first_host(seat, environ)
-        self._note = note_folder / f".ddp_lab-{digest[-16:]}"
+        self._is_one_host = network.is_loopback(self.address or "")
+        self._seat, self._started_at = seat, time.monotonic()
+        self._hub_seen_at: float | None = None
+        folders = [*([] if self._is_one_host else [note_folder]), os.path.expanduser("~"), tempfile.gettempdir()]
+        self._notes = Notes(f".ddp_lab-{digest[-16:]}-", list(map(Path, folders)))
+        # Only the store that the job itself uses will do. Whoever reaches that can take the job over without a key.
+        self._store = None
+        if self._is_drawn and seat.starter == "torchrun" and not self._is_one_host:
+            self._store = StoreClient(environ["MASTER_ADDR"], environ["MASTER_PORT"], f"ddp_lab/key/{digest[-16:]}")
 
     def listen(self) -> socket.socket:
         for port in self.ports:
             with suppress(OSError):
-                listener = network.listen(port, loopback=network.is_loopback(self.address or ""))
-                if self.address is None:
-                    with suppress(OSError):
-                        self._note.write_text(" ".join(network.own_addresses()) + "\n")
+                listener = network.listen(port, loopback=self._is_one_host)
+                self.ports = [port]  # the hub of an earlier attempt may still hold another
+                if self._seat.world_size > 1 and (self._is_drawn or self.address is None):
+                    self._notes.write(Note(self.key if self._is_drawn else "", network.own_addresses()))
                 return listener
         raise Unsupported(f"Ports {self.ports} are all taken on {socket.gethostname()}. Start the job again.")
 
-    def endpoints(self) -> Iterator[tuple[str, int]]:
-        addresses = [self.address] if self.address else []
-        if not addresses:
-            with suppress(OSError):
-                os.listdir(self._note.parent)  # makes NFS forget that the note was missing
-                addresses = self._note.read_text().split()
-        return ((address, port) for port in self.ports for address in addresses)
+    def publish(self) -> None:
+        if self._store:
+            self._store.offer(self.key)
+
+    def greet(self, hello: Hello) -> tuple[Line, str] | None:
+        """One round of calls. Raises Unsupported once it is plain that the hub is up and its key will not arrive."""
+        notes = self._clues()
+        for note in notes:
+            addresses = [self.address] if self.address else note.addresses
+            endpoints = [(address, port) for port in self.ports for address in addresses]
+            if (key := self.key or note.key) and (found := greet(endpoints, key, hello)):
+                self.key = key
+                return found
+        if not self.key and not self._store:
+            self._refuse_if_locked_out(notes)
+        return None
+
+    def close(self) -> None:
+        if self._store:
+            self._store.close()
 
     def clear(self) -> None:
-        with suppress(OSError):
-            self._note.unlink()
+        self._notes.remove()
+        self.close()
 
     def advice(self) -> str:
         if self.address is None:
             return (
-                f"mpirun does not say where rank 0 runs, and it left no note in {self._note.parent}. "
-                "Start in a folder that all nodes share, or pass its host as MASTER_ADDR."
+                f"mpirun does not say where rank 0 runs, and it left no note in {self._notes.folders[0]}. "
+                "Start in a folder that all nodes share, or pass its host as MASTER_ADDR"
+                + ("." if self.key else f" and {_GIVE_A_KEY}.")
             )
-        return f"Check that it was started, and that this node can reach port {self.ports[0]} of {self.address}."
+        reach = f"Check that it was started, and that this node can reach port {self.ports[0]} of {self.address}."
+        return reach if self.key or self._is_one_host else f"{reach} If the nodes share no folder, {_GIVE_A_KEY}."
+
+    def _clues(self) -> list[Note]:
+        """Each is worth a call, since another job or an earlier attempt may have the same name."""
+        if self.key and (self.address or self._seat.rank == 0):
+            return [Note(self.key, network.own_addresses())]
+        notes = self._notes.read()
+        if self._store and time.monotonic() - self._started_at >= _NOTE_FIRST_S and (key := self._store.latest()):
+            notes.append(Note(key, []))
+        return notes
+
+    def _refuse_if_locked_out(self, notes: list[Note]) -> None:
+        if self._hub_seen_at is None:
+            addresses = [self.address] if self.address else [address for note in notes for address in note.addresses]
+            if any(is_hub(address, port) for address in addresses for port in self.ports):
+                self._hub_seen_at = time.monotonic()
+        elif time.monotonic() - self._hub_seen_at >= _NOTE_LAG_S:
+            raise Unsupported(
+                f"Rank {self._seat.rank} on {socket.gethostname()} reaches rank 0, but cannot learn the job's key: "
+                f"it shares none of {', '.join(map(str, self._notes.folders))} with rank 0 as the same user. "
+                f"Start in a folder that all nodes share, or {_GIVE_A_KEY}."
+            )
 
 
 def _hydra_control_port() -> str | None:

@@ -7,7 +7,8 @@ from typing import Literal
 
 _LAST_REAL_STEP = 0xFFFFFFF0  # the batch script's and salloc's shells have step numbers above this
 _IDENTITY = {
-    "torchrun": ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_PORT"),
+    # Not TORCHELASTIC_RESTART_COUNT: each node's torchrun counts only the failures that it saw itself.
+    "torchrun": ("TORCHELASTIC_RUN_ID", "MASTER_PORT"),
     "mpirun": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"),
     "srun": ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 }
@@ -35,7 +36,7 @@ class Seat:
         return self.known_node[1] if self.known_node else -(-self.world_size // self.local_world_size)
 
     def identity(self, environ: Mapping[str, str]) -> str:
-        """The same on all ranks of this world, and another in the next."""
+        """The launcher's name for the job: the same on all ranks, and no secret."""
         return " ".join([str(self.world_size), *(environ.get(name, "") for name in _IDENTITY[self.starter])])
 
     def variables(self) -> dict[str, str]:

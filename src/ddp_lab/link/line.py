@@ -27,8 +27,11 @@ class Line:
         self._connection = Connection(os.dup(connected.fileno()))
         try:
             self._wait_at_most(_PATIENCE_S)
-            for step in (deliver_challenge, answer_challenge)[:: 1 if answering else -1]:
-                step(self._connection, key.encode())
+            # A proof holds for one side and one port, or a listener without the key could pass on another's.
+            port = (connected.getsockname() if answering else connected.getpeername())[1]
+            steps = (deliver_challenge, answer_challenge) if answering else (answer_challenge, deliver_challenge)
+            for step, prover in zip(steps, ("caller", "hub"), strict=True):
+                step(self._connection, f"{key} {prover} {port}".encode())
             self._wait_at_most(0)
         except (AuthenticationError, AssertionError, EOFError, OSError) as error:
             self.close()
@@ -69,3 +72,10 @@ def call(address: str, port: int, key: str) -> Line | None:
         return Line(socket.create_connection((address, port), timeout=2), key, answering=False)
     except (OSError, UnicodeError):
         return None
+
+
+def is_hub(address: str, port: int) -> bool:
+    """Whether the hub of some job answers there."""
+    with suppress(OSError, UnicodeError), socket.create_connection((address, port), timeout=2) as connected:
+        return b"#CHALLENGE#" in connected.recv(64)
+    return False
