@@ -18,7 +18,7 @@ from ddp_lab.runs.records import Ending
 BUCKETS, PARAMETERS = 5, 100
 
 
-def write_rank(folder: Path, rank: int, ranks: int, steps: int) -> None:
+def write_rank(folder: Path, rank: int, ranks: int, steps: int, first_step: int = 0) -> None:
     """The last rank is slow throughout, and stalls in the end."""
     journal, dice, is_culprit = JournalWriter(JournalFiles(folder, rank, 1)), random.Random(rank), rank == ranks - 1
     journal.fact(events.Process(0.0, f"host{rank // 8}", 1, True))
@@ -27,7 +27,7 @@ def write_rank(folder: Path, rank: int, ranks: int, steps: int) -> None:
     journal.fact(events.Group("0", None))
     journal.fact(events.Layout(1, [f"layers.{index}.weight" for index in range(PARAMETERS)], [], True))
     seq, form = 0, form_of("0", "all_reduce", "6553600", "float32", "sum", "gradient", "train.py:58", None)
-    for step in range(steps):
+    for step in range(first_step, steps):
         for bucket in range(BUCKETS):
             seq = journal.issue(form, step)
             journal.done(form, seq, 50 + 10 * bucket + dice.random() + 80 * is_culprit)

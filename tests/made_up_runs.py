@@ -6,6 +6,7 @@ import random
 from pathlib import Path
 
 from ddp_lab.runs import events
+from ddp_lab.runs.folder import RankFiles
 from ddp_lab.runs.journal import JournalFiles, JournalWriter, form_of
 
 _MODEL = Path(__file__).parent / "fixtures" / "format_1" / "drill"
@@ -33,6 +34,14 @@ def write_run(path, step_time=100.0, *, job=None, result=None, metrics=None, env
         lines = ({"step": i, "warmup": False, "step_time_ms": step_time, "loss": x} for i, x in enumerate(losses))
         (path / "metrics_rank0.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     return path
+
+
+def write_steps(path, ranks):
+    """`ranks` has the lines of each. Returns their files."""
+    files = [RankFiles(path, rank) for rank in range(len(ranks))]
+    for own, lines in zip(files, ranks, strict=True):
+        own.steps.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return files
 
 
 def write_repeats(sweep, step_times, *, job=None, **details):

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from ddp_lab.analysis.lost_work import with_lost_work
-from ddp_lab.analysis.summary import summarise
 from ddp_lab.diagnosis.rules import diagnose
 from ddp_lab.drill import score
 from ddp_lab.job import Job
@@ -16,6 +15,8 @@ from ddp_lab.runs.records import Check, Report, Result, Status
 
 
 def conclude(folder: RunFolder) -> Result:
+    from ddp_lab.analysis.summary import summarise  # NumPy starts threads, and ranks may yet be forked from here
+
     job, evidence = Job.from_dict(folder.read_job()), read_evidence(folder)
     reports = [rank.report for rank in evidence.ranks if rank.report]
     refusal = next((report for report in reports if report.refusal), None)
@@ -24,7 +25,7 @@ def conclude(folder: RunFolder) -> Result:
     checks = _merge_checks(reports)
     env = next((rank.env for rank in evidence.ranks if rank.env), {})
 
-    metrics = summarise([folder.rank(rank).read_steps() for rank in range(len(evidence.ranks))])
+    metrics = summarise([folder.rank(rank) for rank in range(len(evidence.ranks))])
     info: dict[str, object] = {}
     for report in reversed(reports):
         metrics |= report.metrics

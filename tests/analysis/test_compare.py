@@ -7,6 +7,7 @@ import pytest
 import ddp_lab
 from ddp_lab.analysis.summary import summarise
 from harness import SPECIMENS, call
+from made_up_runs import write_steps
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +76,11 @@ def test_load_runs(sweep, tmp_path):
     assert len(ddp_lab.load_runs(str(copy)).runs) == 4
 
 
-def test_a_step_lasts_as_long_as_on_its_slowest_rank():
+def test_a_step_lasts_as_long_as_on_its_slowest_rank(tmp_path):
     def rank(*times):
         return [{"step": i, "warmup": i == 0, "step_time_ms": t, "samples": 2} for i, t in enumerate(times)]
 
-    metrics = summarise([rank(900, 10, 40, 20, 5000), rank(800, 30, 10, 30)])
+    metrics = summarise(write_steps(tmp_path, [rank(900, 10, 40, 20, 5000), rank(800, 30, 10, 30)]))
     assert [metrics[f"step_time_ms_{name}"] for name in ("min", "median", "p95", "max")] == [30, 30, 39, 40]
     assert (metrics["samples_per_s"], metrics["total_steps"], metrics["total_time_s"]) == (120, 4, 1.0)
 

@@ -43,7 +43,7 @@ def _loss(attempt: RunFolder, index: int, beginnings: Sequence[Beginning | None]
         ending = attempt.read_ending()
         steps, seconds = 0, ending.wall_s if ending and not any(beginnings[:index]) else 0.0
     else:
-        last_steps = [attempt.rank(rank).read_steps()[-1:] for rank in attempt.ranks_with_steps()]
-        done = min((lines[0]["step"] + 1 if lines else own.step for lines in last_steps), default=own.step)
+        last_steps = [attempt.rank(rank).last_step() for rank in attempt.ranks_with_steps()]
+        done = min((own.step if last is None else last + 1 for last in last_steps), default=own.step)
         steps, seconds = max(0, done - following.step), following.time - max(own.time, following.saved_at or 0.0)
     return {"resumed_at_step": following.step, "steps_lost": steps, "seconds_lost": round(max(0.0, seconds), 2)}

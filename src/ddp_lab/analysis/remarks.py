@@ -63,8 +63,8 @@ def trouble(run: Run) -> str | None:
     """A run's root cause in one line."""
     reasons = [f"{finding.kind}: {finding.message}" for finding in run.findings[:1]]
     if run.result is None:
-        steps = run.folder.rank(0).read_steps()
-        reached = f"after step {steps[-1]['step']}" if steps else "before its first step"
+        step = run.folder.rank(0).last_step()
+        reached = "before its first step" if step is None else f"after step {step}"
         reasons.append(f"unfinished: no result {reached}. It still runs, or its supervisor was killed.")
     else:
         failed = [f"{check.name}: {check.detail}" for check in run.result.checks if check.passed is False]

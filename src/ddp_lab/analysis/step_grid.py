@@ -3,43 +3,63 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy
 from numpy.typing import NDArray
 
-from ddp_lab.analysis.runs import is_number
+from ddp_lab.analysis.step_table import read_table
 from ddp_lab.runs.events import Done, Issue, StepEnd
 from ddp_lab.runs.evidence import RankEvidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
 
 Grid = NDArray[numpy.float64]  # [rank, step], with NaN for what is not known
 MEMORY_FIELDS = ("memory_allocated_mib", "memory_resident_mib")
-_FIELDS = (
-    "step_time_ms",
-    "input_ms",
-    "forward_ms",
-    "backward_ms",
-    "comm_exposed_ms",
-    "memory_peak_mib",
-    *MEMORY_FIELDS,
-)
+MOST_COLUMNS = 240  # more steps than these are drawn in bins
+_IN_DETAIL = ("step_time_ms", "input_ms", "forward_ms", "backward_ms", "comm_exposed_ms")
+_IN_OUTLINE = ("step_time_ms", "memory_peak_mib", *MEMORY_FIELDS)
+_MOST_CELLS = 2**17  # of a grid; a larger run has only its last steps in detail
+
+
+@dataclass(frozen=True)
+class Outline:
+    """One field over all steps, in bins."""
+
+    steps: list[int]  # the first of each bin
+    bin_size: int
+    lowest: Grid  # [rank, bin]
+    highest: Grid
+    means: NDArray[numpy.float64]  # [rank]
+
+    def set_rank(self, rank: int, values: NDArray[numpy.float64]) -> None:
+        """`values` has one for each step."""
+        starts = numpy.arange(0, len(values), self.bin_size)
+        self.lowest[rank], self.highest[rank] = numpy.fmin.reduceat(values, starts), numpy.fmax.reduceat(values, starts)
+        if (known := values[~numpy.isnan(values)]).size:
+            self.means[rank] = known.mean()
 
 
 @dataclass(frozen=True)
 class StepGrid:
-    """The measured steps, or the warm-up of a run that got no further."""
+    """The measured steps, or the warm-up of a run that got no further. Only fields that the run has are here."""
 
-    steps: list[int]
-    fields: dict[str, Grid]  # of metrics_rank{r}.jsonl; only those that the run has
+    step_count: int
+    outlines: dict[str, Outline]
+    steps: list[int]  # the last ones, which the rest is about
+    fields: dict[str, Grid]  # of metrics_rank{r}.jsonl
     waiting: Grid | None  # for peers, in ms; None without the journals of two ranks
     parts: dict[str, Grid]  # these add up to the step time
 
 
 def read_grid(folder: RunFolder) -> StepGrid | None:
-    steps, fields = _read_fields(folder)
-    if "step_time_ms" not in fields:
+    ranks = folder.ranks_with_steps()
+    if not (all_steps := _steps_to_show(folder, ranks)):
         return None
+    steps = all_steps[-max(1, _MOST_CELLS // (ranks[-1] + 1)) :]
+    outlines, fields = _read_fields(folder, ranks, all_steps, len(steps))
+    return StepGrid(len(all_steps), outlines, steps, fields, *_split(folder, steps, fields))
+
+
+def _split(folder: RunFolder, steps: Sequence[int], fields: dict[str, Grid]) -> tuple[Grid | None, dict[str, Grid]]:
     total = fields["step_time_ms"]
     own_loop = "backward_ms" in fields
     waiting, gradient_waiting, reached = _read_arrivals(folder, steps, total.shape, own_loop)
@@ -52,40 +72,53 @@ def read_grid(folder: RunFolder) -> StepGrid | None:
         tail = (input_ms + fields.get("forward_ms", 0.0) + fields["backward_ms"] if own_loop else total) - reached
     if numpy.isnan(waiting).all() or len(total) == 1:
         if tail is None:
-            return StepGrid(steps, fields, None, parts | {"compute and communication": left} if parts else {})
+            return None, parts | {"compute and communication": left} if parts else {}
         name = "exposed communication" if len(total) == 1 else "waiting and exposed communication"
         tail = numpy.clip(numpy.nan_to_num(tail), 0, left)
-        return StepGrid(steps, fields, None, parts | {"compute": left - tail, name: tail})
+        return None, parts | {"compute": left - tail, name: tail}
     waiting = numpy.clip(waiting, 0, left)
     if tail is None:
         parts |= {"compute and communication": left - waiting, "waiting for peers": waiting}
     else:
         exposed = numpy.clip(numpy.nan_to_num(tail - gradient_waiting), 0, left - waiting)
         parts |= {"compute": left - waiting - exposed, "waiting for peers": waiting, "exposed communication": exposed}
-    return StepGrid(steps, fields, waiting, parts)
+    return waiting, parts
 
 
-def _read_fields(folder: RunFolder) -> tuple[list[int], dict[str, Grid]]:
-    tables = {}  # [line, (step, warmup, *fields)]
-    for rank in folder.ranks_with_steps():
-        lines = [line for line in folder.rank(rank).read_steps() if isinstance(line["step"], int)]
-        rows = [[line["step"], bool(line.get("warmup")), *(_figure(line.get(n)) for n in _FIELDS)] for line in lines]
-        if rows:
-            tables[rank] = numpy.array(rows, dtype=float)
-    if not tables:
-        return [], {}
-    if not all(table[:, 1].all() for table in tables.values()):
-        tables = {rank: table[table[:, 1] == 0] for rank, table in tables.items()}
-    steps = numpy.unique(numpy.concatenate([table[:, 0] for table in tables.values()]))
-    grids = numpy.full((len(_FIELDS), max(tables) + 1, len(steps)), numpy.nan)
-    for rank, table in tables.items():
-        grids[:, rank, numpy.searchsorted(steps, table[:, 0])] = table[:, 2:].T
-    fields = {name: grid for name, grid in zip(_FIELDS, grids, strict=True) if not numpy.isnan(grid).all()}
-    return [int(step) for step in steps], fields
+def _steps_to_show(folder: RunFolder, ranks: Sequence[int]) -> list[int]:
+    """Those of the rank that got furthest."""
+    if not ranks:
+        return []
+    table = read_table(max(map(folder.rank, ranks), key=lambda files: files.last_step() or 0), ["warmup"])
+    measured = table[table["warmup"] != 1]
+    return list(map(int, (measured if len(measured) else table)["step"]))
 
 
-def _figure(value: Any) -> float:
-    return value if is_number(value) else numpy.nan
+def _read_fields(
+    folder: RunFolder, ranks: Sequence[int], steps: list[int], detailed: int
+) -> tuple[dict[str, Outline], dict[str, Grid]]:
+    """The outlines of all `steps`, and the grids of the last `detailed`. Only one rank's lines are held at a time."""
+
+    def unknown(*columns: int) -> Grid:
+        return numpy.full((ranks[-1] + 1, *columns), numpy.nan)
+
+    size, numbers = -(-len(steps) // MOST_COLUMNS), numpy.array(steps, dtype=float)
+    bins = steps[::size]
+    outlines = {name: Outline(bins, size, unknown(len(bins)), unknown(len(bins)), unknown()) for name in _IN_OUTLINE}
+    fields = {name: unknown(detailed) for name in _IN_DETAIL}
+    for rank in ranks:
+        table = read_table(folder.rank(rank), (*_IN_DETAIL, *_IN_OUTLINE))
+        _, ours, theirs = numpy.intersect1d(numbers, table["step"], assume_unique=True, return_indices=True)
+        aligned = numpy.full(len(steps), numpy.nan, table.dtype)
+        aligned[ours] = table[theirs]
+        for name, outline in outlines.items():
+            outline.set_rank(rank, aligned[name])
+        for name, grid in fields.items():
+            grid[rank] = aligned[name][-detailed:]
+    return (
+        {name: outline for name, outline in outlines.items() if not numpy.isnan(outline.means).all()},
+        {name: grid for name, grid in fields.items() if not numpy.isnan(grid).all()},
+    )
 
 
 def _read_arrivals(

@@ -1,124 +1,185 @@
-"""A job's metrics, from its ranks' steps."""
+"""A job's metrics, from its ranks' steps. The ranks are read one at a time, so their number costs no memory."""
 
-import statistics
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-StepLine = Mapping[str, Any]
+import numpy
+from numpy.typing import NDArray
+
+from ddp_lab.analysis.step_table import StepTable, read_table
+from ddp_lab.runs.folder import RankFiles
+
 _PHASES = ("input_ms", "forward_ms", "backward_ms", "optimizer_ms", "comm_hidden_ms", "comm_exposed_ms")
+# The fields that are read, by how the ranks' values for a step become one.
+_OF_THE_FIRST = ("warmup", "loss", "skipped")
+_OF_THE_SLOWEST = ("step_time_ms", *_PHASES, "bucket_count")
+_HIGHEST = ("input_ms", "compile_ms", "compute_ms", "memory_peak_mib", "memory_reserved_mib")
+_SUMMED = ("samples", "tokens", "padding_tokens", "shared_tokens", "flops", "matmul_tflops_per_s", "compute_ms")
+_FIELDS = (*_OF_THE_FIRST, *_OF_THE_SLOWEST, *_HIGHEST, *_SUMMED)
+
+Column = NDArray[numpy.float64]  # a value a step
+Columns = dict[str, Column]
 
 
-def summarise(ranks: Sequence[Sequence[StepLine]]) -> dict[str, float]:
+@dataclass
+class _Steps:
+    """The steps that every rank so far has finished."""
+
+    numbers: Column
+    first: Columns
+    slowest: Columns
+    highest: Columns
+    total: Columns
+    givers: Columns  # how many ranks are in each total
+    ranks: int = 0
+
+    @classmethod
+    def like(cls, table: StepTable) -> "_Steps":
+        def filled(names: Sequence[str], value: float) -> Columns:
+            return {name: numpy.full(len(table), value) for name in names}
+
+        first = {name: table[name].copy() for name in _OF_THE_FIRST}
+        rest = filled(_OF_THE_SLOWEST, -math.inf), filled(_HIGHEST, math.nan), filled(_SUMMED, 0.0)
+        return cls(table["step"].copy(), first, *rest, filled(_SUMMED, 0.0))
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, chosen: NDArray[Any]) -> "_Steps":
+        parts = (self.first, self.slowest, self.highest, self.total, self.givers)
+        first, slowest, highest, total, givers = ({name: part[name][chosen] for name in part} for part in parts)
+        return _Steps(self.numbers[chosen], first, slowest, highest, total, givers, self.ranks)
+
+    def add_rank(self, table: StepTable) -> None:
+        """`table` has the same steps."""
+        is_slower = table["step_time_ms"] > self.slowest["step_time_ms"]
+        for name, column in self.slowest.items():
+            numpy.copyto(column, table[name], where=is_slower)
+        for name, column in self.highest.items():
+            numpy.fmax(column, table[name], out=column)
+        for name, column in self.total.items():
+            is_given = ~numpy.isnan(table[name])
+            numpy.add(column, table[name], out=column, where=is_given)
+            self.givers[name] += is_given
+        self.ranks += 1
+
+    @property
+    def seconds(self) -> float:
+        return self.slowest["step_time_ms"].sum() / 1e3
+
+    def all_give(self, name: str) -> bool:
+        return bool((self.givers[name] == self.ranks).all())
+
+
+def summarise(ranks: Sequence[RankFiles]) -> dict[str, float]:
     """Only steps that every rank finished count, and a step lasts as long as on its slowest rank."""
-    by_step: dict[int, list[StepLine]] = defaultdict(list)
-    for lines in ranks:
-        for line in lines:
-            if isinstance(line.get("step_time_ms"), int | float):
-                by_step[line["step"]].append(line)
-    reporting = sum(1 for lines in ranks if lines)
-    steps = [lines for _, lines in sorted(by_step.items()) if len(lines) >= reporting]
+    steps = _merge(read_table(files, _FIELDS) for files in ranks)
     if not steps:
         return {}
-    metrics: dict[str, float] = {
-        "total_steps": len(steps),
-        "total_time_s": sum(_slowest(lines)["step_time_ms"] for lines in steps) / 1e3,
-    }
-    measured = [lines for lines in steps if not lines[0].get("warmup")]
-    undisturbed = [lines for lines in measured if not any("compile_ms" in line for line in lines)]
+    metrics: dict[str, float] = {"total_steps": len(steps), "total_time_s": steps.seconds}
+    measured = steps[steps.first["warmup"] != 1]
+    undisturbed = measured[numpy.isnan(measured.highest["compile_ms"])]
     if timed := undisturbed or measured:
-        metrics = _times(timed) | _throughput(timed) | _work(timed, steps[-1]) | _learning(measured) | metrics
-    if compile_ms := sum(max(line.get("compile_ms", 0.0) for line in lines) for lines in steps):
+        metrics = _times(timed) | _throughput(timed) | _work(timed, steps) | _learning(measured) | metrics
+    if compile_ms := numpy.nansum(steps.highest["compile_ms"]):
         metrics |= {"compile_time_s": compile_ms / 1e3, "compiling_steps": len(measured) - len(undisturbed)}
     for name, source in (
         ("memory_peak_mib", "memory_peak_mib"),
         ("memory_reserved_peak_mib", "memory_reserved_mib"),
     ):
-        if sizes := [line[source] for lines in steps for line in lines if source in line]:
-            metrics[name] = max(sizes)
-    if reporting == len(ranks):
-        metrics |= _imbalance(timed, len(ranks))
+        if (sizes := _known(steps.highest[source])).size:
+            metrics[name] = sizes.max()
+    if timed and steps.ranks == len(ranks) and timed.all_give("compute_ms"):
+        metrics |= _imbalance(timed, ranks)
     return {name: value if isinstance(value, int) else float(f"{value:.8g}") for name, value in metrics.items()}
 
 
-def _slowest(lines: Sequence[StepLine]) -> StepLine:
-    return max(lines, key=lambda line: line["step_time_ms"])
+def _merge(tables: Iterable[StepTable]) -> _Steps | None:
+    """Ranks without a step are left out."""
+    steps = None
+    for table in filter(len, tables):
+        if steps is None:
+            steps = _Steps.like(table)
+        elif not numpy.array_equal(steps.numbers, table["step"]):
+            _, ours, theirs = numpy.intersect1d(steps.numbers, table["step"], assume_unique=True, return_indices=True)
+            steps, table = steps[ours], table[theirs]
+        steps.add_rank(table)
+    return steps
 
 
-def _times(steps: Sequence[Sequence[StepLine]]) -> dict[str, float]:
-    slowest = [_slowest(lines) for lines in steps]
-    times = [line["step_time_ms"] for line in slowest]
-    metrics = {
-        "step_time_ms_median": statistics.median(times),
-        "step_time_ms_mean": statistics.fmean(times),
-        "step_time_ms_min": min(times),
-        "step_time_ms_p95": statistics.quantiles(times, n=20, method="inclusive")[-1] if times[1:] else times[0],
-        "step_time_ms_max": max(times),
+def _known(column: Column) -> Column:
+    return column[~numpy.isnan(column)]
+
+
+def _times(steps: _Steps) -> dict[str, float]:
+    times = steps.slowest["step_time_ms"]
+    metrics: dict[str, float] = {
+        "step_time_ms_median": float(numpy.median(times)),
+        "step_time_ms_mean": times.mean(),
+        "step_time_ms_min": times.min(),
+        "step_time_ms_p95": numpy.quantile(times, 0.95),
+        "step_time_ms_max": times.max(),
     }
     for phase in _PHASES:
-        if values := [line[phase] for line in slowest if phase in line]:
-            metrics[f"{phase}_median"] = statistics.median(values)
-    if "input_ms" in slowest[0] and sum(times):
+        if (values := _known(steps.slowest[phase])).size:
+            metrics[f"{phase}_median"] = float(numpy.median(values))
+    if "input_ms_median" in metrics and times.sum():
         # The others wait for the rank whose input is slowest, inside their own later phases.
-        waits = sum(max(line.get("input_ms", 0.0) for line in lines) for lines in steps)
-        metrics["input_percent"] = 100 * waits / sum(times)
-    hidden, exposed = (sum(line.get(name, 0.0) for line in slowest) for name in ("comm_hidden_ms", "comm_exposed_ms"))
+        metrics["input_percent"] = 100 * numpy.nansum(steps.highest["input_ms"]) / times.sum()
+    hidden, exposed = (numpy.nansum(steps.slowest[name]) for name in ("comm_hidden_ms", "comm_exposed_ms"))
     if hidden + exposed:
         metrics["comm_hidden_percent"] = 100 * hidden / (hidden + exposed)
-    if "bucket_count" in slowest[-1]:
-        metrics["bucket_count"] = slowest[-1]["bucket_count"]
+    if not math.isnan(buckets := steps.slowest["bucket_count"][-1]):
+        metrics["bucket_count"] = int(buckets)
     return metrics
 
 
-def _imbalance(steps: Sequence[Sequence[StepLine]], ranks: int) -> dict[str, float]:
+def _imbalance(steps: _Steps, ranks: Sequence[RankFiles]) -> dict[str, float]:
     """Where ranks give their own `compute_ms`: each waits for as long as the busiest computes beyond it."""
-    if not steps or not all(len(lines) == ranks and "compute_ms" in line for lines in steps for line in lines):
-        return {}
-    waits = [[max(line["compute_ms"] for line in lines) - own["compute_ms"] for own in lines] for lines in steps]
-    metrics: dict[str, float] = {}
-    if total_ms := ranks * sum(_slowest(lines)["step_time_ms"] for lines in steps):
-        metrics["wait_percent"] = 100 * sum(map(sum, waits)) / total_ms
-    for rank in range(ranks):
-        metrics[f"compute_ms_rank{rank}"] = statistics.median(lines[rank]["compute_ms"] for lines in steps)
-        metrics[f"wait_ms_rank{rank}"] = statistics.median(step[rank] for step in waits)
-        metrics[f"memory_peak_mib_rank{rank}"] = max(lines[rank].get("memory_peak_mib", 0.0) for lines in steps)
+    busiest, metrics = steps.highest["compute_ms"], {}
+    if total_ms := len(ranks) * steps.slowest["step_time_ms"].sum():
+        metrics["wait_percent"] = 100 * (len(ranks) * busiest - steps.total["compute_ms"]).clip(0).sum() / total_ms
+    for files in ranks:
+        table = read_table(files, ("compute_ms", "memory_peak_mib"))
+        own = table[numpy.searchsorted(table["step"], steps.numbers)]
+        metrics[f"compute_ms_rank{files.rank}"] = numpy.median(own["compute_ms"])
+        metrics[f"wait_ms_rank{files.rank}"] = numpy.median(busiest - own["compute_ms"])
+        metrics[f"memory_peak_mib_rank{files.rank}"] = numpy.nan_to_num(own["memory_peak_mib"]).max()
     return metrics
 
 
-def _throughput(steps: Sequence[Sequence[StepLine]]) -> dict[str, float]:
-    seconds = sum(_slowest(lines)["step_time_ms"] for lines in steps) / 1e3
+def _throughput(steps: _Steps) -> dict[str, float]:
     samples, tokens, padding, shared = (
-        sum(line.get(name) or 0 for lines in steps for line in lines)
-        for name in ("samples", "tokens", "padding_tokens", "shared_tokens")
+        float(steps.total[name].sum()) for name in ("samples", "tokens", "padding_tokens", "shared_tokens")
     )
     metrics: dict[str, float] = {}
-    if samples and seconds:
-        metrics |= {"samples_per_s": samples / seconds, "global_batch_samples": round(samples / len(steps))}
-    if tokens and seconds:
-        metrics["tokens_per_s"] = tokens / seconds
-        if "padding_tokens" in steps[0][0]:
+    if samples and steps.seconds:
+        metrics |= {"samples_per_s": samples / steps.seconds, "global_batch_samples": round(samples / len(steps))}
+    if tokens and steps.seconds:
+        metrics["tokens_per_s"] = tokens / steps.seconds
+        if steps.givers["padding_tokens"].any():
             metrics["padding_percent"] = 100 * padding / (tokens - shared + padding)
     return metrics
 
 
-def _work(steps: Sequence[Sequence[StepLine]], last: Sequence[StepLine]) -> dict[str, float]:
+def _work(steps: _Steps, whole_job: _Steps) -> dict[str, float]:
     """For each rank: the operations that its real tokens need, beside what its device does in matrix products."""
-    seconds = sum(_slowest(lines)["step_time_ms"] for lines in steps) / 1e3
-    if not seconds or not all("flops" in line for lines in steps for line in lines):
+    if not steps.seconds or not steps.all_give("flops"):
         return {}
-    achieved = sum(statistics.fmean(line["flops"] for line in lines) for lines in steps) / seconds / 1e12
+    achieved = steps.total["flops"].sum() / steps.ranks / steps.seconds / 1e12
     metrics = {"tflops_per_s": achieved}
-    if rates := [line["matmul_tflops_per_s"] for line in last if line.get("matmul_tflops_per_s")]:
-        rate = statistics.fmean(rates)
+    if rates := whole_job.total["matmul_tflops_per_s"][-1]:
+        rate = rates / whole_job.givers["matmul_tflops_per_s"][-1]
         metrics |= {"matmul_tflops_per_s": rate, "matmul_percent": 100 * achieved / rate}
     return metrics
 
 
-def _learning(steps: Sequence[Sequence[StepLine]]) -> dict[str, float]:
-    losses = [lines[0].get("loss") for lines in steps]
-    metrics: dict[str, float] = {}
-    if None not in losses:  # a mean without the NaNs would look healthy
-        metrics |= {"loss_mean": statistics.fmean(losses), "loss_last": losses[-1]}  # type: ignore[arg-type, dict-item]
-    if "skipped" in steps[0][0]:
-        metrics["skipped_steps"] = sum(bool(lines[0].get("skipped")) for lines in steps)
+def _learning(steps: _Steps) -> dict[str, float]:
+    losses, metrics = steps.first["loss"], {}
+    if not numpy.isnan(losses).any():  # a mean without the NaNs would look healthy
+        metrics |= {"loss_mean": losses.mean(), "loss_last": losses[-1]}
+    if (skipped := _known(steps.first["skipped"])).size:
+        metrics["skipped_steps"] = int(skipped.sum())
     return metrics

@@ -18,7 +18,6 @@ BLUE, ORANGE, GREEN, RED, PURPLE, GREY = "#2f6fbf", "#e8912d", "#2a8a57", "#cf3f
 INK = "#1c2430"
 PALETTE = (BLUE, ORANGE, GREEN, RED, PURPLE, "#27a3b5", "#9a6a45", "#d465a8")
 MOST_LINES = len(PALETTE)
-MOST_COLUMNS = 240  # more steps than these are drawn in bins
 _LONGEST_LABEL = 48
 
 

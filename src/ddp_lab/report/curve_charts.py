@@ -10,8 +10,8 @@ from ddp_lab.analysis.groups import Group
 from ddp_lab.analysis.intervals import typical
 from ddp_lab.analysis.losses import read_curves
 from ddp_lab.analysis.runs import is_number
+from ddp_lab.analysis.step_grid import MOST_COLUMNS
 from ddp_lab.report.chart import (
-    MOST_COLUMNS,
     MOST_LINES,
     Chart,
     Trace,

@@ -7,13 +7,12 @@ import numpy
 from numpy.typing import NDArray
 
 from ddp_lab.analysis.runs import Run
-from ddp_lab.analysis.step_grid import MEMORY_FIELDS, Grid, StepGrid, read_grid
+from ddp_lab.analysis.step_grid import MEMORY_FIELDS, MOST_COLUMNS, Grid, Outline, StepGrid, read_grid
 from ddp_lab.phrases import number
 from ddp_lab.report.bucket_chart import bucket_chart
 from ddp_lab.report.chart import (
     BLUE,
     GREEN,
-    MOST_COLUMNS,
     MOST_LINES,
     ORANGE,
     PURPLE,
@@ -40,48 +39,47 @@ _MOST_MAP_ROWS, _MOST_BARS, _MOST_RANK_BARS = 64, 60, 12
 def run_charts(run: Run) -> Iterator[Chart]:
     if (grid := read_grid(run.folder)) is None:
         return
-    yield _per_rank("Step time per rank", "ms", grid, grid.fields["step_time_ms"], "")
+    yield _per_rank("Step time per rank", "ms", grid.outlines["step_time_ms"], "")
     if grid.waiting is not None:
-        yield _waiting_map(grid.steps, grid.waiting, float(numpy.nanmedian(grid.fields["step_time_ms"])))
+        yield _waiting_map(grid, grid.waiting)
     if grid.parts:
         yield from _splits(grid)
     if chart := bucket_chart(run, grid):
         yield chart
-    if "memory_allocated_mib" in grid.fields and "memory_peak_mib" in grid.fields:
-        yield _per_rank("Memory", "MiB", grid, grid.fields["memory_peak_mib"], "Each step's peak on the GPU. ")
-    elif name := next((name for name in MEMORY_FIELDS if name in grid.fields), None):
+    if "memory_allocated_mib" in grid.outlines and "memory_peak_mib" in grid.outlines:
+        yield _per_rank("Memory", "MiB", grid.outlines["memory_peak_mib"], "Each step's peak on the GPU. ")
+    elif name := next((name for name in MEMORY_FIELDS if name in grid.outlines), None):
         words = "Allocated on the GPU. " if "allocated" in name else "Resident in each rank's process. "
-        yield _per_rank("Memory", "MiB", grid, grid.fields[name], words)
+        yield _per_rank("Memory", "MiB", grid.outlines[name], words)
 
 
-def _per_rank(title: str, unit: str, grid: StepGrid, values: Grid, caption: str) -> Chart:
-    size = bin_size(len(grid.steps), MOST_COLUMNS)
-    steps, ranks = grid.steps[::size], len(values)
+def _per_rank(title: str, unit: str, outline: Outline, caption: str) -> Chart:
+    steps, size, highest, ranks = outline.steps, outline.bin_size, outline.highest, len(outline.means)
     if ranks <= MOST_LINES:
-        highest = binned(values, size, numpy.nanmax)
         traces = [
             line(f"rank {rank}", steps, highest[rank], c) for rank, c in zip(range(ranks), colours(), strict=False)
         ]
     else:
-        low = binned(skipping_gaps(numpy.nanmin, values, 0), size, numpy.nanmin)
-        high = binned(skipping_gaps(numpy.nanmax, values, 0), size, numpy.nanmax)
-        top = int(numpy.nanargmax(skipping_gaps(numpy.nanmean, values, 1)))
+        low = skipping_gaps(numpy.nanmin, outline.lowest, 0)
+        high = skipping_gaps(numpy.nanmax, highest, 0)
+        top = int(numpy.nanargmax(outline.means))
         band = {"mode": "lines", "fill": "tonexty", "fillcolor": "rgba(47, 111, 191, 0.18)"}
         traces = [
             line("lowest", steps, low, BLUE, width=0) | {"mode": "lines", "showlegend": False},
             line(f"all {ranks:,} ranks", steps, high, BLUE, width=0) | band,
-            line("median", steps, binned(skipping_gaps(numpy.nanmedian, values, 0), size, numpy.nanmax), BLUE),
-            line(f"rank {top}", steps, binned(values[top], size, numpy.nanmax), RED, width=1.2),
+            line("median", steps, skipping_gaps(numpy.nanmedian, highest, 0), BLUE),
+            line(f"rank {top}", steps, highest[top], RED, width=1.2),
         ]
         caption += f"The band holds all ranks. Rank {top} is the highest on average."
     caption += f" A point is the highest of {size} steps." if size > 1 else ""
-    y = axis(unit, range=[0, 1.1 * float(numpy.nanmax(values)) or 1])
+    y = axis(unit, range=[0, 1.1 * float(numpy.nanmax(highest)) or 1])
     return Chart(title, caption, traces, {"xaxis": step_axis(steps), "yaxis": y, "hovermode": "x unified"})
 
 
-def _waiting_map(all_steps: list[int], waiting: Grid, step_ms: float) -> Chart:
+def _waiting_map(grid: StepGrid, waiting: Grid) -> Chart:
+    step_ms = float(numpy.nanmedian(grid.fields["step_time_ms"]))
     known = ~numpy.isnan(waiting).all(axis=0)
-    steps, waiting = numpy.array(all_steps)[known].tolist(), waiting[:, known]
+    steps, waiting = numpy.array(grid.steps)[known].tolist(), waiting[:, known]
     columns, rows = bin_size(len(steps), MOST_COLUMNS), bin_size(len(waiting), _MOST_MAP_ROWS)
     cells = binned(binned(waiting, columns).T, rows, numpy.nanmin).T  # the least, so that one late rank stays visible
     firsts = range(0, len(waiting), rows)
@@ -99,12 +97,16 @@ def _waiting_map(all_steps: list[int], waiting: Grid, step_ms: float) -> Chart:
     caption += f": rank {least}, which waits {means[least]:,.1f} ms." if stands_out else "."
     caption += f" A row is the least of {rows} ranks." if rows > 1 else ""
     caption += f" A column is the mean of {columns} steps." if columns > 1 else ""
-    caption += "" if known.all() else f" The journals cover {len(steps):,} of {len(all_steps):,} steps."
+    caption += _coverage(grid, steps)
     every = bin_size(len(names), 8)
     y = {"type": "category", "autorange": "reversed", "showgrid": False}
     y |= {"tickvals": names[::every], "ticktext": [f"rank {first}" for first in firsts[::every]]}
     layout = {"xaxis": step_axis(steps), "yaxis": y, "showlegend": False, "plot_bgcolor": "#e9ecf1"}
     return Chart("Waiting for peers", caption, [trace], layout)
+
+
+def _coverage(grid: StepGrid, steps: list[int]) -> str:
+    return f" This covers {len(steps):,} of {grid.step_count:,} steps." if len(steps) < grid.step_count else ""
 
 
 def _splits(grid: StepGrid) -> Iterator[Chart]:
@@ -128,6 +130,7 @@ def _splits(grid: StepGrid) -> Iterator[Chart]:
     size, stacked = bin_size(len(steps), _MOST_BARS), {"barmode": "stack", "bargap": 0.15}
     shares = ", ".join(f"{name} {row.sum() / total:.0%}" for name, row in zip(grid.parts, by_step, strict=True))
     caption = f"The mean over the ranks: {shares}." + (f" A bar is the mean of {size} steps." if size > 1 else "")
+    caption += _coverage(grid, steps)
     layout = {"xaxis": step_axis(steps), "yaxis": axis("ms"), "hovermode": "x unified", **stacked}
     yield Chart("Where each step goes", caption, bars(binned(by_step, size), steps[::size], "y"), layout)
 

@@ -4,9 +4,12 @@ import dataclasses
 import json
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+_BLOCK_BYTES = 2**20
 
 
 def to_json(data: Any, indent: int | None = None) -> str:
@@ -68,6 +71,16 @@ def parse_lines(data: bytes) -> list[Any]:
         except ValueError:
             continue
     return values
+
+
+def read_blocks(path: Path, last_bytes: int | None = None) -> Iterator[bytes]:
+    """The whole lines of a file or of its end, about a MiB at a time. A file that cannot be read has none."""
+    with suppress(OSError), path.open("rb") as file:
+        if last_bytes is not None and (start := os.fstat(file.fileno()).st_size - last_bytes) > 0:
+            file.seek(start - 1)
+            file.readline()
+        while block := file.read(_BLOCK_BYTES) + file.readline():
+            yield block[: block.rfind(b"\n") + 1]
 
 
 class Tail:

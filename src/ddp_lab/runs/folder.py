@@ -14,7 +14,17 @@ from typing import Any, TypeVar
 
 from ddp_lab.errors import InvalidInput
 from ddp_lab.runs.events import Pulse
-from ddp_lab.runs.files import Tail, append_line, read_json, reserve, to_json, write_atomically, write_json
+from ddp_lab.runs.files import (
+    Tail,
+    append_line,
+    parse_lines,
+    read_blocks,
+    read_json,
+    reserve,
+    to_json,
+    write_atomically,
+    write_json,
+)
 from ddp_lab.runs.journal import list_journals
 from ddp_lab.runs.records import FORMAT_VERSION, Contact, Ending, Exit, Firing, Report, Result, Sighting, restore
 from ddp_lab.secrets import Secrets
@@ -38,6 +48,10 @@ class RankFiles:
     @property
     def log(self) -> Path:
         return self.path("log", "txt")
+
+    @property
+    def steps(self) -> Path:
+        return self.path("metrics", "jsonl")
 
     def reserve_exit(self) -> None:
         reserve(self.path("exit", "json"), 2**10)
@@ -65,13 +79,13 @@ class RankFiles:
 
     def add_step(self, metrics: Mapping[str, Any]) -> None:
         with _surviving_a_full_disk(self.folder):
-            append_line(self.path("metrics", "jsonl"), to_json(dict(metrics)))
+            append_line(self.steps, to_json(dict(metrics)))
 
     def open_steps(self) -> Callable[[str], None]:
         """A faster add_step for where it runs on the clock. It takes the line as JSON."""
         descriptor = -1
         with _surviving_a_full_disk(self.folder):
-            descriptor = os.open(self.path("metrics", "jsonl"), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            descriptor = os.open(self.steps, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
 
         def add(line: str) -> None:
             try:
@@ -82,10 +96,15 @@ class RankFiles:
         return add
 
     def follow_steps(self) -> Tail:
-        return Tail(self.path("metrics", "jsonl"))
+        return Tail(self.steps)
 
-    def read_steps(self) -> list[dict[str, Any]]:
-        return [line for line in self.follow_steps().read() if isinstance(line, dict) and "step" in line]
+    def read_steps(self, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
+        for block in read_blocks(self.steps, last_bytes):
+            yield from (line for line in parse_lines(block) if isinstance(line, dict) and "step" in line)
+
+    def last_step(self) -> int | None:
+        steps = (line["step"] for line in self.read_steps(last_bytes=2**14))
+        return max((step for step in steps if isinstance(step, int)), default=None)
 
     def add_row(self, stem: str, row: Mapping[str, Any]) -> None:
         """Append to a CSV table. Flags become 0 or 1, and None an empty cell."""

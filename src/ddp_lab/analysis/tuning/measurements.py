@@ -54,7 +54,7 @@ def read_measurements(folder: RunFolder) -> Measurements:
     if any(model.rebuilds and model.rebuilt is None for model in first.models):
         raise InvalidInput(f"DDP had not yet settled on its buckets when {folder.path} ended. Raise warmup_steps.")
     probes = [first, *(read_probe(folder.rank(rank)) for rank in first.group if rank)]
-    metrics = summarise([folder.rank(rank).read_steps() for rank in folder.ranks_with_steps()])
+    metrics = summarise([folder.rank(rank) for rank in folder.ranks_with_steps()])
     steps = _merge(probes)
     if not steps or "step_time_ms_median" not in metrics:
         raise InvalidInput(f"{folder.path} has no measured step that all ranks finished alike. Run tune again.")
