@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.wording import fold, minority
@@ -59,25 +59,40 @@ def _differs(sample: _Sample) -> bool:
 
 def _are_replicas(scene: Scene, layout: Layout, first: _Sample, parted: _Sample) -> bool:
     """Parameters outside DDP may be shards, or each rank's own on purpose."""
-    if set(_differing(parted, layout)) - set(layout.loose):  # the script itself all-reduces their gradients
+    if set(_differing(parted, layout)) - set(layout.loose):  # the script itself all-reduces their gradients here
         return True
     if _differs(first):
         return False
-    if len(layout.loose) < len(layout.names):  # it does so for the others, which began equal too
-        return True
     rank, step = next((rank, digest.step) for rank, digest in parted.items())
-    issues = scene.ranks[rank].journal.all(Issue)
-    if any(issue.step == step and _carries_activations(issue) for issue in issues):
-        return False
-    # Either they are trained together with a DDP model, or the job has none because it was forgotten.
-    ddp_steps = {issue.step for issue in issues if issue.role == "gradient"}
-    return step in ddp_steps or not ddp_steps
+    journal = scene.ranks[rank].journal
+    issues = [issue for issue in journal.all(Issue) if issue.step == step]
+    by_hand = _reduced_by_hand(journal.all(Layout))
+    exchanged = Counter(_elements(issue.shape) for issue in issues if _may_carry_activations(issue))
+    if exchanged - by_hand or any(issue.op in ("send", "recv") for issue in issues):
+        return False  # the model is split, and shards of one seed begin equal too
+    if not by_hand and not any(issue.role == "gradient" for issue in journal.all(Issue)):
+        # DDP was forgotten, unless each rank was set to try a learning rate of its own.
+        return len({tuple(digest.learning_rates) for digest in first.values()}) == 1
+    # They were forgotten if they are trained together with parameters that are reduced.
+    return any(
+        issue.role == "gradient" or (issue.op == "all_reduce" and _elements(issue.shape) in by_hand) for issue in issues
+    )
 
 
-def _carries_activations(issue: Issue) -> bool:
+def _reduced_by_hand(layouts: list[Layout]) -> Counter[int]:
+    """The sizes of the gradients that the script all-reduces itself. Such a parameter's name ends with its shape."""
+    names = {name for layout in layouts if not layout.wrapped for name in set(layout.names) - set(layout.loose)}
+    return Counter(_elements(name.rpartition("[")[2]) for name in names)
+
+
+def _may_carry_activations(issue: Issue) -> bool:
     if issue.role in ("gradient", "ddp") or issue.op in ("broadcast", "barrier", "monitored_barrier"):
         return False
-    return issue.op in ("send", "recv") or math.prod(map(int, re.findall(r"\d+", issue.shape))) > _MOST_METRICS
+    return _elements(issue.shape) > _MOST_METRICS or issue.op.startswith("all_to_all")
+
+
+def _elements(shape: str) -> int:
+    return math.prod(map(int, re.findall(r"\d+", shape)))
 
 
 def _differing(sample: _Sample, layout: Layout) -> list[str]:

@@ -3,18 +3,20 @@
 import time
 import weakref
 import zlib
+from collections import defaultdict
 
 import torch
 import torch.distributed as dist
 
 from ddp_lab import torch_private
-from ddp_lab.recorder.collectives import Collectives
+from ddp_lab.recorder.collectives import Call, Collectives
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device, is_plain
 from ddp_lab.recorder.reductions import Reductions
 from ddp_lab.runs.events import Averaging, Digest, Layout
 
 _Named = dict[str, torch.Tensor]
+_Seqs = dict[str, int]  # by group, the all-reduce that took a gradient
 _SHARE = 0.001  # of the rank's time
 _FREE_S = 0.05  # enough for every step of a short job with a small model
 _GPU_BYTES_PER_S = 1e12  # a guess, since the host does not wait to see
@@ -31,8 +33,10 @@ class Weights:
         self._addresses: set[int] = set()
         self._elements = 0
         self._averages = False
-        self._reduced_addresses: set[int] = set()
-        self._reduced_by_hand: set[str] = set()
+        # By storage and weakly, since the address of a freed activation may become a gradient's.
+        self._all_reduced: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[range, str, int]]]
+        self._all_reduced = weakref.WeakKeyDictionary()
+        self._reduced_by_hand: dict[str, _Seqs] = {}
 
     def named(self) -> _Named:
         """Every parameter that is trained."""
@@ -65,12 +69,7 @@ class Weights:
                 where,
             )
             gpu_bytes += self._write(digest, parameters, Layout(0, list(parameters), loose, True))
-        if outside := self._outside_ddp():
-            world = self._collectives.name_of(dist.group.WORLD)  # type: ignore[arg-type]
-            digest = Digest(0.0, step, world, 0, step + 1, 0, "", [], False, where)
-            self._reduced_by_hand |= {name for name, p in outside.items() if self._was_reduced(p)}
-            loose = [name for name in outside if name not in self._reduced_by_hand]
-            gpu_bytes += self._write(digest, outside, Layout(0, list(outside), loose, False))
+        gpu_bytes += self._take_outside_ddp(step, where)
         if step < 0:  # that left out DDP's parameters, and so says nothing about the cost
             return
         cost_s = time.perf_counter() - started + gpu_bytes / _GPU_BYTES_PER_S
@@ -90,13 +89,41 @@ class Weights:
             self._averages = True
             self._recorder.journal.fact(Averaging(self._recorder.step))
 
-    def after_first_backward(self, tensors: list[torch.Tensor]) -> None:
+    def after_first_backward(self, tensors: list[torch.Tensor], call: Call | None = None) -> None:
         """They are all-reduced in the first step, which shows the gradients that the script reduces itself."""
-        self._reduced_addresses |= {tensor.data_ptr() for tensor in tensors if is_plain(tensor)}
+        for tensor in filter(is_plain, tensors) if call else ():
+            addresses = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+            self._all_reduced.setdefault(tensor.untyped_storage(), []).append((addresses, call.form.group, call.seq))
 
-    def _was_reduced(self, parameter: torch.Tensor) -> bool:
-        gradient = parameter.grad if self._recorder.step == 0 else None
-        return gradient is not None and is_plain(gradient) and gradient.data_ptr() in self._reduced_addresses
+    def _reductions_of(self, parameter: torch.Tensor) -> _Seqs:
+        gradient = parameter.grad
+        if gradient is None or not is_plain(gradient):
+            return {}
+        reductions = self._all_reduced.get(gradient.untyped_storage(), ())
+        return {group: seq for addresses, group, seq in reductions if gradient.data_ptr() in addresses}
+
+    def _take_outside_ddp(self, step: int, where: str | None) -> int:
+        """A parameter's replicas are in the groups that reduce its gradient, so each such group has a digest."""
+        outside = self._outside_ddp()
+        if self._recorder.step == 0:
+            self._reduced_by_hand |= {name: seqs for name, p in outside.items() if (seqs := self._reductions_of(p))}
+        reduced: dict[str, _Named] = defaultdict(dict)
+        for name, parameter in outside.items():
+            for group in self._reduced_by_hand.get(name, ()):
+                reduced[group][name] = parameter
+        gpu_bytes = 0
+        for group, parameters in reduced.items():
+            # Where ranks divide the optimizer among them, one name means another parameter on each.
+            identity = [self._reduced_by_hand[name][group] for name in parameters]
+            digest = Digest(0.0, step, group, 0, step + 1, 0, "", [], False, where)
+            gpu_bytes += self._write(digest, parameters, Layout(0, list(parameters), [], False), identity)
+        if loose := {name: p for name, p in outside.items() if name not in self._reduced_by_hand}:
+            # If they were forgotten, their replicas are where those of the other parameters are.
+            groups = [*(wrapper.group for _, wrapper in self._reductions.alive()), *reduced]
+            group = groups[0] if groups else self._collectives.name_of(dist.group.WORLD)  # type: ignore[arg-type]
+            digest = Digest(0.0, step, group, 0, step + 1, 0, "", [], False, where)
+            gpu_bytes += self._write(digest, loose, Layout(0, list(loose), list(loose), False))
+        return gpu_bytes
 
     def _outside_ddp(self) -> _Named:
         inside = {id(p) for model, _ in self._reductions.alive() for p in model.module.parameters()}
@@ -108,17 +135,17 @@ class Weights:
                     outside[f"{type(optimizer).__name__}'s parameter {index} {list(p.shape)}"] = p
         return outside
 
-    def _write(self, digest: Digest, parameters: _Named, layout: Layout) -> int:
-        """Returns the bytes that a GPU has to read for it."""
+    def _write(self, digest: Digest, parameters: _Named, layout: Layout, identity: object = None) -> int:
+        """Returns the bytes that a GPU has to read for it. Only ranks with one layout and `identity` are compared."""
         devices = {p.device for p in parameters.values()}
         if len(devices) != 1:
             return 0
-        layout = layout._replace(id=zlib.crc32(repr(layout).encode()))
+        layout = layout._replace(id=zlib.crc32(repr((layout, identity)).encode()))
         if layout.id not in self._layouts:
             self._layouts.add(layout.id)
             self._recorder.journal.fact(layout)
+        self._elements += sum(p.numel() for p in parameters.values() if p.data_ptr() not in self._addresses)
         self._addresses |= {p.data_ptr() for p in parameters.values()}
-        self._elements += sum(p.numel() for p in parameters.values())
         # A rate held in a tensor cannot be read without waiting for the GPU.
         rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
         digest = digest._replace(
