@@ -11,14 +11,8 @@ from ddp_lab.launchers.meeting import first_of_nodelist
 from ddp_lab.launchers.seat import Seat, find_seat
 from harness import SEAT, Outcome, start, wait_for
 
-TORCHRUN = {
-    "RANK": "5",
-    "WORLD_SIZE": "8",
-    "LOCAL_RANK": "1",
-    "LOCAL_WORLD_SIZE": "4",
-    "MASTER_ADDR": "a",
-    "MASTER_PORT": "1",
-}
+BY_HAND = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
+TORCHRUN = BY_HAND | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
 OPEN_MPI = {
     f"OMPI_COMM_WORLD_{name}": n for name, n in {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}.items()
 }
@@ -41,6 +35,10 @@ SRUN = BATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1"}
             OPEN_MPI | {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "a", "MASTER_PORT": "1"},
             Seat("torchrun", 3, 4, 1, 2),
         ),
+        (BY_HAND, Seat("torchrun", 5, 8, 0, 1, is_guessed=True)),
+        (BY_HAND | {"LOCAL_WORLD_SIZE": "4"}, Seat("torchrun", 5, 8, 1, 4)),
+        (BY_HAND | {"MASTER_ADDR": "127.0.1.1"}, Seat("torchrun", 5, 8, 5, 8)),
+        (BY_HAND | {"LOCAL_WORLD_SIZE": "0"}, None),
         ({"RANK": "0", "WORLD_SIZE": "2"}, None),
         (TORCHRUN | {"RANK": "captain"}, None),
     ],

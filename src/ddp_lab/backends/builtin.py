@@ -55,12 +55,21 @@ def pose_as_a_host(place: Place) -> None:
 
 
 def _shares_a_gpu(store: torch.distributed.Store, place: Place, device: torch.device) -> bool:
-    """Seeing fewer GPUs than ranks proves nothing: with `srun --gpus-per-task`, each rank sees only its own."""
+    """Whether any two ranks do. All get one answer, since NCCL cannot connect ranks of which only some use InfiniBand.
+
+    Seeing fewer GPUs than ranks proves nothing: with `srun --gpus-per-task`, each rank sees only its own.
+    """
     import torch
 
-    keys = [f"gpu/{socket.gethostname()}/{local_rank}" for local_rank in range(place.local_world_size)]
-    store.set(keys[place.local_rank], str(torch.cuda.get_device_properties(device).uuid))
-    return len(keys) > torch.cuda.device_count() and len(set(map(store.get, keys))) < len(keys)
+    own = f"{socket.gethostname()} {torch.cuda.get_device_properties(device).uuid}"
+    return len(set(exchange(store, "gpu", place, own))) < place.world_size
+
+
+def exchange(store: torch.distributed.Store, topic: str, place: Place, value: str) -> list[str]:
+    """Every rank's value, before there is a process group."""
+    keys = [f"{topic}/{rank}" for rank in range(place.world_size)]
+    store.set(keys[place.rank], value)
+    return [found.decode() for found in store.multi_get(keys)]
 
 
 def timeout_of(job: Job) -> timedelta:

@@ -50,8 +50,8 @@ class Meeting:
         self._is_one_host = network.is_loopback(self.address or "")
         self._seat, self._started_at = seat, time.monotonic()
         self._hub_seen_at: float | None = None
-        folders = [*([] if self._is_one_host else [note_folder]), os.path.expanduser("~"), tempfile.gettempdir()]
-        self._notes = Notes(f".ddp_lab-{digest[-16:]}-", list(map(Path, folders)))
+        folders = [Path(os.path.expanduser("~")), Path(tempfile.gettempdir())]
+        self._notes = Notes(f".ddp_lab-{digest[-16:]}-", folders if self._is_one_host else [note_folder, *folders])
         # Only the store that the job itself uses will do. Whoever reaches that can take the job over without a key.
         self._store = None
         if self._is_drawn and seat.starter == "torchrun" and not self._is_one_host:

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from ddp_lab.network import is_loopback
+
 _LAST_REAL_STEP = 0xFFFFFFF0  # the batch script's and salloc's shells have step numbers above this
 _IDENTITY = {
     # Not TORCHELASTIC_RESTART_COUNT: each node's torchrun counts only the failures that it saw itself.
@@ -26,6 +28,7 @@ class Seat:
     local_rank: int
     local_world_size: int
     known_node: tuple[int, int] | None = None  # which of how many, where the launcher says so
+    is_guessed: bool = False  # started by hand: nothing says which other ranks are on this host
 
     @property
     def node(self) -> int:
@@ -39,15 +42,21 @@ class Seat:
         """The launcher's name for the job: the same on all ranks, and no secret."""
         return " ".join([str(self.world_size), *(environ.get(name, "") for name in _IDENTITY[self.starter])])
 
-    def variables(self) -> dict[str, str]:
-        """What torchrun would set, since libraries look for more than RANK and WORLD_SIZE."""
-        numbers = {
-            **dict.fromkeys(("RANK", "ROLE_RANK"), self.rank),
-            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.world_size),
+    def variables(self, *, guess: bool = True) -> dict[str, str]:
+        """What torchrun would set, since libraries look for more than RANK and WORLD_SIZE.
+
+        Without `guess`, those that only the other ranks can tell are left out, for backends/placement.py to find.
+        """
+        on_host = {
             "LOCAL_RANK": self.local_rank,
             "LOCAL_WORLD_SIZE": self.local_world_size,
             "GROUP_RANK": self.node,
             "GROUP_WORLD_SIZE": self.nodes,
+        }
+        numbers = {
+            **dict.fromkeys(("RANK", "ROLE_RANK"), self.rank),
+            **dict.fromkeys(("WORLD_SIZE", "ROLE_WORLD_SIZE"), self.world_size),
+            **(on_host if guess or not self.is_guessed else {}),
             "TORCHELASTIC_RESTART_COUNT": 0,
             "TORCHELASTIC_MAX_RESTARTS": 0,
         }
@@ -58,7 +67,7 @@ def find_seat(environ: Mapping[str, str]) -> Seat | None:
     """Launchers nest, as in `srun torchrun`, and the innermost one counts."""
     try:
         return _of_torchrun(environ) or _of_mpirun(environ) or _of_srun(environ)
-    except (ValueError, LookupError):  # a variable of the same name that no launcher set
+    except (ValueError, LookupError, ZeroDivisionError):  # a variable of the same name that no launcher set
         return None
 
 
@@ -66,18 +75,19 @@ def _of_torchrun(environ: Mapping[str, str]) -> Seat | None:
     if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return None
     rank, world_size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
-    local_rank = int(environ.get("LOCAL_RANK", 0))
     if "LOCAL_WORLD_SIZE" in environ:
+        local_world_size = int(environ["LOCAL_WORLD_SIZE"])
+        local_rank = int(environ.get("LOCAL_RANK", rank % local_world_size))
         names = ("GROUP_RANK", "GROUP_WORLD_SIZE")
         node = (int(environ[names[0]]), int(environ[names[1]])) if all(name in environ for name in names) else None
-        return Seat("torchrun", rank, world_size, local_rank, int(environ["LOCAL_WORLD_SIZE"]), node)
+        return Seat("torchrun", rank, world_size, local_rank, local_world_size, node)
     # The user's own script has set the four, perhaps from those of the launcher around it.
     outer = _of_mpirun(environ) or _of_srun(environ)
     if outer and (outer.rank, outer.world_size) == (rank, world_size):
         return replace(outer, starter="torchrun")
-    if environ["MASTER_ADDR"] in ("127.0.0.1", "localhost", "::1"):
+    if world_size == 1 or is_loopback(environ["MASTER_ADDR"]):
         return Seat("torchrun", rank, world_size, rank, world_size)
-    return Seat("torchrun", rank, world_size, local_rank, 1)
+    return Seat("torchrun", rank, world_size, int(environ.get("LOCAL_RANK", 0)), 1, is_guessed=True)
 
 
 def _of_mpirun(environ: Mapping[str, str]) -> Seat | None:

@@ -1,0 +1,35 @@
+"""Which ranks share a host, where no launcher has said so: ranks started by hand ask each other."""
+
+import os
+import socket
+from collections.abc import Callable, Sequence
+
+from ddp_lab.backends.base import Place
+from ddp_lab.backends.builtin import exchange, meet
+from ddp_lab.job import Job
+from ddp_lab.machine import threads_per_rank
+
+_stores: list[object] = []  # rank 0's server stops when its store is collected
+
+
+def find_place(job: Job, on_meeting: Callable[[int, str], None]) -> Place:
+    """Adds what is missing to this process's variables. `on_meeting` gets the world size and the store's address."""
+    if "LOCAL_WORLD_SIZE" not in os.environ:
+        alone = Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), 0, 1)
+        on_meeting(alone.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
+        _stores.append(store := meet(job, alone))
+        found = host_variables(exchange(store, "host", alone, socket.gethostname()), alone.rank)
+        for name, number in (found | {"OMP_NUM_THREADS": threads_per_rank(found["LOCAL_WORLD_SIZE"])}).items():
+            os.environ.setdefault(name, str(number))
+    return Place.from_environ(os.environ)
+
+
+def host_variables(hosts: Sequence[str], rank: int) -> dict[str, int]:
+    """torchrun's variables for one rank, from every rank's host."""
+    own, nodes = hosts[rank], list(dict.fromkeys(hosts))
+    return {
+        "LOCAL_RANK": hosts[:rank].count(own),
+        "LOCAL_WORLD_SIZE": hosts.count(own),
+        "GROUP_RANK": nodes.index(own),
+        "GROUP_WORLD_SIZE": len(nodes),
+    }
