@@ -1,37 +1,160 @@
+import json
+import re
+import shlex
+import string
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_lab.secrets import Secrets, is_secret_name
-from harness import SPECIMENS, call
+from harness import SPECIMENS, WARM, call
 
 HUB_TOKEN = "hf_" + "aB3" * 12
+NAMES = """HF_TOKEN WANDB_API_KEY AWS_SECRET_ACCESS_KEY PGPASSWORD hf-token secret_key openai-key hfToken apiKey apikey
+    AccountKey X-Amz-Signature client_secret db.password DB_PASS HF_TOKEN_2 SAS_TOKEN_WRITE""".split()  # noqa: SIM905
+VALUES = st.builds(
+    "{}Q7{}z".format,
+    st.sampled_from(["", "/", "+", "sk-", "9"]),
+    st.text(string.ascii_letters + string.digits + "/+=_-.~", min_size=6, max_size=40),
+)
+ARGUMENTS = [  # each is a command line, with N for the name and V for the value
+    *(["--N", "V"], ["-N", "V"], ["--N=V"], ["N=V"], ["+db.N=V"], ["--set", "a.N=V"]),
+    *(['{"N": "V"}'], ['--config={"lr":1,"more":{"N":"V"}}'], ["{'N': 'V'}"], ["{N: V, lr: 1}"], ["a={N:V}"]),
+    *(["https://host/x?N=V"], ["--data=https://host/x?a=1&N=V&b=2#c"], ["https://host/x?key=V"]),
+    *(["postgresql://me:V@db:5432/x"], ["redis://:V@db"], ["amqp://me:p@V@db/x"], ["--url", "a://u:V@h,b://h2"]),
+    *(["Server=db;N=V;Port=1"], ["Driver={x};Pwd={V;more};"], ["host=db N=V user=me"], ["Uid=me;Password=a b V;"]),
+    *(["-H", "Authorization: Bearer V"], ["-H", "Authorization: Basic V"], ["-H", "N: V"]),
+    ["bash", "-c", "python train.py --N V --lr 0.1"],
+    ["bash", "-c", "cd x && python train.py --N='V' | tee log"],
+    ["bash", "-c", 'python train.py --N "two words V"'],
+    ["bash", "-c", "python train.py --N \\\n  V"],
+    ["bash", "-c", "MY_TOKEN=V python train.py"],
+    ["bash", "-c", "export N=V; python train.py"],
+    ["bash", "-c", "${HOME}/run --N V"],
+    ["bash", "-c", 'python train.py --json "{\\"N\\": \\"V\\"}"'],
+    ["bash", "-c", "wandb login V && curl -s -u me:V https://host"],
+    ["ssh", "host", "bash -c 'python train.py --N V'"],
+    *(["workload.args=[--N,V],[--lr,1]"], ["workload.args=['--N','V']"]),
+]
 
 
-@pytest.mark.parametrize("name", ["HF_TOKEN", "WANDB_API_KEY", "AWS_SECRET_ACCESS_KEY", "PGPASSWORD", "--hf-token"])
+@pytest.mark.parametrize("name", NAMES)
 def test_secret_names(name):
     assert is_secret_name(name)
 
 
 @pytest.mark.parametrize(
-    "name", ["TOKENIZERS_PARALLELISM", "tokenizer", "max_tokens", "--pad-token", "sort_key", "token_level"]
+    "name",
+    """TOKENIZERS_PARALLELISM tokenizer max_tokens --pad-token sort_key SORT_KEY token_level --text-key secret_name
+    HF_TOKEN_PATH ms_per_token key SSH_AUTH_SOCK forward_pass monkey secrets.py HF_HUB_DISABLE_IMPLICIT_TOKEN
+    """.split(),  # noqa: SIM905
 )
 def test_ordinary_names(name):
     assert not is_secret_name(name)
 
 
-@given(st.text("abcdefgXYZ0123456789", min_size=1, max_size=30).map(lambda text: f"Q{text}"))
-def test_hidden_values_come_back_in_a_rank(value):
-    data = {
-        "env": {"MY_TOKEN": value, "HTTPS_PROXY": f"http://me:{value}@proxy:80", "PLAIN": "1"},
-        "args": ["--api-key", value, f"--password={value}", "--lr", "0.1", HUB_TOKEN],
-        "overrides": [f"++env.MY_TOKEN={value}", "steps=3"],
-    }
-    parent = Secrets({})
+def filled(template, name, value):
+    slots = {"N": name, "V": value}
+    return [re.sub(r"\b[NV]\b", lambda slot: slots[slot[0]], word) for word in template]
+
+
+@given(st.sampled_from(NAMES), VALUES)
+def test_a_secret_in_any_form_is_hidden_and_comes_back(name, value):
+    for template in ARGUMENTS:
+        words = filled(template, name, value)
+        data, parent = {"args": [*words, "--lr", "0.1"], "copy": f"saw {value}."}, Secrets({})
+        hidden = parent.hide(data)
+        assert value not in str(hidden["args"]) and hidden["args"][-2:] == ["--lr", "0.1"], template
+        rank = Secrets(parent.carriers())
+        assert rank.reveal(hidden) == data
+        assert parent.hide(hidden) == hidden
+        # As a traceback may quote it; and as a process that was told nothing may print it.
+        assert value not in rank.scrub(f"{words!r} {json.dumps(words)} {shlex.join(words)}"), template
+        assert value not in Secrets({}).scrub(" ".join(words)), template
+        if not re.search(r"[ @]V|V;more", " ".join(template)):  # there it is only a part of the secret
+            assert value not in hidden["copy"] + rank.scrub(f"bad: {value}"), template
+
+
+@given(st.text(min_size=8).map(lambda text: f"Q7{text}z"))
+def test_any_characters_may_be_a_secret(value):
+    data, parent = {"env": {"MY_TOKEN": value}, "args": ["--password", value, f"--api-key={value}"]}, Secrets({})
     hidden = parent.hide(data)
-    assert value not in str(hidden) and HUB_TOKEN not in str(hidden)
-    assert hidden["args"][3:5] == ["--lr", "0.1"]
-    assert Secrets(parent.carriers()).reveal(hidden) == data
+    assert hidden == {
+        "env": {"MY_TOKEN": "<secret MY_TOKEN>"},
+        "args": ["--password", "<secret password>", "--api-key=<secret api_key>"],
+    }
+    rank = Secrets(parent.carriers())
+    assert rank.reveal(hidden) == data
+    assert "Q7" not in rank.scrub(f"{value} {value!r} {json.dumps(value)}")
+
+
+@given(st.lists(st.lists(st.sampled_from([*"=:;,&?'\"\\ {}[]@\n", "--token", "password", "://", "x1"])).map("".join)))
+def test_whatever_is_hidden_comes_back(words):
+    parent = Secrets({"DB_PASSWORD": "password"})
+    hidden = parent.hide(words)
+    assert Secrets(parent.carriers()).reveal(hidden) == words
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "step 3/20  1.5 ms  loss 2.31  token=17  ms/token: 0.125  per_token=0.5",
+        "SyntaxError: unexpected token: comma",
+        "rows = sorted(rows, key=len)  # at /lab/secrets.py:12",
+        "login(token=None) or --hf-token $HF_TOKEN or --use-auth-token --lr 0.1 or HF_TOKEN=$(cat file)",
+        "--sort-key length --eos-token </s> --max-tokens 12345678 --token-file /run/token",
+        "http://host:8080/model@main hf://datasets/a/b@v1 tcp://[::1]:29500",
+        "Write KEY=VALUE, and name it with kubeflow.secret_name=tokens.",
+    ],
+)
+def test_ordinary_text_stays(text):
+    assert Secrets({}).scrub(text) == text and Secrets({}).hide([text]) == [text]
+
+
+def test_a_variable_that_begins_with_a_slash_is_a_secret_unless_it_is_a_file(tmp_path):
+    secrets = Secrets({"AWS_SECRET_ACCESS_KEY": "/wJalr/K7MDENG", "GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path)})
+    assert secrets.scrub(f"/wJalr/K7MDENG {tmp_path}") == f"<secret AWS_SECRET_ACCESS_KEY> {tmp_path}"
+
+
+@pytest.mark.parametrize("word", ["parameter_count", "12345678", "gradient_matches", "bfloat16", "workloads"])
+def test_the_labs_own_keys_words_and_numbers_stay(word):
+    data = {
+        "metrics": {"parameter_count": 12345678, "loss": 0.12345678},
+        "checks": [{"name": "gradient_matches", "detail": "within 0.12345678"}],
+        "precision": {"_target_": "ddp_lab.workloads.Own", "autocast": "bfloat16"},
+    }
+    secrets = Secrets({"API_KEY": word})
+    assert secrets.scrub_values(data) == data == secrets.hide(data)
+
+
+def test_a_result_keeps_its_keys_whatever_the_environment_holds(lab, monkeypatch):
+    monkeypatch.setenv("SORT_KEY", "parameter_count")
+    monkeypatch.setenv("API_KEY", "parameter_count")
+    outcome = lab("workload=mlp", "steps=1").passed()
+    assert "parameter_count" in outcome.result["metrics"] | outcome.result["info"]
+    assert "<secret" not in json.dumps([outcome.result, outcome.json("job.json")])
+
+
+def test_a_scripts_arguments_reach_it_and_no_file(lab, tmp_path):
+    script, seen = tmp_path / "train.py", tmp_path / "seen.json"
+    script.write_text(
+        f"import json, pathlib, sys\npathlib.Path({str(seen)!r}).write_text(json.dumps(sys.argv[1:]))\n"
+        "raise ValueError(sys.argv)\n"
+    )
+    words = [word for n, template in enumerate(ARGUMENTS) for word in filled(template, "openai-key", f"/leak{n:04}x")]
+    run = lab("watch", *WARM, "world_size=1", "--", script, *words)
+    assert json.loads(seen.read_text()) == words and "ValueError" in run.result["findings"][0]["message"]
+    assert call("report", run.path, "--output", run.path / "report.html")[0] == 0
+    kubeflow = ("launcher=kubeflow", "kubeflow.image=lab", "kubeflow.volume_claim=c", "kubeflow.secret_name=s")
+    assert (lab("watch", *kubeflow, "--", script, *words).passed().path / "trainjob.yaml").exists()
+    files = [path for path in run.path.parent.rglob("*") if path.is_file() and path != seen]
+    assert [path for path in files if b"leak0" in path.read_bytes()] == []
+
+
+def test_an_error_does_not_quote_a_secret():
+    code, output = call("env.MY_TOKEN=a-long-secret", "steps=a-long-secret")
+    assert code == 2 and "steps=<secret MY_TOKEN>" in output
 
 
 def test_no_secret_reaches_a_run_folder_yet_the_ranks_have_them(lab, tmp_path, monkeypatch):

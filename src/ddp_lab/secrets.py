@@ -4,30 +4,35 @@ A secret in the config is replaced by `<secret NAME>` before anything is written
 value through their environment, and put it back after they have read job.json.
 """
 
+import json
+import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
+from urllib.parse import quote, unquote
+
+from ddp_lab.secret_patterns import (
+    Span,
+    is_blank,
+    is_flag,
+    is_password_name,
+    is_secret_flag,
+    is_secret_name,
+    secrets_in_argument,
+    secrets_in_text,
+)
+
+__all__ = ["CARRIER", "Secrets", "is_secret_name", "placeholders_in"]
 
 CARRIER = "DDP_LAB_SECRET_"
 _PLACEHOLDER = re.compile(r"<secret (\w+)>")
-# Whole words only, so that TOKENIZERS_PARALLELISM, max_tokens and token_level are no secrets.
-_SECRET_NAME = re.compile(
-    r"(^|[_.-])(token|secret|passw(or)?d|passphrase|credentials?|(api|access|private|wandb)[_-]?key)$"
-    r"|(?-i:_(KEY|PASS|PAT|AUTH)$|PASSWORD|(^|_)(TOKEN|SECRET|CREDENTIALS?)_)",
-    re.IGNORECASE,
-)
-_VOCABULARY = re.compile(r"(eos|bos|pad|unk|sep|cls|mask|image|special)[_-]token", re.I)
-_SECRET_VALUE = re.compile(r"\bhf_[A-Za-z0-9]{30,}|(?<=://)[^/\s@]+(?=@)")  # a hub token; a URL's login
-_ASSIGNMENT = re.compile(  # within a line of shell
-    r"""(?<=[\s;])(?P<name>[A-Z_][A-Z\d_]*)=(?:(?P<quote>['"])(?P<quoted>.*?)(?P=quote)|(?P<bare>[^\s;]+))"""
-)
 # A shorter value would match ordinary words, so it is hidden only where its name stands beside it.
 _MIN_SEARCHED_LENGTH = 8
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name)) and not _VOCABULARY.search(name)
+# The lab reads these keys' values back, and they are its own words even if someone's password is one too.
+_LAB_WORDS = re.compile(
+    r"_name_|_target_|name|refusal|launcher|backend|runtime|device|parameters|autocast|comm_hook|\w*dtype|log_level\w*"
+)
 
 
 def placeholders_in(data: Any) -> list[str]:
@@ -39,84 +44,127 @@ class Secrets:
     """The secrets of one job: those in its environment, and those that `hide` meets."""
 
     def __init__(self, environ: Mapping[str, str]) -> None:
-        self._values = {
-            name.removeprefix(CARRIER): value
-            for name, value in environ.items()
-            if re.fullmatch(r"\w+", name) and is_secret_name(name) and not value.startswith("/") and value
-        }
-        self._values.update({k.removeprefix(CARRIER): v for k, v in environ.items() if k.startswith(CARRIER)})
+        self._values: dict[str, str] = {}
+        self._searched: dict[str, str] = {}  # each way to write a value, and its name
         self._used: set[str] = set()
+        own = {name: value for name, value in environ.items() if _is_secret_variable(name, value)}
+        carried = {name.removeprefix(CARRIER): value for name, value in environ.items() if name.startswith(CARRIER)}
+        for name, value in (own | carried).items():
+            self._learn(name, value)
 
     def hide(self, data: Any) -> Any:
-        """A copy of nested config data with placeholders for its secrets."""
-        self._learn(data)
+        """A copy of nested config data with placeholders for its secrets, from which `reveal` restores it."""
+        self._hide(data, "")  # learns them, so that each is also found where it stands without its name
         return self._hide(data, "")
 
     def reveal(self, data: Any) -> Any:
-        return _map_text(data, lambda text: _PLACEHOLDER.sub(lambda m: self._values.get(m[1], m[0]), text))
+        return _map_text(data, lambda text, _: _PLACEHOLDER.sub(lambda m: self._values.get(m[1], m[0]), text))
 
     def carriers(self) -> dict[str, str]:
         """The variables that take the hidden values to the ranks."""
         return {CARRIER + name: self._values[name] for name in self._used}
 
-    def scrub(self, text: str) -> str:
+    def scrub(self, text: str, key: str = "") -> str:
         """Free text, such as a log, without the known secrets and without what looks like one."""
-        for name, value in self._values.items():
-            if len(value) >= _MIN_SEARCHED_LENGTH and value in text:
-                text = text.replace(value, self._placeholder(name, value))
-        return _SECRET_VALUE.sub(lambda match: self._placeholder("credential", match[0]), text)
+        return _replace(text, [*self._known_in(text, key), *secrets_in_text(text)], lambda name, _: _stem(name))
 
-    def _learn(self, data: Any) -> None:
-        """Note named secrets first, so that they are also found where they stand without their name."""
-        if isinstance(data, Mapping):
-            for name, value in data.items():
-                if isinstance(value, str):
-                    self._hide(value, str(name))
-                else:
-                    self._learn(value)
-        elif isinstance(data, list | tuple):
-            self._hide(data, "")
+    def scrub_values(self, data: Any) -> Any:
+        """Nested results with each text scrubbed. Keys and numbers stay as they are."""
+        return _map_text(data, self.scrub)
 
-    def _hide(self, data: Any, name: str) -> Any:
+    def _hide(self, data: Any, name: str, is_secret: bool = False) -> Any:
         if isinstance(data, Mapping):
-            return {key: self._hide(value, str(key)) for key, value in data.items()}
+            return {key: self._hide(value, str(key), is_secret_name(str(key))) for key, value in data.items()}
         if isinstance(data, list | tuple):
             # In a command line, the name of a value is the flag before it.
-            flags = [item if isinstance(item, str) and re.fullmatch(r"--[\w-]+", item) else "" for item in data]
             return [
-                self._hide(item, "" if own else flag)
-                for item, (flag, own) in zip(data, pairwise(["", *flags]), strict=True)
+                self._hide(item, flag, True) if _is_value_of(flag, item) else self._hide(item, name, is_secret)
+                for flag, item in pairwise(["", *data])
             ]
-        if isinstance(data, int) and not isinstance(data, bool) and name.isupper() and is_secret_name(name):
-            return self._placeholder(name, str(data))
-        if not isinstance(data, str) or not data or _PLACEHOLDER.fullmatch(data) or data.startswith("${"):
+        if type(data) is int and is_secret and (name.isupper() or name.startswith("-") or is_password_name(name)):
+            data = str(data)
+        if not isinstance(data, str):
             return data
-        if is_secret_name(name):
-            return self._placeholder(name, data)
-        key, equals, value = data.partition("=")
-        if equals and re.fullmatch(r"[\w.+-]+", key) and is_secret_name(key):
-            return f"{key}={self._hide(value, key.rpartition('.')[2])}"
-        return self.scrub(_ASSIGNMENT.sub(self._hide_assignment, data))
+        spans = [Span(0, len(data), name)] if is_secret and not is_blank(data) else []
+        return _replace(data, [*spans, *secrets_in_argument(data), *self._known_in(data, name)], self._register)
 
-    def _hide_assignment(self, found: re.Match[str]) -> str:
-        name, quote, value = found["name"], found["quote"] or "", found["quoted"] or found["bare"] or ""
-        if not is_secret_name(name) or not value or value.startswith(("$", "`", "/", "<secret")):
-            return found[0]
-        return f"{name}={quote}{self._placeholder(name, value)}{quote}"
+    def _known_in(self, text: str, key: str) -> Iterator[Span]:
+        if _LAB_WORDS.fullmatch(key) and re.fullmatch(r"[\w.]+", text):
+            return
+        for value, name in list(self._searched.items()):
+            if value in text:
+                pattern = rf"(?<![\d.]){value}(?!\.?\d)" if value.isdecimal() else re.escape(value)
+                yield from (Span(*found.span(), name) for found in re.finditer(pattern, text))
 
-    def _placeholder(self, name: str, value: str) -> str:
-        stem = key = re.sub(r"\W+", "_", name).strip("_")
+    def _register(self, name: str, value: str) -> str:
+        stem = key = _stem(name)
         number = 1
-        while self._values.setdefault(key, value) != value:
+        while self._values.get(key, value) != value:
             number += 1
             key = f"{stem}_{number}"
+        self._learn(key, value)
         self._used.add(key)
-        return f"<secret {key}>"
+        return key
+
+    def _learn(self, name: str, value: str) -> None:
+        self._values[name] = value
+        for spelling in _spellings(value):
+            if len(spelling) >= _MIN_SEARCHED_LENGTH:
+                self._searched.setdefault(spelling, name)
 
 
-def _map_text(data: Any, change: Callable[[str], str]) -> Any:
+def _is_secret_variable(name: str, value: str) -> bool:
+    """A key in base64 may begin with a slash too, so only a path that exists is taken for one."""
+    if name == "PWD" or name.startswith(CARRIER) or not re.fullmatch(r"\w+", name) or not is_secret_name(name):
+        return False
+    return not is_blank(value) and not (value.startswith("/") and os.path.exists(value))
+
+
+def _is_value_of(flag: object, item: object) -> bool:
+    return isinstance(flag, str) and is_secret_flag(flag) and not is_flag(str(item))
+
+
+def _spellings(value: str) -> list[str]:
+    """As a program may print it: escaped, unescaped, or only the password of a login or a line of a key."""
+    unescaped = re.sub(r"""\\(.)""", r"\1", value.replace("""'"'"'""", "'").replace("'\\''", "'"))
+    whole = [value, unescaped, unquote(value), quote(value, safe="", errors="replace")]
+    parts = [] if "://" in value else [value.partition(":")[2], unquote(value.partition(":")[2])]
+    return [
+        *whole,
+        json.dumps(value)[1:-1],
+        repr(value)[1:-1],
+        *parts,
+        *value.splitlines(),
+        re.split("[;,&]", value)[0],
+    ]
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"\W+", "_", name.rpartition(".")[2], flags=re.ASCII).strip("_") or "credential"
+
+
+def _replace(text: str, spans: Iterable[Span], key_of: Callable[[str, str], str]) -> str:
+    """In one pass, so that a placeholder never stands inside another. Spans that overlap become one."""
+    hidden = [found.span() for found in _PLACEHOLDER.finditer(text)]
+    merged: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.start, -span.end)):
+        if any(start < span.end and span.start < end for start, end in hidden):
+            continue
+        if merged and span.start < merged[-1].end:
+            merged[-1] = merged[-1]._replace(end=max(span.end, merged[-1].end))
+        else:
+            merged.append(span)
+    pieces, position = [], 0
+    for start, end, name in merged:
+        pieces += [text[position:start], f"<secret {key_of(name, text[start:end])}>"]
+        position = end
+    return "".join(pieces) + text[position:]
+
+
+def _map_text(data: Any, change: Callable[[str, str], str], key: str = "") -> Any:
+    """`change` gets each text, and the key that it stands under."""
     if isinstance(data, Mapping):
-        return {key: _map_text(value, change) for key, value in data.items()}
+        return {name: _map_text(value, change, str(name)) for name, value in data.items()}
     if isinstance(data, list | tuple):
-        return [_map_text(item, change) for item in data]
-    return change(data) if isinstance(data, str) else data
+        return [_map_text(item, change, key) for item in data]
+    return change(data, key) if isinstance(data, str) else data

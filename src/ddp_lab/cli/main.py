@@ -18,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = _take_command(arguments)
         return importlib.import_module(f"ddp_lab.cli.{command}").main(arguments)
     except (InvalidInput, Unsupported) as error:
-        print(f"error: {Secrets(os.environ).scrub(str(error))}", file=sys.stderr)
+        secrets = Secrets(os.environ)
+        secrets.hide(arguments)  # the message may quote one
+        print(f"error: {secrets.scrub(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
