@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_SECONDS, setting
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,11 @@ class SlurmSettings:
     partition: str | None = setting(None, "Null for the default partition.")
     account: str | None = setting(None, "The account to charge.")
     qos: str | None = setting(None, "The quality of service.")
-    time: int | str = setting(30, "The time limit: minutes, or as sbatch takes it, such as '2:00:00'.")
-    gpus_per_node: int | str | None = setting(None, "A number, or TYPE:NUMBER.")
-    cpus_per_task: int | None = setting(None, "Cores for each rank.", at_least=1)
+    time: int | str = setting(
+        30, "The time limit: minutes, or as sbatch takes it, such as '2:00:00'.", at_least=0, at_most=MAX_SECONDS // 60
+    )
+    gpus_per_node: int | str | None = setting(None, "A number, or TYPE:NUMBER.", at_least=0, at_most=1024)
+    cpus_per_task: int | None = setting(None, "Cores for each rank.", at_least=1, at_most=2**15)
     mem: str | None = setting(None, "Memory for each node, such as 64G.")
     setup: list[str] = setting([], "Shell lines that run before the ranks start, such as `module load cuda`.")
     options: dict[str, Any] = setting({}, "More options for sbatch, as slurm.options.constraint=h100; true for a flag.")

@@ -8,8 +8,12 @@ from ddp_lab.schema import setting
 
 @dataclass(frozen=True)
 class Expectations:
-    busbw_gbps_min: float | None = setting(None, "The least GB/s of any pair of ranks, in each direction.", above=0)
-    tflops_min: float | None = setting(None, "The least TFLOP/s of any device's matrix products.", above=0)
+    busbw_gbps_min: float | None = setting(
+        None, "The least GB/s of any pair of ranks, in each direction.", above=0, at_most=10**9
+    )
+    tflops_min: float | None = setting(
+        None, "The least TFLOP/s of any device's matrix products.", above=0, at_most=10**9
+    )
     tflops_dtype: Literal["float32", "bfloat16", "float16"] | None = setting(
         None, "The dtype of those products; null for 16 bits on a GPU and float32 on a CPU."
     )

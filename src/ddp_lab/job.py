@@ -11,11 +11,12 @@ from typing import Any, Literal
 from ddp_lab import blocks, schema
 from ddp_lab.errors import ConfigError, InvalidInput
 from ddp_lab.expectations import Expectations
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_MIB, MAX_RANKS, MAX_SECONDS, MAX_STEPS, setting
 
 GROUPS = ("workload", "backend", "launcher", "precision", "fault")
 OVERLAYS = ("cluster", "experiment")
-ONE_BUCKET_MB = 2**20  # more than any model's gradients
+MAX_RANKS_PER_NODE = 1024
+ONE_BUCKET_MB = MAX_MIB  # more than any model's gradients
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
 _SET_BY_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
@@ -24,24 +25,29 @@ _SET_BY_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MA
 class Settings:
     """The top-level config keys, which mean the same for every workload."""
 
-    world_size: int = setting(2, "Ranks in all.", at_least=1)
-    nodes: int = setting(1, "Hosts that share the ranks equally.", at_least=1)
+    world_size: int = setting(
+        2, f"Ranks in all, at most {MAX_RANKS_PER_NODE} on each node.", at_least=1, at_most=MAX_RANKS
+    )
+    nodes: int = setting(1, "Hosts that share the ranks equally.", at_least=1, at_most=MAX_RANKS)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU where there is one.")
     env: dict[str, str | None] = setting({}, "The ranks' variables, as env.NAME=value; null unsets one.")
     python: str | None = setting(None, "The ranks' interpreter; null for this one.")
 
-    steps: int = setting(20, "Measured optimizer updates.", at_least=1)
-    warmup_steps: int = setting(3, "Updates run before the measured ones.", at_least=0)
-    grad_accum: int = setting(1, "Micro-batches per update on each rank.", at_least=1)
+    steps: int = setting(20, "Measured optimizer updates.", at_least=1, at_most=MAX_STEPS)
+    warmup_steps: int = setting(3, "Updates run before the measured ones.", at_least=0, at_most=MAX_STEPS)
+    grad_accum: int = setting(1, "Micro-batches per update on each rank.", at_least=1, at_most=2**16)
     no_sync: bool = setting(True, "Reduce gradients on the last micro-batch only; false reduces on each.")
-    max_grad_norm: float | None = setting(None, "Clip the gradient to this norm; null for none.", above=0)
+    max_grad_norm: float | None = setting(None, "Clip the gradient to this norm; null for none.", above=0, at_most=1e30)
     seed: int = setting(
         0, "Seeds the weights, the order of the data and each rank's dropout.", at_least=0, at_most=2**62
     )
     compile: bool = setting(False, "Run the model under torch.compile.")
 
     bucket_cap_mb: float | None = setting(
-        None, "DDP's bucket size in MiB. Null is torch's default: 25, after a first bucket of 1.", above=0
+        None,
+        "DDP's bucket size in MiB. Null is torch's default: 25, after a first bucket of 1.",
+        above=0,
+        at_most=MAX_MIB,
     )
     find_unused_parameters: bool | None = setting(None, "DDP's argument; null leaves it alone.")
     static_graph: bool | None = setting(None, "DDP's argument; null leaves it alone.")
@@ -50,15 +56,23 @@ class Settings:
         None, "Gradient compression: none, fp16, bf16 or powersgd; null leaves it to the script or the workload."
     )
 
-    timeout_s: float | None = setting(600, "The process group's timeout; null leaves it alone.", above=0, at_most=10**8)
+    timeout_s: float | None = setting(
+        600, "The process group's timeout; null leaves it alone.", above=0, at_most=MAX_SECONDS
+    )
     hang_timeout_s: float | None = setting(
-        60, "Stop the job when nothing has progressed for this long; null never does.", above=0
+        60, "Stop the job when nothing has progressed for this long; null never does.", above=0, at_most=MAX_SECONDS
     )
 
-    checkpoint_every: int | None = setting(None, "Save after so many updates, and after the last.", at_least=1)
-    checkpoint_keep: int | None = setting(2, "How many checkpoints stay; null keeps all.", at_least=1)
+    checkpoint_every: int | None = setting(
+        None, "Save after so many updates, and after the last.", at_least=1, at_most=MAX_STEPS
+    )
+    checkpoint_keep: int | None = setting(
+        2, "How many checkpoints stay; null keeps all.", at_least=1, at_most=MAX_STEPS
+    )
     resume_from: str | None = setting(None, "A run's folder, for its newest checkpoint, or one checkpoint's folder.")
-    max_restarts: int = setting(0, "How often a job that lost a rank starts again from its checkpoint.", at_least=0)
+    max_restarts: int = setting(
+        0, "How often a job that lost a rank starts again from its checkpoint.", at_least=0, at_most=10**6
+    )
 
     verify: bool | None = setting(
         None, "Check one reduced gradient against one process's. Null does so for models up to 256 MiB."
@@ -73,7 +87,7 @@ class Settings:
 
     output_root: str = setting("outputs", "Where runs land.")
     label: str | None = setting(None, "A name for the run; null uses its overrides.")
-    repeat: int = setting(0, "Sweep this to repeat runs. It is always the outermost loop.", at_least=0)
+    repeat: int = setting(0, "Sweep this to repeat runs. It is always the outermost loop.", at_least=0, at_most=2**62)
     skip_finished: bool = setting(False, "Continue the sweep in hydra.sweep.dir, without its finished jobs.")
 
     torchrun: blocks.TorchrunSettings = field(default_factory=blocks.TorchrunSettings)
@@ -156,6 +170,11 @@ class Job(Settings):
             raise InvalidInput(
                 f"world_size={self.world_size} cannot be shared equally by nodes={self.nodes}. "
                 f"Use a multiple of {self.nodes}."
+            )
+        if self.world_size > self.nodes * MAX_RANKS_PER_NODE and self.launcher.name != "external":
+            raise InvalidInput(
+                f"world_size={self.world_size} is too large for nodes={self.nodes}. "
+                f"Use at most {MAX_RANKS_PER_NODE} ranks on each node."
             )
         if self.profile == "nsys" and self.device == "cpu":
             raise InvalidInput("profile=nsys needs a GPU, but device=cpu. Use profile=torch or device=cuda.")

@@ -63,6 +63,10 @@ def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
     taps.attach(observer)
 
     workload.before_joining(files)
+    # Already now, since settings that differ between ranks can hang the joining itself.
+    files.write_json(
+        "env", files.read_env() | machine.describe(place, device, launcher=job.launcher.name, backend=None)
+    )
     recorder.joining(place.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
     store = backend.join(job, place, device)
     assert dist.group.WORLD is not None

@@ -9,6 +9,8 @@ import functools
 import inspect
 import json
 import math
+import pathlib
+import sys
 import types
 import typing
 from collections.abc import Mapping, Sequence
@@ -19,11 +21,20 @@ from ddp_lab.errors import ConfigError, InvalidInput, suggest
 
 T = TypeVar("T")
 REQUIRED = inspect.Parameter.empty
+# Limits that several keys share. They lie beyond any real job, and within what torch and the system can count.
+MAX_RANKS = 2**20
+MAX_STEPS = 10**12
+MAX_SIZE = 2**24  # of a batch, or of a tensor's dimension
+MAX_MIB = 2**20
+MAX_SECONDS = 10**8
+MAX_LEARNING_RATE = 10**4  # float16 ends at 65504
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+# What a key's type can be made of, for a module that imports these names for the type checker only.
+_TYPE_NAMES = vars(typing) | {"typing": typing, "pathlib": pathlib, "Path": Path}
 
 
 def setting(
-    default: Any, doc: str, *, at_least: float | None = None, above: float | None = None, at_most: int | None = None
+    default: Any, doc: str, *, at_least: float | None = None, above: float | None = None, at_most: float | None = None
 ) -> Any:
     """Declare a dataclass field as a config key, with the text that `--help` shows and its range."""
     metadata = {"doc": doc, "at_least": at_least, "above": above, "at_most": at_most}
@@ -39,7 +50,13 @@ class Key:
     doc: str = ""
     at_least: float | None = None
     above: float | None = None
-    at_most: int | None = None
+    at_most: float | None = None
+
+    @property
+    def limits(self) -> str:
+        """The range in words, or nothing."""
+        bounds = {"from": self.at_least, "above": self.above, "up to": self.at_most}
+        return " ".join(f"{word} {show(bound)}" for word, bound in bounds.items() if bound is not None)
 
     @property
     def is_block(self) -> bool:
@@ -51,10 +68,6 @@ class Key:
 def keys_of(cls: type) -> dict[str, Key]:
     """The config keys that `cls` takes."""
     fields = {field.name: field for field in dataclasses.fields(cls)} if dataclasses.is_dataclass(cls) else {}
-    try:
-        hints = typing.get_type_hints(cls if fields else inspect.getattr_static(cls, "__init__"))
-    except NameError:  # an annotation that only a type checker can resolve
-        hints = {}
     keys = {}
     for name, parameter in inspect.signature(cls).parameters.items():
         if parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
@@ -64,8 +77,23 @@ def keys_of(cls: type) -> dict[str, Key]:
             metadata = {k: v for k, v in field.metadata.items() if k in ("doc", "at_least", "above", "at_most")}
             if field.default_factory is not dataclasses.MISSING:
                 default = field.default_factory()
-        keys[name] = Key(hints.get(name, Any), default, **metadata)
+        keys[name] = Key(_type_of(cls, parameter), default, **metadata)
     return keys
+
+
+def _type_of(cls: type, parameter: inspect.Parameter) -> Any:
+    """Each key by itself, so that an annotation that only a type checker can resolve costs no other key its check."""
+    if parameter.annotation is parameter.empty:
+        return Any
+    # Its names are those of the module that declared it, which for a dataclass may be a base class's.
+    annotated = (base for base in cls.__mro__ if parameter.name in inspect.get_annotations(base))
+    constructed = next(base for base in cls.__mro__ if "__init__" in vars(base))
+    owner = next(annotated, constructed) if "__dataclass_fields__" in vars(constructed) else constructed
+    names = _TYPE_NAMES | dict(vars(owner)) | getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    try:
+        return typing.get_type_hints(types.SimpleNamespace(__annotations__={"key": parameter.annotation}), names)["key"]
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        return Any
 
 
 def defaults_of(cls: type) -> dict[str, Any]:
@@ -113,13 +141,20 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
             continue
         if key.is_block:
             build(key.kind, _values_of(value), f"{prefix}{name}.")
-        if key.at_least is not None and value < key.at_least:
-            raise InvalidInput(f"{prefix}{name}={show(value)} is too small. Use {key.at_least} or more.")
-        if key.above is not None and value <= key.above:
-            raise InvalidInput(f"{prefix}{name}={show(value)} is too small. Use a number above {key.above}.")
-        if key.at_most is not None and value > key.at_most:
-            raise InvalidInput(f"{prefix}{name}={show(value)} is too large. Use {key.at_most} or less.")
+        for number in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(number, int | float) and (complaint := _out_of_range(number, key)):
+                raise InvalidInput(f"{prefix}{name}={show(value)} {complaint}")
     return cls(**arguments)
+
+
+def _out_of_range(number: float, key: Key) -> str | None:
+    if key.at_least is not None and number < key.at_least:
+        return f"is too small. Use {show(key.at_least)} or more."
+    if key.above is not None and number <= key.above:
+        return f"is too small. Use a number above {show(key.above)}."
+    if key.at_most is not None and number > key.at_most:
+        return f"is too large. Use {show(key.at_most)} or less."
+    return None
 
 
 def show(value: Any) -> str:
@@ -185,7 +220,7 @@ def _convert_scalar(value: Any, kind: Any) -> Any:
         raise ValueError
     if kind is int and isinstance(value, int):
         return value
-    number = float(value)
+    number = float(str(value))  # as text, a whole number beyond all floats is infinity and no OverflowError
     if not math.isfinite(number) or (kind is int and not number.is_integer()):
         raise ValueError
     return kind(number)

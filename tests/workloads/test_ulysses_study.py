@@ -92,7 +92,7 @@ def test_across_hosts_the_job_is_unsupported(lab, fault):
     ("overrides", "words"),
     [
         ("world_size=3", "workload.heads=8 cannot be divided among world_size=3"),
-        ("workload.sizes_kib=[0]", "holds an empty size"),
+        ("workload.sizes_kib=[0]", "is too small"),
         ("workload.max_window_mib=1", "Use 17 or more"),
         ("fault=fast_path fault.rank=2", "fault.rank=2 does not exist"),
         ("fault=fast_path world_size=1", "shows only between ranks"),

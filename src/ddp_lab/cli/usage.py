@@ -54,7 +54,8 @@ def _keys(cls: type, values: dict[str, Any], prefix: str) -> Iterator[str]:
         if key.is_block:
             yield from _keys(key.kind, values.get(name) or {}, f"{prefix}{name}.")
         else:
-            yield from _entry(f"{prefix}{name}={schema.show(values.get(name, '???'))}", key.doc)
+            text = f"{key.doc} [{key.limits}]" if key.limits else key.doc
+            yield from _entry(f"{prefix}{name}={schema.show(values.get(name, '???'))}", text)
 
 
 def _entry(head: str, text: str) -> list[str]:

@@ -11,7 +11,7 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import Hooks, Step
 from ddp_lab.job import Job, locate
 from ddp_lab.runs.records import Firing
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_RANKS, MAX_STEPS, setting
 from ddp_lab.workload import TrainingWorkload
 
 if TYPE_CHECKING:
@@ -28,8 +28,10 @@ class Fault(Hooks):
     """Listens to the training loop on every rank, and strikes on one."""
 
     expect: str = setting(MISSING, "The kind of finding that passes the drill, or `survived`.")
-    rank: int = setting(1, "The rank that it strikes.", at_least=0)
-    step: int = setting(2, "The update at which it strikes, from 0 with the warm-up included.", at_least=0)
+    rank: int = setting(1, "The rank that it strikes.", at_least=0, at_most=MAX_RANKS)
+    step: int = setting(
+        2, "The update at which it strikes, from 0 with the warm-up included.", at_least=0, at_most=MAX_STEPS
+    )
 
     expect_cause: str | None = setting(None, "The cause that this finding must give.")
 

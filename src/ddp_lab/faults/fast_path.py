@@ -15,7 +15,7 @@ from ddp_lab.errors import InvalidInput
 from ddp_lab.hooks import Hooks, Trial
 from ddp_lab.job import Job, locate
 from ddp_lab.runs.records import Firing
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_RANKS, setting
 from ddp_lab.workloads.ulysses import UlyssesStudy
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ OF_ONE_CALL = ("capacity", "capture", "layout")
 class FastPathFault(Hooks):
     expect: Literal["survived"] = setting(MISSING, "What passes the drill.")
     stage: Stage = setting("allocation", "What fails.")
-    rank: int = setting(1, "The rank that it strikes.", at_least=0)
+    rank: int = setting(1, "The rank that it strikes.", at_least=0, at_most=MAX_RANKS)
     rank_table: dict[str, dict[str, int]] = setting(
         {}, "Not read by the fault: a place for an experiment to look fault.rank up in."
     )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from ddp_lab.faults.base import Fault
 from ddp_lab.hooks import Step
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_SECONDS, MAX_SIZE, setting
 from ddp_lab.workload import Batch
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Nan(Fault):
 class WrongTensor(Fault):
     """All ranks add up eight float32 statistics, but one of them brings something else."""
 
-    length: int = setting(8, "Of the faulty rank's tensor.", at_least=1)
+    length: int = setting(8, "Of the faulty rank's tensor.", at_least=1, at_most=MAX_SIZE)
     dtype: str = setting("float32", "Of the faulty rank's tensor.")
 
     def step_begin(self, step: Step) -> None:
@@ -84,7 +84,9 @@ class DuplicateData(Fault):
 
 @dataclass(kw_only=True)
 class _Delay(Fault):
-    delay_ms: float = setting(300, "Added to every micro-batch from fault.step on.", above=0)
+    delay_ms: float = setting(
+        300, "Added to every micro-batch from fault.step on.", above=0, at_most=1000 * MAX_SECONDS
+    )
 
     lasting = True
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
 from ddp_lab.errors import InvalidInput
-from ddp_lab.schema import setting, show
+from ddp_lab.schema import MAX_RANKS, setting, show
 from ddp_lab.workload import Workload
 from ddp_lab.workloads.collectives import transport
-from ddp_lab.workloads.collectives.sizes import parse_size, size_range
+from ddp_lab.workloads.collectives.sizes import MAX_BYTES, parse_size, size_range
 
 if TYPE_CHECKING:
     from ddp_lab.context import Context
@@ -31,11 +31,15 @@ class Collectives(Workload):
         "all_reduce", "all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or send_recv; a list, or all."
     )
     dtype: Dtype | list[Dtype] | None = setting(None, "Such as bfloat16, or a list; null for the precision's.")
-    min_bytes: int | str = setting("1K", "The first size. K, M and G are powers of 1024.")
-    max_bytes: int | str | None = setting(None, "The last size, and each link's; null is 16M, or 256M on a GPU.")
-    step_factor: int = setting(4, "From one size to the next.", at_least=2)
+    min_bytes: int | str = setting(
+        "1K", "The first size. K, M and G are powers of 1024.", at_least=1, at_most=MAX_BYTES
+    )
+    max_bytes: int | str | None = setting(
+        None, "The last size, and each link's; null is 16M, or 256M on a GPU.", at_least=1, at_most=MAX_BYTES
+    )
+    step_factor: int = setting(4, "From one size to the next.", at_least=2, at_most=2**20)
     redop: Literal["sum", "prod", "min", "max"] = setting("sum", "Of all_reduce and reduce_scatter.")
-    root: int = setting(0, "Of broadcast.", at_least=0)
+    root: int = setting(0, "Of broadcast.", at_least=0, at_most=MAX_RANKS)
 
     preload = ("ddp_lab.workloads.collectives.sweep", "ddp_lab.workloads.collectives.acceptance")
 

@@ -5,14 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ddp_lab.errors import InvalidInput
+from ddp_lab.schema import MAX_MIB
+
+MAX_BYTES = MAX_MIB * 2**20
 
 
 def parse_size(value: int | str, key: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])i?)?b?", str(value).lower())
-    size = int(float(match[1]) * 1024 ** " kmg".index(match[2] or " ")) if match else 0
+    size = float(match[1]) * 1024 ** " kmg".index(match[2] or " ") if match else 0
     if size < 1:
         raise InvalidInput(f"{key}={value} is no size. Use a number of bytes, or one such as 64K, 25M or 1G.")
-    return size
+    if size > MAX_BYTES:
+        raise InvalidInput(f"{key}={value} is too large. Use {MAX_BYTES // 2**30}G or less.")
+    return int(size)
 
 
 def size_range(first: int, last: int, factor: int) -> list[int]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_LEARNING_RATE, MAX_SIZE, setting
 from ddp_lab.workload import Batch, TrainingWorkload
 
 if TYPE_CHECKING:
@@ -17,13 +17,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Mlp(TrainingWorkload):
-    width: int = setting(64, "The width of the inputs and of every layer.", at_least=2)
+    width: int = setting(64, "The width of the inputs and of every layer.", at_least=2, at_most=2**16)
     dropout: float = setting(0.1, "The share of activations that is dropped.", at_least=0, at_most=1)
     add_unused: bool = setting(
         False, "Add a layer that no batch uses and, unless static_graph forbids it, one that only some batches use."
     )
-    batch_size: int = setting(8, "The most rows in a micro-batch. Each has a random number of them.", at_least=1)
-    learning_rate: float = setting(3e-3, "For AdamW.", above=0)
+    batch_size: int = setting(
+        8, "The most rows in a micro-batch. Each has a random number of them.", at_least=1, at_most=MAX_SIZE
+    )
+    learning_rate: float = setting(3e-3, "For AdamW.", above=0, at_most=MAX_LEARNING_RATE)
 
     preload = ("ddp_lab.workloads.mlp.model", "ddp_lab.training.optimizers")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_LEARNING_RATE, MAX_MIB, MAX_SECONDS, setting
 from ddp_lab.workload import Batch, TrainingWorkload
 
 if TYPE_CHECKING:
@@ -20,12 +20,14 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Reducer(TrainingWorkload):
-    param_count: int = setting(32, "Parameter tensors.", at_least=1)
-    param_mib: float = setting(4, "The size of each in MiB, in any precision.", above=0)
-    backward_delay_ms: float = setting(0, "How long each one's backward takes; on a GPU, on the device.", at_least=0)
-    sleep_cycles: int = setting(0, "The same delay in raw GPU clock cycles.", at_least=0)
+    param_count: int = setting(32, "Parameter tensors.", at_least=1, at_most=10**5)
+    param_mib: float = setting(4, "The size of each in MiB, in any precision.", above=0, at_most=MAX_MIB)
+    backward_delay_ms: float = setting(
+        0, "How long each one's backward takes; on a GPU, on the device.", at_least=0, at_most=1000 * MAX_SECONDS
+    )
+    sleep_cycles: int = setting(0, "The same delay in raw GPU clock cycles.", at_least=0, at_most=2**62)
     add_unused: bool = setting(False, "Add a parameter outside the graph.")
-    learning_rate: float = setting(0.01, "For SGD.", above=0)
+    learning_rate: float = setting(0.01, "For SGD.", above=0, at_most=MAX_LEARNING_RATE)
 
     preload = ("ddp_lab.workloads.reducer.model", "ddp_lab.workloads.reducer.study")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from ddp_lab.data.conversations import check_source
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_LEARNING_RATE, MAX_SIZE, MAX_STEPS, setting
 from ddp_lab.workload import Batch, TrainingWorkload
 from ddp_lab.workloads.huggingface.names import check_model
 
@@ -39,11 +39,11 @@ class Sft(TrainingWorkload):
     answer_column: str = setting("answer", "The column of answers.")
     messages_column: str | None = setting(None, "A column of chats instead. Null tries the two above, then messages.")
 
-    batch_size: int = setting(2, "Examples per rank and micro-step.", at_least=1)
-    max_seq_length: int = setting(512, "Longer examples lose their end.", at_least=2)
-    num_workers: int = setting(0, "Data-loader processes per rank.", at_least=0)
-    learning_rate: float = setting(2e-5, "For AdamW.", above=0)
-    log_every: int = setting(10, "Log every so many updates.", at_least=1)
+    batch_size: int = setting(2, "Examples per rank and micro-step.", at_least=1, at_most=MAX_SIZE)
+    max_seq_length: int = setting(512, "Longer examples lose their end.", at_least=2, at_most=MAX_SIZE)
+    num_workers: int = setting(0, "Data-loader processes per rank.", at_least=0, at_most=1024)
+    learning_rate: float = setting(2e-5, "For AdamW.", above=0, at_most=MAX_LEARNING_RATE)
+    log_every: int = setting(10, "Log every so many updates.", at_least=1, at_most=MAX_STEPS)
 
     padding: Literal["longest", "max_length", "packed"] = setting(
         "longest", "Pad to a batch's longest, or to max_length; packed lays its examples end to end, with none."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.hooks import Trial
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_MIB, MAX_SIZE, setting
 from ddp_lab.workload import Workload
 
 if TYPE_CHECKING:
@@ -18,14 +18,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class UlyssesStudy(Workload):
-    batch: int = setting(3, "The input of each rank is [batch, sequence, heads, head_dim].", at_least=1)
-    sequence: int = setting(64, "Tokens on each rank.", at_least=1)
-    heads: int = setting(8, "Attention heads, a multiple of world_size.", at_least=1)
-    head_dim: int = setting(64, "The width of a head.", at_least=1)
+    batch: int = setting(
+        3, "The input of each rank is [batch, sequence, heads, head_dim].", at_least=1, at_most=MAX_SIZE
+    )
+    sequence: int = setting(64, "Tokens on each rank.", at_least=1, at_most=MAX_SIZE)
+    heads: int = setting(8, "Attention heads, a multiple of world_size.", at_least=1, at_most=MAX_SIZE)
+    head_dim: int = setting(64, "The width of a head.", at_least=1, at_most=MAX_SIZE)
     fast_path: Literal["auto", "off"] = setting("auto", "off keeps to the backend's all-to-all.")
-    max_window_mib: float = setting(256, "The cap on each rank's window.", above=0)
+    max_window_mib: float = setting(256, "The cap on each rank's window.", above=0, at_most=MAX_MIB)
     sizes_kib: list[int] = setting(
-        [192, 1024, 4096, 16384], "The inputs to time, by their size on each rank; [] for none."
+        [192, 1024, 4096, 16384],
+        "The inputs to time, by their size on each rank; [] for none.",
+        at_least=1,
+        at_most=1024 * MAX_MIB,
     )
 
     preload = ("ddp_lab.workloads.ulysses.checks", "ddp_lab.workloads.ulysses.timing")
@@ -36,8 +41,6 @@ class UlyssesStudy(Workload):
                 f"workload.heads={self.heads} cannot be divided among world_size={job.world_size} ranks. "
                 f"Use a multiple of {job.world_size}."
             )
-        if any(size < 1 for size in self.sizes_kib):
-            raise InvalidInput(f"workload.sizes_kib={self.sizes_kib} holds an empty size. Use 1 or more for each.")
 
     def run(self, ctx: Context) -> None:
         from ddp_lab.workloads.ulysses.bench import Bench

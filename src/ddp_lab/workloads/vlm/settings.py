@@ -6,7 +6,7 @@ from typing import Any, Literal
 from ddp_lab.data.sources import check_source, local_file
 from ddp_lab.errors import InvalidInput
 from ddp_lab.job import Job
-from ddp_lab.schema import setting
+from ddp_lab.schema import MAX_LEARNING_RATE, MAX_SIZE, setting
 from ddp_lab.workloads.huggingface.names import check_model
 from ddp_lab.workloads.vlm.assignment import Assignment, check_world_size
 
@@ -47,14 +47,16 @@ class VlmSettings:
         "skewed gives rank 0 the largest images and the others the smallest; random and balanced deal the same "
         "rows differently; text_only takes the last rank's images away.",
     )
-    samples_per_rank: int = setting(2, "Rows in a rank's batch, which it uses in every micro-step.", at_least=1)
+    samples_per_rank: int = setting(
+        2, "Rows in a rank's batch, which it uses in every micro-step.", at_least=1, at_most=MAX_SIZE
+    )
     chunk_size: int | None = setting(
-        None, "Rows per forward pass. Null or 0 is one with images, and all without.", at_least=0
+        None, "Rows per forward pass. Null or 0 is one with images, and all without.", at_least=0, at_most=MAX_SIZE
     )
     loss: Objective = setting(
         "probe", "probe is the mean of the last two positions' logits; answer the cross-entropy on the answer."
     )
-    learning_rate: float = setting(1e-6, "For AdamW.", above=0)
+    learning_rate: float = setting(1e-6, "For AdamW.", above=0, at_most=MAX_LEARNING_RATE)
     sync_each_chunk: bool = setting(False, "Wait for the GPU after each chunk, so that an error shows at its chunk.")
     trace_chunks: bool = setting(False, "Write each chunk's entry and exit, with memory, to chunks_rank{r}.csv.")
 
