@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import functools
+import json
 import os
 import re
 import sys
@@ -68,7 +69,7 @@ class RankFiles:
 
     def write_json(self, stem: str, data: Any) -> None:
         with _surviving_a_full_disk(self.folder):
-            write_atomically(self.path(stem, "json"), Secrets(os.environ).scrub(to_json(data, indent=2)) + "\n")
+            write_json(self.path(stem, "json"), Secrets(os.environ).scrub_values(json.loads(to_json(data))))
 
     def read_pulse(self) -> Pulse | None:
         pulses = [files.read_pulse() for files in list_journals(self.folder) if files.rank == self.rank]
