@@ -25,12 +25,28 @@ def draw(dice, mean, variation, noise="normal", repeats=5):
 
 
 @given(times, times, st.integers(1, 20))
-def test_the_interval_is_scipys_welch_interval_of_the_logarithms(before, after, comparisons):
+def test_the_interval_holds_welchs_and_is_no_wider_than_the_smaller_side_needs(before, after, comparisons):
     test = stats.ttest_ind(numpy.log(after), numpy.log(before), equal_var=False)
-    expected = 100 * numpy.expm1(numpy.minimum(test.confidence_interval(1 - 0.05 / comparisons), 100))
+    welch = test.confidence_interval(1 - 0.05 / comparisons)
+    quantile = stats.t(min(len(before), len(after)) - 1).isf(0.025 / comparisons)
+    widest = (welch.high - welch.low) / 2 * quantile / stats.t(test.df).isf(0.025 / comparisons)
     moved = change(before, after, comparisons)
-    assert moved.interval == pytest.approx(expected, rel=1e-6, abs=1e-6)
+    low, _ = moved.interval
+    assert 100 * math.expm1(moved.difference - widest) - 1e-6 <= low <= 100 * math.expm1(welch.low) + 1e-6
     assert moved.percent == pytest.approx(100 * (typical(after) / typical(before) - 1), abs=1e-6)
+
+
+@pytest.mark.parametrize("noise_ratio", [0.1, 1, 3, 10])
+@pytest.mark.parametrize(
+    ("baseline", "repeats", "groups"), [(2, 2, 1), (5, 5, 1), (10, 2, 1), (2, 10, 1), (30, 3, 1), (20, 2, 5)]
+)
+def test_all_intervals_hold_together_for_any_counts_and_unequal_noise(baseline, repeats, groups, noise_ratio):
+    dice, trials, held = numpy.random.default_rng(5), 2 * TRIALS, 0
+    for _ in range(trials):
+        before = dice.lognormal(0, 0.02, baseline).tolist()
+        others = dice.lognormal(math.log(1.2), 0.02 * noise_ratio, (groups, repeats)).tolist()
+        held += all(low <= 20 <= high for low, high in (change(before, after, groups).interval for after in others))
+    assert held >= stats.binom(trials, 0.95).ppf(0.001)
 
 
 @given(times, times)

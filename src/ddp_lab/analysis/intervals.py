@@ -1,7 +1,7 @@
 """How much a metric changed between two sets of runs, and how sure that is.
 
-A run gives one value, since its steps are not independent. The interval is Welch's, on the values' logarithms:
-noise in a time is proportional to that time, and a change is a ratio.
+A run gives one value, since its steps are not independent. The interval is on the values' logarithms: noise in a
+time is proportional to that time, and a change is a ratio.
 """
 
 import functools
@@ -74,13 +74,18 @@ class Change:
         return None
 
     def _reach(self, counts: tuple[int, int]) -> float:
+        """Banerjee's interval: each side's own Student margin, added in quadrature.
+
+        For normal noise it holds its confidence whatever the counts and the variances. Welch's does not: when two
+        runs agree by chance, it credits them with the degrees of freedom of a large baseline.
+        """
         from scipy.special import stdtrit  # Student's quantile; scipy.stats takes a second longer to import
 
-        shares = [variance / count for variance, count in zip(self.variances, counts, strict=True)]
-        if not (total := sum(shares)):
-            return 0.0
-        freedom = 1 / sum((share / total) ** 2 / (count - 1) for share, count in zip(shares, counts, strict=True))
-        return float(stdtrit(freedom, 1 - self.error_rate / 2)) * math.sqrt(total)
+        margins = (
+            float(stdtrit(count - 1, 1 - self.error_rate / 2)) * math.sqrt(variance / count)
+            for variance, count in zip(self.variances, counts, strict=True)
+        )
+        return math.hypot(*margins)
 
     def _to_percent(self, difference: float) -> float:
         return 100 * (math.expm1(min(difference, 100)) if self.logarithmic else difference)
