@@ -16,13 +16,13 @@ LOAD = "import sys, ddp_lab; ddp_lab.load_runs(sys.argv[1])"
 
 
 def multiply(model: Path, sweep: Path, runs: int, repeats: int) -> None:
-    """Whole copies of a real run, each with its own config and step time."""
+    """Whole copies of a real run, each with its own config and throughput."""
     job, result = (json.loads((model / name).read_text()) for name in ("job.json", "result.json"))
-    step_ms, dice = result["metrics"]["step_time_ms_median"], random.Random(0)
+    rate, dice = result["metrics"]["samples_per_s"], random.Random(0)
     for number in range(runs):
         folder = shutil.copytree(model, sweep / str(number))
         job |= {"bucket_cap_mb": 1 + number // repeats, "repeat": number % repeats}
-        result["metrics"]["step_time_ms_median"] = step_ms * dice.gauss(1, 0.03)
+        result["metrics"]["samples_per_s"] = rate * dice.gauss(1, 0.03)
         (folder / "job.json").write_text(json.dumps(job, indent=2))
         (folder / "result.json").write_text(json.dumps(result, indent=2))
 

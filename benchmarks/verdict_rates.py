@@ -14,7 +14,6 @@ from collections import Counter
 from pathlib import Path
 
 from ddp_lab.analysis.comparison import Judgement, Question, compare
-from ddp_lab.analysis.intervals import variation_percent
 from ddp_lab.cli.main import main as ddp_lab
 
 PARAMETERS, DELAY_MS, REPEATS = 8, 1.0, 5
@@ -41,7 +40,7 @@ def sweep(path: Path, param_mib: float, delays_ms: list[float], labels: str) -> 
 def judge(before: list[Path], after: list[Path]) -> tuple[Judgement, float]:
     """With how much the runs of the less steady side vary."""
     entries = compare(Question(after, baseline=before)).entries
-    variations = (variation_percent(entry.group.values("step_time_ms_median")) for entry in entries)
+    variations = (entry.judgements[0].variation_percent for entry in entries)
     return entries[1].judgements[0], max(variations)
 
 
@@ -62,7 +61,7 @@ def main() -> None:
     unchanged, slowed, trial_s = [], [], 0.0
     with tempfile.TemporaryDirectory() as name:
         pilot = sweep(Path(name, "pilot"), options.param_mib, [DELAY_MS], "a")[DELAY_MS, "a"]
-        step_ms = statistics.median(compare(Question(pilot)).entries[0].group.values("step_time_ms_median"))
+        step_ms = statistics.median(compare(Question(pilot)).entries[0].group.values("step_time_ms_mean"))
         slow_ms = round(DELAY_MS + 0.2 * step_ms / PARAMETERS, 3)
         while time.monotonic() + trial_s < deadline or not slowed:
             started = time.monotonic()

@@ -13,6 +13,9 @@ _MODEL = Path(__file__).parent / "fixtures" / "format_1" / "drill"
 _JOB, _RESULT, _ENV = (json.loads((_MODEL / f"{name}.json").read_text()) for name in ("job", "result", "env_rank0"))
 
 
+NO_STEPS = dict.fromkeys(("step_time_ms_median", "step_time_ms_mean", "samples_per_s"))
+
+
 def write_run(path, step_time=100.0, *, job=None, result=None, metrics=None, env=None, losses=None):
     path.mkdir(parents=True)
     job = {
@@ -23,6 +26,7 @@ def write_run(path, step_time=100.0, *, job=None, result=None, metrics=None, env
     }
     metrics = {
         "step_time_ms_median": step_time,
+        "step_time_ms_mean": step_time,
         "samples_per_s": 1e3 * job["world_size"] / step_time,
         **(metrics or {}),
     }

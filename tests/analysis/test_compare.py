@@ -20,9 +20,9 @@ def test_the_table_has_the_keys_that_differ_and_the_metrics(sweep):
     code, output = call("compare", sweep.path)
     lines = [line.split() for line in output.splitlines()]
     assert code == 0
-    assert lines[0][:5] == ["run", "workload.flaw", "precision", "status", "step_time_ms_median"]
+    assert lines[0][:5] == ["run", "workload.flaw", "precision", "status", "time_per_sample_ms"]
     assert lines[2][:4] == ["0", "none", "fp32", "passed"] and lines[5][:4] == ["3", "exception", "bf16", "failed"]
-    assert float(lines[2][4]) == pytest.approx(sweep.jobs[0].result["metrics"]["step_time_ms_median"], rel=1e-3)
+    assert float(lines[2][4]) == pytest.approx(1e3 / sweep.jobs[0].result["metrics"]["samples_per_s"], rel=1e-3)
     assert "1, 3: crash:" in output
 
 

@@ -11,7 +11,7 @@ from markdown_it import MarkdownIt
 
 from ddp_lab.cli.main import main
 from harness import call
-from made_up_runs import around, write_repeats, write_run
+from made_up_runs import NO_STEPS, around, write_repeats, write_run
 
 CRASH = {"status": "failed", "findings": [{"kind": "crash", "severity": "error", "message": "Rank 1 died."}]}
 
@@ -47,14 +47,14 @@ def test_each_group_is_judged_against_the_first(after):
     assert [group["verdict"] for group in groups] == ["baseline", "worse", "better", "same", "inconclusive"]
     slower = groups[1]
     assert (slower["label"], slower["runs"], slower["config"]) == ("bucket_cap_mb=2", 5, {"bucket_cap_mb": 2})
-    assert (slower["value"], slower["change_percent"]) == (pytest.approx(120, rel=1e-3), pytest.approx(20))
+    assert (slower["value"], slower["change_percent"]) == (pytest.approx(60, rel=1e-3), pytest.approx(20))
     assert 15 < slower["ci_percent"][0] < 20 < slower["ci_percent"][1] < 25
     assert slower["variation_percent"] == pytest.approx(0.79, abs=0.01)
     by_rate = judged(after, "--metric", "samples_per_s", "--metric", "step_time_ms_median")
     assert by_rate["groups"][1]["change_percent"] < 0 and by_rate["groups"][1]["verdict"] == "worse"
     assert by_rate["groups"][1]["metrics"]["step_time_ms_median"]["ci_percent"][0] < slower["ci_percent"][0]
     output = call("compare", after)[1]
-    assert "warning: bucket_cap_mb=5: step_time_ms_median varies by 15.8%" in output and "more repeats" in output
+    assert "warning: bucket_cap_mb=5: time_per_sample_ms varies by 15.8%" in output and "more repeats" in output
 
 
 def test_one_run_a_side_is_inconclusive_and_says_how_to_get_a_verdict(tmp_path):
@@ -231,13 +231,13 @@ def test_a_damaged_run_costs_a_warning(before, tmp_path, name, text):
 
 
 def test_a_value_that_is_no_number_is_left_out(before):
-    write_repeats(before, [1], metrics={"step_time_ms_median": None})
-    write_repeats(before, [2], metrics={"step_time_ms_median": "fast"}, env={"versions": 3, "variables": []})
-    write_repeats(before, [3], metrics={"step_time_ms_median": "41.2"})
+    write_repeats(before, [1], metrics={"samples_per_s": None})
+    write_repeats(before, [2], metrics={"samples_per_s": "fast"}, env={"versions": 3, "variables": []})
+    write_repeats(before, [3], metrics={"samples_per_s": "41.2"})
     result = judged(before)
     text, share = (next(line for line in result["warnings"] if word in line) for word in ("no finite number", "only"))
     assert result["groups"][0]["runs"] == 5 and "only 5 of the 8 runs" in share
-    assert text.startswith(f"step_time_ms_median is left out of {before / '6'}, {before / '7'}:")
+    assert text.startswith(f"samples_per_s is left out of {before / '6'}, {before / '7'}:")
 
 
 def test_bad_flags_are_refused_with_a_way_out(before, capsys):
@@ -275,16 +275,16 @@ def test_of_very_many_groups_only_a_gate_reads_every_loss_curve(after):
 
 def test_runs_without_a_step_time_name_their_metrics(after):
     for size in (2, 4):
-        write_run(after / str(size), job={"world_size": size}, metrics={"step_time_ms_median": None})
+        write_run(after / str(size), job={"world_size": size}, metrics=NO_STEPS | {"score": size})
     output = call("compare", after)[1]
-    assert "--metric: samples_per_s" in output and "inconclusive" not in output
+    assert "--metric: score" in output and "inconclusive" not in output
 
 
 @pytest.mark.parametrize("metric", ["busbw_gbps_mean", "link_busbw_gbps_min"])
 def test_runs_of_collectives_are_judged_by_their_bandwidth(before, tmp_path, metric):
     for side, rate in (("old", 10), ("new", 8)):
         for repeat, gbps in enumerate(around(rate)):
-            metrics = {"step_time_ms_median": None, metric: gbps, "latency_us": 30}
+            metrics = {**NO_STEPS, metric: gbps, "latency_us": 30}
             env = {"variables": {"NCCL_DEBUG_FILE": f"{side}/{repeat}/nccl_rank0.txt"}}
             write_run(tmp_path / side / str(repeat), job={"seed": 1}, metrics=metrics, env=env)
     arguments = (tmp_path / "new", "--baseline", tmp_path / "old")

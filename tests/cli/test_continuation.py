@@ -68,7 +68,7 @@ def test_continuing_needs_the_folder(tmp_path):
     assert code == 2 and "hydra.sweep.dir=" in output and not any(tmp_path.iterdir())
 
 
-def test_the_optuna_sweeper_minimises_the_step_time(lab):
+def test_the_optuna_sweeper_minimises_the_time_per_sample(lab):
     pytest.importorskip("hydra_plugins.hydra_optuna_sweeper", reason="needs hydra-optuna-sweeper")
     search = ("hydra/sweeper=optuna", "hydra.sweeper.n_trials=5", "hydra.sweeper.sampler.seed=1")
     overrides = (*QUICK, *search, "workload.backward_delay_ms=interval(0,30)", "bucket_cap_mb=choice(-1,1,2)", "-m")
@@ -76,8 +76,8 @@ def test_the_optuna_sweeper_minimises_the_step_time(lab):
     best = yaml.safe_load((sweep.path / "optimization_results.yaml").read_text())
     passed = [job for job in sweep.jobs if job.result["status"] == "passed"]
     assert len(sweep.jobs) == 5 and 1 < len(passed) < 5, sweep.output  # an invalid trial costs only itself
-    quickest = min(passed, key=lambda job: job.result["metrics"]["step_time_ms_median"])
-    assert best["best_value"] == quickest.result["metrics"]["step_time_ms_median"]
+    quickest = max(passed, key=lambda job: job.result["metrics"]["samples_per_s"])
+    assert best["best_value"] == 1e3 / quickest.result["metrics"]["samples_per_s"]
     delay_ms = quickest.json("job.json")["workload"]["backward_delay_ms"]
     assert best["best_params"]["workload.backward_delay_ms"] == delay_ms
     # With its seed, the sampler asks for the same jobs again.

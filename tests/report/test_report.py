@@ -110,8 +110,8 @@ def test_the_comparison_comes_with_intervals_and_users_text_stays_text(page, tmp
     page.open(tmp_path, sweep)
     assert page.sections == ["verdict", "findings", "comparison", "runs", "loss", "bandwidth"]
     assert page.texts("h1") == ["1 of 11 runs failed"]
-    assert page.texts("#verdict li") == ["b is worse: step_time_ms_median rose by 20.0% (+18.6% to +21.4%)."]
-    worse = page.charts["Change in step_time_ms_median"][1]
+    assert page.texts("#verdict li") == ["b is worse: time_per_sample_ms rose by 20.0% (+18.3% to +21.7%)."]
+    worse = page.charts["Change in time_per_sample_ms"][1]
     assert (worse["x"], worse["error_x"]["array"]) == (pytest.approx([20]), pytest.approx([1.39], abs=0.01))
     assert page.charts[label][0]["y"] == [1, 2]
     assert page.texts(".message") == [finding["message"]]
@@ -161,7 +161,7 @@ def test_released_runs_are_drawn_with_their_buckets_times(tmp_path):
 def test_a_gate_scaling_and_a_conformance_matrix(tmp_path):
     for size, time in ((2, 100), (4, 125)):
         write_repeats(tmp_path / "sizes", around(time), job={"world_size": size})
-    figures, text = figures_of(tmp_path / "sizes", "--gate", 5, folder=tmp_path)
+    figures, text = figures_of(tmp_path / "sizes", "--gate", 5, "--metric", "step_time_ms_mean", folder=tmp_path)
     assert "<h1>Gate failed</h1>" in text and figures["Scaling efficiency"].data[0].y == (100, 80)
     for name, passed in (("fp32", True), ("bf16", False)):
         job = {"precision": {"_name_": name}, "origin": {"experiment": "ddp_conformance"}}

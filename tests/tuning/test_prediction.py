@@ -98,8 +98,22 @@ def test_overlap_hides_no_more_than_the_backward_pass_and_costs_no_more_than_wai
     assert max(0, total_ms + draws[0][0]) - 1e-6 <= added_ms(buckets, busy, on_gpu=False) <= total_ms + 1e-6
 
 
+def run_of(median_ms, mean_ms=None):
+    return median_ms and {"step_time_ms_median": median_ms, "step_time_ms_mean": mean_ms or median_ms}
+
+
+def test_a_size_whose_pauses_outweigh_its_faster_steps_is_not_chosen():
+    times = {None: (100, 100), 1.0: (80, 150), 4.0: (95, 90)}
+    runs = {
+        size: [run_of(median, mean + noise) for noise in (-1, 0, 0, 0, 1)] for size, (median, mean) in times.items()
+    }
+    size = choose(judge([Prediction(size, [], ms, 0) for size, (ms, _) in times.items()], runs)).size
+    assert (size.prediction.bucket_cap_mb, size.measured_ms, round(size.change.percent)) == (4, 95, -10)
+
+
 def chosen(predicted, times):
-    choice = choose(judge([Prediction(size, [], ms, 0) for size, ms in predicted.items()], times))
+    runs = {size: list(map(run_of, own)) for size, own in times.items()}
+    choice = choose(judge([Prediction(size, [], ms, 0) for size, ms in predicted.items()], runs))
     return choice.verdict, choice.size.prediction.bucket_cap_mb
 
 
@@ -108,7 +122,7 @@ def chosen(predicted, times):
     [
         ({1: [80, 81, 82], 2: [90, 91, 92]}, ("faster", 1)),
         ({1: [80, 81, None], 2: [90, 91, 92]}, ("faster", 2)),  # a size that failed once is out
-        ({1: [99.5, 100.5, 101.5], 2: [120, 121, 122]}, ("as_good", None)),
+        ({1: [101, 101.5, 102], 2: [120, 121, 122]}, ("as_good", None)),
         ({1: [70, 90, 110]}, ("inconclusive", 1)),
         ({2: [70, 90, 110]}, ("inconclusive", None)),  # the prediction speaks against it
         ({1: [72, 92, 112], 2: [70, 90, 110]}, ("inconclusive", 1)),

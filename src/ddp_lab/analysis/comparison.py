@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ddp_lab.analysis.groups import (
 from ddp_lab.analysis.intervals import Change, Verdict, change, typical, variation_percent
 from ddp_lab.analysis.losses import Curves, LossAgreement, agreement, read_curves
 from ddp_lab.analysis.matching import match
-from ddp_lab.analysis.metrics import Metric, choose_metrics, shown_beside
+from ddp_lab.analysis.metrics import DEFAULTS, TIME_PER_STEP, Metric, choose_metrics, shared_default, shown_beside
 from ddp_lab.analysis.order import in_sweep_order
 from ddp_lab.analysis.runs import Run, named, read_runs
 from ddp_lab.analysis.scaling import Scaling, scaling
@@ -73,12 +73,15 @@ class Entry:
     def is_baseline(self) -> bool:
         return self.baseline is None and self.unmatched is None
 
+    def judgement_of(self, metric: Metric) -> Judgement | None:
+        return next((judgement for judgement in self.judgements if judgement.metric == metric), None)
+
 
 @dataclass(frozen=True)
 class Comparison:
     question: Question
     entries: list[Entry]
-    metrics: list[Metric]  # those that are judged
+    metrics: list[Metric]  # those that are judged; of the defaults, each group has its own
     other_metrics: list[str]  # those that are only shown
     keys: list[str]  # of the config, that differ
     naming_keys: list[str]  # those of them that the groups' labels show
@@ -96,8 +99,8 @@ class Comparison:
 def compare(question: Question) -> Comparison:
     groups, warnings = _read_groups(question)
     known = {name for group in groups for run in group.runs if run.result for name in run.result.metrics}
-    metrics = choose_metrics(question.metrics, known)
-    for metric in metrics:
+    named_metrics = choose_metrics(question.metrics, known)
+    for metric in named_metrics:
         if metric.better is None and question.gate is not None:
             raise InvalidInput(
                 f"--gate cannot tell whether more {metric.name} is better or worse. "
@@ -105,12 +108,16 @@ def compare(question: Question) -> Comparison:
             )
     keys = differing_config(groups)
     label_groups(groups, named_by := naming_keys(groups, keys))
-    matches = match(groups, question.match, metrics[0].name)
+    # A baseline needs a value. Every job with steps has their time, so no finer unit makes a later group the first.
+    needed = [metric.name for metric in named_metrics] or [TIME_PER_STEP, *DEFAULTS]
+    matches = match(groups, question.match, needed)
     baselines = {group: found for group, found in matches.items() if isinstance(found, Group)}
+    metrics_of = dict.fromkeys(groups, named_metrics) if named_metrics else _default_metrics(groups, baselines)
+    metrics = list(dict.fromkeys(metric for own in metrics_of.values() for metric in own))
     comparisons = sum(
         min(len(group.values(metric.name)), len(baseline.values(metric.name))) > 1
         for group, baseline in baselines.items()
-        for metric in metrics
+        for metric in metrics_of[group]
     )
     efficiencies = scaling(groups)
 
@@ -136,14 +143,14 @@ def compare(question: Question) -> Comparison:
         loss = None
         if baseline and group in with_curves and curves(baseline):
             loss = agreement(curves(baseline), curves(group), question.loss_percent)
-        judgements = [judge(group, metric) for metric in metrics]
+        judgements = [judge(group, metric) for metric in metrics_of[group]]
         unmatched = found if isinstance(found, str) else None
         return Entry(group, baseline, unmatched, judgements, loss, efficiencies.get(group))
 
     place = {group: index for index, group in enumerate(groups)}
     if question.baseline or question.match:  # each baseline, then what is compared with it
         groups.sort(key=lambda group: (place[baselines.get(group, group)], group in baselines))
-    others = [] if question.metrics else shown_beside(metrics[0], known)
+    others = [] if question.metrics else shown_beside(metrics, known)
     entries, environment = list(map(entry, groups)), differing_environment(groups, keys)
     unread = len(alike) - len(with_curves)
     return Comparison(question, entries, metrics, others, keys, named_by, environment, comparisons, unread, warnings)
@@ -151,6 +158,18 @@ def compare(question: Question) -> Comparison:
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
     return differing_config(group_runs(runs))
+
+
+def _default_metrics(groups: Sequence[Group], baselines: Mapping[Group, Group]) -> dict[Group, list[Metric]]:
+    """Each pair is judged in the finest unit that both sides count, so a baseline may be in several."""
+    measured = filter(None, (shared_default(group.metric_names) for group in groups))
+    usual = next(measured, Metric(TIME_PER_STEP, "lower"))
+    chosen: dict[Group, dict[Metric, None]] = {group: {} for group in groups}
+    for group, baseline in baselines.items():
+        ours, theirs = group.metric_names, baseline.metric_names
+        metric = shared_default(ours, theirs) or shared_default(theirs) or shared_default(ours) or usual
+        chosen[group][metric] = chosen[baseline][metric] = None
+    return {group: list(own) or [shared_default(group.metric_names) or usual] for group, own in chosen.items()}
 
 
 def _read_groups(question: Question) -> tuple[list[Group], list[str]]:

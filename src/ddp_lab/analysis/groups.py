@@ -34,6 +34,10 @@ class Group:
         return [run.result.metrics[metric] for run in self.passed if run.result and metric in run.result.metrics]
 
     @cached_property
+    def metric_names(self) -> set[str]:
+        return {name for run in self.passed if run.result for name in run.result.metrics}
+
+    @cached_property
     def surroundings(self) -> dict[str, list[str]]:
         """The values that each has among the runs, which should be one."""
         known = [run.surroundings for run in self.runs if run.surroundings is not None]

@@ -12,7 +12,7 @@ _Identity = frozenset[tuple[str, str | None]]
 _NAMES_A_SIDE = ("label", "python")  # before and after an upgrade these differ, and the job is still the same
 
 
-def match(groups: Sequence[Group], keys: Sequence[str], metric: str) -> dict[Group, Group | str]:
+def match(groups: Sequence[Group], keys: Sequence[str], metrics: Sequence[str]) -> dict[Group, Group | str]:
     """For each group that is no baseline: its baseline, or why it has none. `keys` are those of --match."""
     known = {key for group in groups for key in group.facts}
     for key in keys:
@@ -21,7 +21,7 @@ def match(groups: Sequence[Group], keys: Sequence[str], metric: str) -> dict[Gro
     baselines = [group for group in groups if group.in_baseline]
     others = [group for group in groups if not group.in_baseline]
     if not baselines:
-        return _match_within(others, keys, metric)
+        return _match_within(others, keys, metrics)
     if len(baselines) == len(others) == 1:
         return {others[0]: baselines[0]}
 
@@ -49,14 +49,14 @@ def match(groups: Sequence[Group], keys: Sequence[str], metric: str) -> dict[Gro
     return {group: baseline_of(group) for group in others}
 
 
-def _match_within(groups: Sequence[Group], keys: Sequence[str], metric: str) -> dict[Group, Group | str]:
-    """The first group that has a value is the baseline of all that share its `keys`."""
+def _match_within(groups: Sequence[Group], keys: Sequence[str], metrics: Sequence[str]) -> dict[Group, Group | str]:
+    """The first group that has the earliest of `metrics` is the baseline of all that share its `keys`."""
     alike = defaultdict(list)
     for group in groups:
         alike[tuple(group.facts.get(key) for key in keys)].append(group)
     matches: dict[Group, Group | str] = {}
     for members in alike.values():
-        first = next((group for group in members if group.values(metric)), members[0])
+        first = next((group for name in metrics for group in members if name in group.metric_names), members[0])
         matches |= {group: first for group in members if group is not first}
         if len(members) == 1 < len(groups):
             matches[first] = f"no other group has the same {', '.join(keys)}. Give --match fewer keys."

@@ -1,17 +1,21 @@
 """Which metrics a comparison judges, and which way is better for each."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ddp_lab.analysis.intervals import Direction
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.errors import InvalidInput, suggest
 
-STEP_TIME = "step_time_ms_median"
-# The first that a run has is judged. workload=collectives has no steps, and its fitted line not at all sizes.
-DEFAULTS = (STEP_TIME, "busbw_gbps_mean", "link_busbw_gbps_min")
+TIME_PER_TOKEN, TIME_PER_SAMPLE, TIME_PER_STEP = "time_per_token_us", "time_per_sample_ms", "step_time_ms_mean"
+# What a job costs: all of its measured time, for each unit of work. A median step would hide pauses, and the time of
+# any step would count a larger batch as a loss.
+COSTS = (TIME_PER_TOKEN, TIME_PER_SAMPLE, TIME_PER_STEP)
+# The first that both sides have is judged. workload=collectives has no steps, and its fitted line not at all sizes.
+DEFAULTS = (*COSTS, "busbw_gbps_mean", "link_busbw_gbps_min")
 _SHOWN = (
+    "step_time_ms_median",
     "step_time_ms_p95",
     "samples_per_s",
     "tokens_per_s",
@@ -45,6 +49,24 @@ def direction(name: str) -> Direction | None:
     return next((better for words, better in _DIRECTIONS if re.search(f"(^|_)({words})(_|$)", name)), None)
 
 
+def with_costs(metrics: Mapping[str, float]) -> dict[str, float]:
+    """The costs follow from the rates, which every release has written."""
+    rates = ((TIME_PER_TOKEN, "tokens_per_s", 1e6), (TIME_PER_SAMPLE, "samples_per_s", 1e3))
+    return {cost: second / metrics[rate] for cost, rate, second in rates if metrics.get(rate, 0) > 0} | dict(metrics)
+
+
+def cost(metrics: Mapping[str, float]) -> float | None:
+    """Of one run, in its finest unit of work."""
+    costs = with_costs(metrics)
+    return next((costs[name] for name in COSTS if name in costs), None)
+
+
+def shared_default(*sides: Collection[str]) -> Metric | None:
+    """Each side is the names of its metrics."""
+    name = next((name for name in DEFAULTS if all(name in side for side in sides)), None)
+    return Metric(name, direction(name)) if name else None
+
+
 def choose_metrics(wanted: Sequence[str], known: Collection[str]) -> list[Metric]:
     """Each of `wanted` is NAME, NAME:lower or NAME:higher."""
     chosen = {}
@@ -59,9 +81,8 @@ def choose_metrics(wanted: Sequence[str], known: Collection[str]) -> list[Metric
             chosen[name] = Metric(name, direction(name))
         if name not in known:
             raise InvalidInput(f"--metric {name}: no run has this metric. {printable(suggest(name, known))}")
-    default = next((name for name in DEFAULTS if name in known), STEP_TIME)
-    return list(chosen.values()) or [Metric(default, direction(default))]
+    return list(chosen.values())
 
 
-def shown_beside(default: Metric, known: Collection[str]) -> list[str]:
-    return [name for name in _SHOWN if name in known and name != default.name]
+def shown_beside(judged: Sequence[Metric], known: Collection[str]) -> list[str]:
+    return [name for name in _SHOWN if name in known and all(name != metric.name for metric in judged)]

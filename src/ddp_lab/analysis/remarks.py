@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
 from ddp_lab.analysis.groups import newer_keys
-from ddp_lab.analysis.intervals import ERROR_RATE, Change
+from ddp_lab.analysis.intervals import ERROR_RATE, Change, typical
 from ddp_lab.analysis.losses import LossAgreement
-from ddp_lab.analysis.metrics import DEFAULTS
+from ddp_lab.analysis.metrics import COSTS, DEFAULTS
 from ddp_lab.analysis.runs import Run
 from ddp_lab.phrases import counted, name_some, number
 
 ADVISED_REPEATS = 5
+_SAME_BATCH = 0.01  # its size is a mean over the steps, of which an epoch's last may be short
 _MOST_LINES = 8  # of one kind; the table and the JSON have the rest
 
 
@@ -120,6 +121,9 @@ def cautions(comparison: Comparison) -> list[str]:
                 found.append((group.label, f"{judgement.metric.name} comes from only {share}."))
         if mixed := [name for name, values in group.surroundings.items() if len(values) > 1]:
             found.append((group.label, f"these runs are averaged together, but differ in {name_some(mixed)}."))
+        if not comparison.question.metrics and any(group.values("compiling_steps")):
+            text = "measured steps compiled, and their time is left out. Raise warmup_steps, or judge total_time_s too."
+            found.append((group.label, text))
         measured = [tuple(run.result.metrics.items()) for run in group.passed if run.result and run.result.metrics]
         if len(set(measured)) < len(measured):
             found.append((group.label, "some runs have the very same figures. A copy of a run is no new evidence."))
@@ -137,6 +141,7 @@ def notes(comparison: Comparison, *, advice: bool = True) -> list[str]:
         found.append("Runs of one config from several folders count as repeats. To compare folders, use --baseline.")
     if not (question.baseline or question.match) and len({g.config.get("workload") for g in groups if g.passed}) > 1:
         found.append("All workloads are compared with the first. To judge each by itself, use --match workload.")
+    found += _merged(_unequal_work(comparison))
     used = {entry.baseline for entry in comparison.entries}
     if unused := [group.label for group in groups if group.in_baseline and group not in used]:
         found.append(f"Nothing was compared with {name_some(unused)}.")
@@ -162,6 +167,22 @@ def some(lines: list[str], most: int = _MOST_LINES) -> list[str]:
 def _is_open(judgement: Judgement, gate: float) -> bool:
     moved, better = judgement.change, judgement.metric.better
     return judgement.verdict == "inconclusive" or bool(moved and better and moved.regressed(better, gate) is None)
+
+
+def _unequal_work(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    """A larger batch may take less time a sample, and yet need more samples to reach the same loss."""
+    for entry in comparison.entries:
+        if entry.baseline is None:
+            continue
+        ours, theirs = (typical(group.values("global_batch_samples")) for group in (entry.group, entry.baseline))
+        if ours and theirs and not math.isclose(ours, theirs, rel_tol=_SAME_BATCH):
+            sizes = f"{round(ours):,} samples against the baseline's {round(theirs):,}"
+            yield entry.group.label, f"the global batch differs, with {sizes}, so a step is not the same work."
+        judged = entry.judgements[0]
+        if not comparison.question.metrics and judged.change and judged.metric.name in COSTS:
+            counted_by_one = entry.group.metric_names ^ entry.baseline.metric_names
+            if finer := [name for name in COSTS[: COSTS.index(judged.metric.name)] if name in counted_by_one]:
+                yield entry.group.label, f"judged by {judged.metric.name}, since only one side has {finer[0]}."
 
 
 def _advice(comparison: Comparison) -> Iterator[tuple[str, str]]:

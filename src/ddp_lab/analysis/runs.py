@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ddp_lab.analysis.metrics import with_costs
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import name_some
@@ -97,11 +98,12 @@ def read_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
         except (InvalidInput, OSError) as error:
             warnings.append(_explain(folder.path, error))
             continue
-        if result and not all(map(is_number, result.metrics.values())):
+        if result:
             for name, value in result.metrics.items():
                 if value is not None and not is_number(value):  # null is how the lab itself writes NaN
                     no_numbers[name].append(str(folder.path))
-            result = dataclasses.replace(result, metrics={k: v for k, v in result.metrics.items() if is_number(v)})
+            numbers = {name: value for name, value in result.metrics.items() if is_number(value)}
+            result = dataclasses.replace(result, metrics=with_costs(numbers))
         runs.append(Run("", folder, flatten_job(job), result, source, _typed_keys(job)))
     warnings += [
         f"{name} is left out of {name_some(where, 2)}: in result.json it is no finite number."

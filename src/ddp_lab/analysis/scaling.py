@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ddp_lab.analysis.groups import Group
 from ddp_lab.analysis.intervals import change
-from ddp_lab.analysis.metrics import STEP_TIME
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 
 SIZE_KEYS = ("world_size", "nodes")
 
@@ -25,7 +25,7 @@ class Scaling:
 def scaling(groups: Sequence[Group]) -> dict[Group, Scaling]:
     series = defaultdict(list)
     for group in groups:
-        if group.values(STEP_TIME) and _size(group) > 0:
+        if group.values(TIME_PER_STEP) and _size(group) > 0:
             rest = frozenset(item for item in group.config.items() if item[0] not in (*SIZE_KEYS, "label"))
             machine = (group.software.get(name) for name in ("torch_version", "device_name", "backend_used"))
             series[group.in_baseline, rest, *machine].append(group)
@@ -34,8 +34,8 @@ def scaling(groups: Sequence[Group]) -> dict[Group, Scaling]:
         smallest = min(members, key=_size)
         if all(_size(group) == _size(smallest) for group in members):
             continue
-        rates = (name for name in ("samples_per_s", "tokens_per_s") if all(group.values(name) for group in members))
-        metric = next(rates, STEP_TIME)
+        rates = (name for name in ("tokens_per_s", "samples_per_s") if all(group.values(name) for group in members))
+        metric = next(rates, TIME_PER_STEP)
         for group in members:
             if gain := change(_per_rank(smallest, metric), _per_rank(group, metric), len(members) - 1):
                 ends = gain.interval if group is not smallest else None
@@ -49,4 +49,6 @@ def _size(group: Group) -> int:
 
 
 def _per_rank(group: Group, metric: str) -> list[float]:
-    return [1 / value if metric == STEP_TIME else value / _size(group) for value in group.values(metric) if value > 0]
+    return [
+        1 / value if metric == TIME_PER_STEP else value / _size(group) for value in group.values(metric) if value > 0
+    ]

@@ -28,12 +28,14 @@ def tables(comparison: Comparison, *, narrow: bool = False) -> list[Table]:
     heads = _heads(comparison)
     others = [{name: _figure(typical(e.group.values(name))) for name in comparison.other_metrics} for e in entries]
     found = []
-    for index in range(len(comparison.metrics)):
-        has_verdict = len(entries) > 1 and any(entry.judgements[index].runs for entry in entries)
-        rows = [head | {"status": entry.group.status} for head, entry in zip(heads, entries, strict=True)]
-        for row, entry, other in zip(rows, entries, others, strict=True):
-            row |= _judged(entry.judgements[index], has_verdict)
-            row |= {} if apart else other
+    for metric in comparison.metrics:
+        own = [(entry.judgement_of(metric), entry, *rest) for entry, *rest in zip(entries, heads, others, strict=True)]
+        has_verdict = len(entries) > 1 and any(judgement.runs for judgement, *_ in own if judgement)
+        rows = [
+            head | {"status": entry.group.status} | _judged(judgement, has_verdict) | ({} if apart else other)
+            for judgement, entry, head, other in own
+            if judgement
+        ]
         found.append(_table(None, rows, [*heads[0], "status", "verdict"]))
     if apart and comparison.other_metrics:
         found.append(_table("Other metrics", [head | row for head, row in zip(heads, others, strict=True)], heads[0]))
@@ -153,7 +155,7 @@ def _group_record(comparison: Comparison, entry: Entry) -> dict[str, Any]:
     group, loss, scaling = entry.group, entry.loss, entry.scaling
     return {
         "label": group.label,
-        "metric": comparison.metrics[0].name,
+        "metric": entry.judgements[0].metric.name,
         **_judgement_record(entry.judgements[0]),
         "baseline": entry.baseline.label if entry.baseline else None,
         "config": {key: group.runs[0].config.get(key) for key in comparison.keys},

@@ -44,7 +44,8 @@ def add_question(parser: argparse.ArgumentParser) -> None:
         "--metric",
         action="append",
         metavar="NAME",
-        help="judge this rather than step time or bandwidth; may be repeated; NAME:higher says which way is better",
+        help="judge this rather than the time per token, sample or step; may be repeated; "
+        "NAME:higher says which way is better",
     )
     parser.add_argument(
         "--gate",

@@ -14,6 +14,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ddp_lab.analysis.metrics import cost
 from ddp_lab.analysis.runs import Run
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.continuation import EarlierJobs, sole_use
@@ -29,8 +30,6 @@ from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE
 from ddp_lab.runs.records import Result
 from ddp_lab.secrets import Secrets
 from ddp_lab.supervisor import noting_signals
-
-_OBJECTIVE = "step_time_ms_median"  # what a job returns to a sweeper that optimises
 
 
 class Sweep:
@@ -182,5 +181,5 @@ class Sweep:
 def _job_return(overrides: Sequence[str], result: Result | None) -> JobReturn:
     job_return = JobReturn(overrides=overrides, status=JobStatus.COMPLETED)
     metrics = result.metrics if result and result.status == "passed" else {}
-    job_return.return_value = metrics.get(_OBJECTIVE, math.inf)
+    job_return.return_value = cost(metrics) or math.inf  # what a sweeper that optimises makes small
     return job_return

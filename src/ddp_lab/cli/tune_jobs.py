@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hydra.types import RunMode
 
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.outcome import CONFIRM_FOLDER, PROBE_FOLDER, best_few, cap_text
 from ddp_lab.analysis.tuning.prediction import Predictor
@@ -121,8 +122,8 @@ class TuningJobs:
                 results.append(result := self._run(job_plan, self.path / CONFIRM_FOLDER / str(index)))
             except KeyboardInterrupt:  # between two jobs; what has run is still worth showing
                 return 130
-            if result.status == "passed" and "step_time_ms_median" in result.metrics:
-                took = number(result.metrics["step_time_ms_median"])
+            if result.status == "passed" and TIME_PER_STEP in result.metrics:
+                took = number(result.metrics[TIME_PER_STEP])
                 self._display.line(f"[{index + 1}/{len(rounds)}] bucket_cap_mb={cap_text(size)}  {took} ms")
             elif result.status == "interrupted" or size == sizes[0]:
                 break

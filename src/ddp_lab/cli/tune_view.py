@@ -79,6 +79,7 @@ def _size_row(size: Size, outcome: Outcome) -> dict[str, Any]:
         "predicted ms": size.prediction.step_time_ms,
         "measured ms": "failed" if size.failed else size.measured_ms,
         "error": None if size.error_percent is None else f"{size.error_percent:+.1f}%",
+        "mean ms": size.mean_ms,
         "runs": size.runs or None,
         "vs default (95%)": f"{change} ({size.interval[0]:+.1f} to {size.interval[1]:+.1f})"
         if size.interval

@@ -1,11 +1,11 @@
 """The comparison as charts: changes with their intervals, the runs behind them, and scaling."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy
 
-from ddp_lab.analysis.comparison import Comparison, Entry
+from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
 from ddp_lab.analysis.groups import Group
 from ddp_lab.analysis.intervals import typical
 from ddp_lab.analysis.remarks import signed, span
@@ -33,21 +33,22 @@ _MOST_ROWS = 40
 
 
 def comparison_charts(comparison: Comparison) -> Iterator[Chart]:
-    for index, metric in enumerate(comparison.metrics):
-        entries = [entry for entry in comparison.entries if entry.judgements[index].runs]
-        shown, cut = _most_telling(entries, index), ""
-        if len(shown) < len(entries):
-            cut = f" Of {len(entries)} groups, these are the {len(shown)} that stand out most."
-        if any(entry.judgements[index].change for entry in shown):
-            yield _changes(shown, index, comparison.question.gate_percent, cut)
-        if sum(entry.judgements[index].runs for entry in shown) > 1:
+    for metric in comparison.metrics:
+        judged = {e.group: found for e in comparison.entries if (found := e.judgement_of(metric)) and found.runs}
+        shown, cut = _most_telling([entry for entry in comparison.entries if entry.group in judged], judged), ""
+        if len(shown) < len(judged):
+            cut = f" Of {len(judged)} groups, these are the {len(shown)} that stand out most."
+        judgements = [judged[entry.group] for entry in shown]
+        if any(judgement.change for judgement in judgements):
+            yield _changes(shown, judgements, comparison.question.gate_percent, cut)
+        if sum(judgement.runs for judgement in judgements) > 1:
             yield _runs(shown, metric.name, cut)
     yield from _scaling(comparison.entries)
 
 
-def _most_telling(entries: Sequence[Entry], index: int) -> list[Entry]:
+def _most_telling(entries: Sequence[Entry], judged: Mapping[Group, Judgement]) -> list[Entry]:
     def interest(entry: Entry) -> tuple[bool, float]:
-        judgement = entry.judgements[index]
+        judgement = judged[entry.group]
         return judgement.verdict in ("worse", "better"), abs(judgement.change.percent) if judgement.change else 0.0
 
     kept: set[Group | None] = set()
@@ -57,12 +58,12 @@ def _most_telling(entries: Sequence[Entry], index: int) -> list[Entry]:
     return [entry for entry in entries if entry.group in kept]
 
 
-def _changes(entries: Sequence[Entry], index: int, gate_percent: float, cut: str) -> Chart:
+def _changes(entries: Sequence[Entry], judgements: Sequence[Judgement], gate_percent: float, cut: str) -> Chart:
     traces: list[Trace] = []
-    metric = entries[0].judgements[index].metric
+    metric = judgements[0].metric
     for verdict, colour in _VERDICT_COLOURS.items():
         points = []  # row, change, low, high, words
-        for row, judgement in enumerate(entry.judgements[index] for entry in entries):
+        for row, judgement in enumerate(judgements):
             if judgement.verdict == verdict == "baseline":
                 points.append((row, 0.0, 0.0, 0.0, "baseline"))
             elif judgement.verdict == verdict and (moved := judgement.change):

@@ -1,5 +1,6 @@
 """Puts the report together: one file that holds its styles, its data and plotly.js."""
 
+import functools
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -81,18 +82,19 @@ def render(comparison: Comparison) -> str:
 
 def _worth_a_look(comparison: Comparison) -> Iterator[tuple[Run, Group]]:
     """Of each group, a run that went wrong and the run with the median value. Trouble comes first."""
-    metric, picks = comparison.metrics[0].name, {}
+    picks = {}
 
-    def value(run: Run) -> float:
+    def value(metric: str, run: Run) -> float:
         return run.result.metrics.get(metric, 0.0) if run.result else 0.0
 
     for entry in comparison.entries:
-        group = entry.group
+        group, judgement = entry.group, entry.judgements[0]
+        by_value = sorted(group.passed, key=functools.partial(value, judgement.metric.name))
         if broken := next((run for run in group.runs if run.status in ("failed", "unfinished")), None):
             picks[broken.name] = (0, broken, group)
-        if candidates := sorted(group.passed, key=value) or [run for run in group.runs if run.status == "interrupted"]:
+        if candidates := by_value or [run for run in group.runs if run.status == "interrupted"]:
             middle = candidates[len(candidates) // 2]
-            picks[middle.name] = (1 if entry.judgements[0].verdict == "worse" else 2, middle, group)
+            picks[middle.name] = (1 if judgement.verdict == "worse" else 2, middle, group)
     ordered = sorted(picks.values(), key=lambda pick: pick[0])[:_MOST_DETAILED_RUNS]
     ranks_before = itertools.accumulate((run.config["world_size"] for _, run, _ in ordered), initial=0)
     for (_, run, group), ranks in zip(ordered, ranks_before, strict=False):

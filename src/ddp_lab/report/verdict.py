@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ddp_lab.analysis import remarks
 from ddp_lab.analysis.comparison import Comparison
 from ddp_lab.analysis.gate import Decision
-from ddp_lab.analysis.metrics import STEP_TIME
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.runs import Run
 from ddp_lab.phrases import counted, number
 from ddp_lab.report.matrices import Scorecard
@@ -98,7 +98,7 @@ def _findings(run: Run) -> Iterator[Finding]:
 
 def _of_one(run: Run, lines: list[str]) -> Headline:
     title = f"{run.status.capitalize()}: {run.config.get('workload')} on {counted(run.config['world_size'], 'rank')}"
-    if run.status == "passed" and run.result and STEP_TIME in run.result.metrics:
-        title += f", {number(run.result.metrics[STEP_TIME])} ms a step"
+    if run.status == "passed" and run.result and TIME_PER_STEP in run.result.metrics:
+        title += f", {number(run.result.metrics[TIME_PER_STEP])} ms a step"
     tone = run.status if run.status in ("passed", "failed") else "undecided"
     return Headline(tone, title, lines)

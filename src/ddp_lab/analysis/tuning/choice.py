@@ -5,20 +5,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ddp_lab.analysis.intervals import Change, change, typical, variation_percent
+from ddp_lab.analysis.metrics import TIME_PER_STEP, shared_default
 from ddp_lab.analysis.tuning.prediction import Prediction
 
 AS_GOOD_PERCENT = 5.0  # a gain that is ruled out beyond this leaves the default as good
 _WORTH_PERCENT = 1.0
 Verdict = Literal["faster", "as_good", "inconclusive", "unconfirmed"]
+Metrics = Mapping[str, float]  # of one run
 
 
 @dataclass(frozen=True)
 class Size:
     prediction: Prediction
     runs: int
-    measured_ms: float | None
+    measured_ms: float | None  # the median step, which is what is predicted
+    mean_ms: float | None
     variation_percent: float | None
-    change: Change | None  # against the default
+    change: Change | None  # of its cost, against the default's
     failed: bool
 
     @property
@@ -37,20 +40,23 @@ class Choice:
     repeats: int | None = None  # about how many would decide, if these did not
 
 
-def judge(predictions: Sequence[Prediction], times_ms: Mapping[float | None, Sequence[float | None]]) -> list[Size]:
-    """The default stands first. A time of None is a run that failed."""
-    values = [[ms for ms in times_ms.get(p.bucket_cap_mb, ()) if ms is not None] for p in predictions]
-    comparisons = sum(map(bool, values[1:]))
+def judge(predictions: Sequence[Prediction], runs: Mapping[float | None, Sequence[Metrics | None]]) -> list[Size]:
+    """The default stands first. None is a run that failed."""
+    passed = [list(filter(None, runs.get(prediction.bucket_cap_mb, ()))) for prediction in predictions]
+    cost = shared_default(*(metrics for own in passed for metrics in own))
+    costs = [[metrics[cost.name] for metrics in own] if cost else [] for own in passed]
+    comparisons = sum(map(bool, costs[1:]))
     return [
         Size(
             prediction,
             runs=len(own),
-            measured_ms=typical(own),
-            variation_percent=variation_percent(own),
-            change=change(values[0], own, comparisons) if number else None,
-            failed=None in times_ms.get(prediction.bucket_cap_mb, ()),
+            measured_ms=typical([metrics["step_time_ms_median"] for metrics in own]),
+            mean_ms=typical([metrics[TIME_PER_STEP] for metrics in own]),
+            variation_percent=variation_percent(costs[number]),
+            change=change(costs[0], costs[number], comparisons) if number else None,
+            failed=None in runs.get(prediction.bucket_cap_mb, ()),
         )
-        for number, (prediction, own) in enumerate(zip(predictions, values, strict=True))
+        for number, (prediction, own) in enumerate(zip(predictions, passed, strict=True))
     ]
 
 

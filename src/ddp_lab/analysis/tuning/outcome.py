@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.analysis.metrics import STEP_TIME
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.runs import is_number, read_runs
-from ddp_lab.analysis.tuning.choice import Choice, Size, choose, judge
+from ddp_lab.analysis.tuning.choice import Choice, Metrics, Size, choose, judge
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.prediction import Prediction, Predictor, Projection
 from ddp_lab.errors import InvalidInput
@@ -49,6 +49,7 @@ class Outcome:
                     "predicted_ms": size.prediction.step_time_ms,
                     "communication_ms": size.prediction.communication_ms,
                     "measured_ms": size.measured_ms,
+                    "mean_ms": size.mean_ms,
                     "runs": size.runs,
                     "failed": size.failed,
                     "change_percent": size.change.percent if size.change else None,
@@ -77,8 +78,8 @@ def conclude_tuning(path: Path, world_sizes: Sequence[int] = (), links_gbit_s: S
         raise InvalidInput(f"{path} holds no probe. Give a folder of tune, or of a run with probe_buckets=true.")
     predictor = Predictor(read_measurements(RunFolder(probe)))
     notes: list[str] = []
-    times_ms = _confirmed(path / CONFIRM_FOLDER, notes)
-    sizes = judge([predictor.predict(size) for size in dict.fromkeys([*predictor.sizes(), *times_ms])], times_ms)
+    runs = _confirmed(path / CONFIRM_FOLDER, notes)
+    sizes = judge([predictor.predict(size) for size in dict.fromkeys([*predictor.sizes(), *runs])], runs)
 
     if (error := sizes[0].error_percent) and abs(error) > _FAR_OFF_PERCENT:
         notes.append(
@@ -103,8 +104,8 @@ def cap_text(bucket_cap_mb: float | None) -> str:
     return "null" if bucket_cap_mb is None else repr(float(bucket_cap_mb)).removesuffix(".0")
 
 
-def _confirmed(path: Path, notes: list[str]) -> dict[float | None, list[float | None]]:
-    times_ms: dict[float | None, list[float | None]] = defaultdict(list)
+def _confirmed(path: Path, notes: list[str]) -> dict[float | None, list[Metrics | None]]:
+    runs: dict[float | None, list[Metrics | None]] = defaultdict(list)
     for job in sorted(path.glob(f"*/{JOB_FILE}")):
         try:
             (run,), warnings = read_runs([job.parent])
@@ -116,10 +117,10 @@ def _confirmed(path: Path, notes: list[str]) -> dict[float | None, list[float | 
         if run.result is None or run.status == "interrupted" or not (size is None or is_number(size)):
             continue
         if run.status != "passed":
-            times_ms[size].append(None)
-        elif STEP_TIME in run.result.metrics:
-            times_ms[size].append(run.result.metrics[STEP_TIME])
-    return dict(times_ms)
+            runs[size].append(None)
+        elif {"step_time_ms_median", TIME_PER_STEP} <= run.result.metrics.keys():
+            runs[size].append(run.result.metrics)
+    return dict(runs)
 
 
 def _caveats(predictor: Predictor) -> list[str]:
