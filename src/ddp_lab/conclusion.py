@@ -11,12 +11,14 @@ from ddp_lab.runs.attempts import earlier_attempts
 from ddp_lab.runs.events import Joining
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.git_state import record_git_state
 from ddp_lab.runs.records import Check, Report, Result, Status
 
 
 def conclude(folder: RunFolder) -> Result:
     from ddp_lab.analysis.summary import summarise  # NumPy starts threads, and ranks may yet be forked from here
 
+    record_git_state(folder)
     job, evidence = Job.from_dict(folder.read_job()), read_evidence(folder)
     reports = [rank.report for rank in evidence.ranks if rank.report]
     refusal = next((report for report in reports if report.refusal), None)

@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import ddp_lab
 from ddp_lab.errors import Unsupported
-from ddp_lab.secrets import Secrets, is_secret_name
+from ddp_lab.secret_patterns import is_secret_name
+from ddp_lab.secrets import Secrets
+from ddp_lab.source_hashes import describe_code
 
 if TYPE_CHECKING:
     import torch
@@ -38,6 +40,13 @@ _RECORDED_NAMES = {
     "WORLD_SIZE",
 }
 _RECORDED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_", "UCX_", "FI_", "MPI4PY_")
+# Their versions are recorded, if the job has imported them.
+_LIBRARIES = (
+    *("torch", "torchvision", "torchaudio", "torchao", "torchdata", "triton", "numpy", "mpi4py"),
+    *("transformers", "datasets", "tokenizers", "accelerate", "peft", "trl", "diffusers", "timm"),
+    *("lightning", "pytorch_lightning", "lightning_fabric", "deepspeed", "megatron.core", "torchtitan", "torchtune"),
+    *("flash_attn", "xformers", "bitsandbytes", "transformer_engine"),
+)
 
 
 def usable_cores() -> int:
@@ -89,8 +98,10 @@ def describe(place: Place, device: torch.device, *, launcher: str, backend: str 
     import torch
 
     versions = {"python": platform.python_version(), "ddp_lab": ddp_lab.__version__}
-    for name in ("torch", "transformers", "datasets", "accelerate", "mpi4py"):
-        if version := getattr(sys.modules.get(name), "__version__", None):
+    for name in _LIBRARIES:
+        module = sys.modules.get(name)
+        is_deferred = type(module).__module__ == "importlib.util"  # by LazyLoader: asking would import it
+        if not is_deferred and (version := getattr(module, "__version__", None)):
             versions[name] = str(version)
     hardware = {"device_name": _processor_name(), "device_id": None}
     if device.type == "cuda":
@@ -122,6 +133,7 @@ def describe(place: Place, device: torch.device, *, launcher: str, backend: str 
         "backend": backend,
         "versions": versions,
         "variables": Secrets(os.environ).hide(variables),
+        "code": describe_code() if place.rank == 0 else None,
     }
 
 

@@ -12,6 +12,7 @@ from ddp_lab.analysis.groups import (
     differing_environment,
     group_runs,
     label_groups,
+    name_code,
     naming_keys,
 )
 from ddp_lab.analysis.intervals import Change, Verdict, change, typical, variation_percent
@@ -107,6 +108,7 @@ def compare(question: Question) -> Comparison:
                 f"Use --metric {metric.name}:lower or {metric.name}:higher, whichever is better."
             )
     keys = differing_config(groups)
+    name_code(groups)
     label_groups(groups, named_by := naming_keys(groups, keys))
     # A baseline needs a value. Every job with steps has their time, so no finer unit makes a later group the first.
     needed = [metric.name for metric in named_metrics] or [TIME_PER_STEP, *DEFAULTS]

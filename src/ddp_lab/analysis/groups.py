@@ -1,5 +1,6 @@
 """Runs that are repeats of one another, and what tells one such group from the next."""
 
+import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,6 +25,18 @@ class Group:
     runs: list[Run] = field(default_factory=list)
     in_baseline: bool = False  # it was found in the --baseline folder
     label: str = ""
+    code: dict[str, str] | None = None  # of all its runs
+
+    def admits(self, run: Run) -> bool:
+        """Given the same config. A run that died before it described itself fits anywhere."""
+        if not (self.software and run.software):
+            return True
+        return agree(self.software, run.software) and _same_code(self.code, run.code)
+
+    def add(self, run: Run) -> None:
+        self.software |= run.software
+        self.code = self.code if run.code is None else (self.code or {}) | run.code
+        self.runs.append(run)
 
     @cached_property
     def passed(self) -> list[Run]:
@@ -69,13 +82,36 @@ def group_runs(runs: Sequence[Run], in_baseline: bool = False) -> list[Group]:
     for run in runs:
         config = settings(run.config)
         alike = by_config[frozenset(config.items())]
-        group = next((group for group in alike if agree(group.software, run.software)), None)
+        group = next((group for group in alike if group.admits(run)), None)
         if group is None:
             alike.append(group := Group(config, {}, in_baseline=in_baseline))
             groups.append(group)
-        group.software |= run.software
-        group.runs.append(run)
+        group.add(run)
     return groups
+
+
+def name_code(groups: Sequence[Group]) -> None:
+    """Gives each group's `software` a short hash as its `code`, which groups with the same code share."""
+    versions: dict[str, dict[str, str] | None] = {}
+    for group in (group for group in groups if group.software):
+        name = next((name for name, code in versions.items() if _same_code(code, group.code)), None)
+        if group.code is None:
+            name = "unrecorded"
+            versions[name] = None
+        else:
+            name = name or hashlib.sha256(ascii(sorted(group.code.items())).encode()).hexdigest()[:8]
+            versions[name] = (versions.get(name) or {}) | group.code
+        group.software["code"] = name
+
+
+def changed_code(one: Group, other: Group) -> list[str]:
+    ours, theirs = one.code or {}, other.code or {}
+    return [name for name, digest in ours.items() if theirs.get(name, digest) != digest]
+
+
+def _same_code(one: Mapping[str, str] | None, other: Mapping[str, str] | None) -> bool:
+    """Runs without a record may have had any code, so they are no repeats of runs with one."""
+    return one is other if one is None or other is None else agree(one, other)
 
 
 def settings(config: Mapping[str, Any]) -> dict[str, str]:
@@ -88,7 +124,7 @@ def settings(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def agree(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
-    """A version is recorded only if the package was loaded, and none by a run that died early."""
+    """A version or a hash is recorded only if the module was loaded, and none by a run that died early."""
     return all(other.get(name, value) == value for name, value in one.items())
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
-from ddp_lab.analysis.groups import newer_keys
+from ddp_lab.analysis.groups import changed_code, newer_keys
 from ddp_lab.analysis.intervals import ERROR_RATE, Change, typical
 from ddp_lab.analysis.losses import LossAgreement
 from ddp_lab.analysis.metrics import COSTS, DEFAULTS
@@ -141,7 +141,7 @@ def notes(comparison: Comparison, *, advice: bool = True) -> list[str]:
         found.append("Runs of one config from several folders count as repeats. To compare folders, use --baseline.")
     if not (question.baseline or question.match) and len({g.config.get("workload") for g in groups if g.passed}) > 1:
         found.append("All workloads are compared with the first. To judge each by itself, use --match workload.")
-    found += _merged(_unequal_work(comparison))
+    found += _merged(_unequal_work(comparison)) + _merged(_edits(comparison))
     used = {entry.baseline for entry in comparison.entries}
     if unused := [group.label for group in groups if group.in_baseline and group not in used]:
         found.append(f"Nothing was compared with {name_some(unused)}.")
@@ -183,6 +183,12 @@ def _unequal_work(comparison: Comparison) -> Iterator[tuple[str, str]]:
             counted_by_one = entry.group.metric_names ^ entry.baseline.metric_names
             if finer := [name for name in COSTS[: COSTS.index(judged.metric.name)] if name in counted_by_one]:
                 yield entry.group.label, f"judged by {judged.metric.name}, since only one side has {finer[0]}."
+
+
+def _edits(comparison: Comparison) -> Iterator[tuple[str, str]]:
+    for entry in comparison.entries:
+        if entry.baseline and (names := changed_code(entry.group, entry.baseline)):
+            yield entry.group.label, f"the code differs from the baseline's in {name_some(names)}."
 
 
 def _advice(comparison: Comparison) -> Iterator[tuple[str, str]]:

@@ -17,8 +17,10 @@ from ddp_lab.analysis.plain_text import printable
 from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import name_some
 from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
+from ddp_lab.runs.git_state import read_git_state
 from ddp_lab.runs.records import Finding, Result, Status
 
+SCRIPT = "the script"  # among the names of modules
 # These tell ranks or launches apart, and say nothing of the machine.
 _OF_THE_LAUNCH = {
     "CUDA_VISIBLE_DEVICES",
@@ -57,11 +59,21 @@ class Run:
         return {name: str(value) for name, value in found.items() if value}
 
     @cached_property
+    def code(self) -> dict[str, str] | None:
+        """The hashes of the script and of the user's modules, by name. None if the run has no record of them."""
+        if not (code := _mapping(self._env.get("code"))):
+            return None
+        hashes = {SCRIPT: code.get("script_sha256")} | _mapping(code.get("modules"))
+        return {name: str(digest) for name, digest in hashes.items() if digest}
+
+    @cached_property
     def surroundings(self) -> dict[str, str] | None:
-        """Cores, threads and the variables of the network and of torch, on rank 0. None if it never got so far."""
+        """Rank 0's commit, cores, threads, and variables of the network and of torch. None if it never got so far."""
         if not self._env:
             return None
         found = {name: self._env.get(name) for name in ("cores", "threads")} | _mapping(self._env.get("variables"))
+        if commit := (git := read_git_state(self.folder)).get("commit"):
+            found["git_commit"] = str(commit)[:12] + ("-dirty" if git.get("dirty") else "")
         return {name: str(value) for name, value in found.items() if value is not None and name not in _OF_THE_LAUNCH}
 
     @cached_property

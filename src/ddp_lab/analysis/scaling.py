@@ -27,7 +27,7 @@ def scaling(groups: Sequence[Group]) -> dict[Group, Scaling]:
     for group in groups:
         if group.values(TIME_PER_STEP) and _size(group) > 0:
             rest = frozenset(item for item in group.config.items() if item[0] not in (*SIZE_KEYS, "label"))
-            machine = (group.software.get(name) for name in ("torch_version", "device_name", "backend_used"))
+            machine = (group.software.get(name) for name in ("torch_version", "device_name", "backend_used", "code"))
             series[group.in_baseline, rest, *machine].append(group)
     found = {}
     for members in series.values():

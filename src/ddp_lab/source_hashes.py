@@ -1,0 +1,57 @@
+"""Which code a process runs: a hash of its script, and of each module of the user's that it has imported."""
+
+import functools
+import hashlib
+import os
+import sys
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+from ddp_lab.frames import PLUMBING, WORKLOAD, distance
+
+_MOST_FILES, _MOST_FILE_BYTES = 2000, 2**22  # so that a huge tree cannot hold up the first step
+
+
+def describe_code() -> dict[str, Any]:
+    """Modules are named as they are imported, so that two checkouts of the same code agree.
+
+    Installed libraries are left to their versions, but for the one that the script is part of.
+    """
+    files = {name: file for name, module in sys.modules.copy().items() if (file := _source_file(module))}
+    main = files.pop("__main__", None)
+    script = main if main and distance(main) != PLUMBING else None
+    package = (sys.modules["__main__"].__package__ or "") if script else ""
+    own = {
+        name: file
+        for name, file in sorted(files.items())
+        if file != main  # multiprocessing gives it a second name
+        and not name.startswith("torch.")  # what torch.compile generates lies outside torch's folder
+        and (distance(file) <= WORKLOAD or name.partition(".")[0] == package.partition(".")[0])
+    }
+    hashes = {name: _sha256(file) for name, file in list(own.items())[:_MOST_FILES]}
+    directory = ""
+    with suppress(OSError):  # it may have been removed
+        directory = os.getcwd()
+    return {
+        "working_directory": directory,
+        "script": script and os.path.join(directory, script),
+        "script_sha256": script and _sha256(script),
+        "modules": {name: digest[:16] for name, digest in hashes.items() if digest},
+    }
+
+
+def _source_file(module: object) -> str | None:
+    if not issubclass(type(module), ModuleType):
+        return None
+    file = object.__getattribute__(module, "__dict__").get("__file__")  # getattr would make a lazy module load itself
+    return file if isinstance(file, str) and not file.endswith((".so", ".pyc")) else None
+
+
+@functools.cache  # a later edit changes nothing that has been imported
+def _sha256(file: str) -> str | None:
+    with suppress(OSError, ValueError):
+        if os.path.isfile(file):  # a pipe would block
+            with open(file, "rb") as source:
+                return hashlib.sha256(source.read(_MOST_FILE_BYTES)).hexdigest()
+    return None
