@@ -5,6 +5,8 @@ the jobs of a sweep one by one, exits 1 for a bad config, and writes into a reus
 """
 
 import argparse
+import itertools
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,17 +20,22 @@ from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from ddp_lab import __version__, schema
 from ddp_lab.cli import resolvers
 from ddp_lab.cli.config_source import CONF, MAIN_CONFIG, LabSource
+from ddp_lab.cli.overrides import ARGUMENT_LISTS, with_words_as_typed
 from ddp_lab.errors import ConfigError, suggest
 from ddp_lab.job import GROUPS, OVERLAYS, Settings, add_import_paths
+
+MAX_SWEEP_JOBS = 10_000  # all are composed, and held, before the first runs
 
 
 def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
@@ -81,7 +88,10 @@ class Composer:
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining_errors():
-            return self._with_values(self.loader.load_configuration(self.config_name, list(overrides), mode))
+            config = self._with_values(self.loader.load_configuration(self.config_name, list(overrides), mode))
+            if RunMode.MULTIRUN in (mode, config.hydra.mode):
+                self._check_sweep(config)
+            return config
 
     def compose_sweep(self, overrides: Sequence[str]) -> DictConfig:
         """What all jobs of a sweep share. With fault=kill,stall it has no fault, so fault.rank is checked per job."""
@@ -100,8 +110,33 @@ class Composer:
 
     def _with_values(self, config: DictConfig) -> DictConfig:
         for key, value in self._values.items():
+            typed = OmegaConf.select(config, key) if _is_typed(key, task_overrides(config)) else None
+            if isinstance(value, list) and typed is not None:  # as with a sweep over more arguments for a script
+                if not isinstance(typed, ListConfig):
+                    raise ConfigError(f"{key}={schema.show(typed)} is no list. Write it as '{key}=[A,B]'.")
+                value = [*value, *OmegaConf.to_container(typed)]  # type: ignore[misc]
             OmegaConf.update(config, key, value)
         return config
+
+    def _check_sweep(self, config: DictConfig) -> None:
+        """Before Hydra's own sweeper lists every job. Others draw as many as they are told to."""
+        if not config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+            return
+        expose(config)
+        params = config.hydra.sweeper.params or {}
+        for key in params:
+            if str(key).lstrip("+") in ARGUMENT_LISTS and isinstance(params[key], str):
+                params[key] = with_words_as_typed(OmegaConf.to_container(params)[key])  # type: ignore[index]
+        texts = [*(f"{key}={value}" for key, value in params.items()), *task_overrides(config)]
+        overrides = OverridesParser.create(self.loader).parse_overrides(texts)
+        last = {override.get_key_element(): override for override in overrides}  # a typed one replaces an overlay's
+        swept = {key: _count_values(override) for key, override in last.items() if override.is_discrete_sweep()}
+        if math.prod(count or 1 for count in swept.values()) > MAX_SWEEP_JOBS:
+            keys = " by ".join(key.lstrip("+") for key, count in swept.items() if count > 1)
+            raise ConfigError(
+                f"The sweep over {keys} has more than {MAX_SWEEP_JOBS:,} jobs, which is the limit. "
+                "Use fewer values, or split it into several sweeps."
+            )
 
     def options(self, group: str) -> list[str]:
         return self.loader.get_group_options(group)
@@ -153,6 +188,20 @@ class Composer:
         if key := getattr(error, "full_key", None):
             details.insert(0, str(key))
         return ": ".join(part.strip() for part in details if part.strip())
+
+
+def _is_typed(key: str, overrides: Sequence[str]) -> bool:
+    """By its own name, or within a mapping for its parent."""
+    return any(text.lstrip("+").startswith((f"{key}=", f"{key.rpartition('.')[0]}={{")) for text in overrides)
+
+
+def _count_values(sweep: Override) -> int:
+    """Counts no further than is needed to refuse it."""
+    values = sweep.value()
+    if isinstance(values, RangeSweep) and not values.step:
+        raise ConfigError(f"{sweep.input_line} has a step of 0, and so no end. Give another.")
+    each = values.range() if isinstance(values, RangeSweep) else sweep.sweep_iterator()  # that one would shuffle all
+    return sum(1 for _ in itertools.islice(each, MAX_SWEEP_JOBS + 1))
 
 
 def _dotted_keys(node: object, with_hydra: bool, prefix: str = "") -> Iterator[str]:

@@ -10,11 +10,12 @@ from typing import Any
 import yaml
 from hydra.core.object_type import ObjectType
 from hydra.plugins.config_source import ConfigResult, ConfigSource
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 import ddp_lab
 from ddp_lab import schema
+from ddp_lab.cli.overrides import ARGUMENT_LISTS
 from ddp_lab.data.text import read_text
 from ddp_lab.errors import ConfigError, InvalidInput
 from ddp_lab.job import GROUPS, OVERLAYS, Settings, locate
@@ -124,7 +125,17 @@ def _read(file: Path, _modified: int) -> tuple[dict[str, Any], str | None]:
     limit = _node_at(root, ["slurm", "time"])
     if limit and ":" in str(limit[1].value):  # YAML reads 2:00:00 as the number 7200, which Slurm takes for minutes
         config.slurm.time = limit[1].value
+    for key in ARGUMENT_LISTS:  # and 1.10 as 1.1, 010 as 8, and no as false
+        words = _node_at(root, key.split("."))
+        for index, word in enumerate(words[1].value if words and isinstance(words[1], yaml.SequenceNode) else ()):
+            if isinstance(word, yaml.ScalarNode) and _is_misread(word.value, OmegaConf.select(config, key), index):
+                OmegaConf.update(config, f"{key}.{index}", word.value)
     return OmegaConf.to_container(config), header["package"]  # type: ignore[return-value]
+
+
+def _is_misread(word: str, words: ListConfig, index: int) -> bool:
+    value = OmegaConf.to_container(words)[index]  # type: ignore[index, call-overload]
+    return isinstance(value, bool) or str(value) != word
 
 
 def _with_defaults(option: dict[str, Any], group: str) -> dict[str, Any]:

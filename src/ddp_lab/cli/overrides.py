@@ -4,12 +4,19 @@ import re
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import OverrideParseException
+from hydra.errors import HydraException, OverrideParseException
+from omegaconf import MISSING
 
 from ddp_lab.errors import ConfigError
 
 _KEY = re.compile(r"[+~]{0,2}[\w./@-]+", re.ASCII)
 _OPEN_MAPPINGS = ("env.", "slurm.options.", "kubeflow.resources.", "kubeflow.labels.")
+# These lists are the words of a command line, in which 1.10 is not 1.1.
+ARGUMENT_LISTS = ("workload.args", "torchrun.args", "accelerate.args", "mpirun.args", "slurm.srun_args")
+_LIST_TOKEN = re.compile(
+    r"""[\[\],\s]|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<bare>(?:\\.|\$\{[^}]*\}|[^\[\],])+(?<!\s))""", re.DOTALL
+)
+_UNDECODED = re.compile(r"(\\*)([\udc80-\udcff])")  # how Python holds a byte that is no UTF-8, as in a Latin-1 name
 _STRUCTURED = re.compile(r"""['"\[{]|\w+\(.*\)$""")  # quoted, a list, a mapping or a sweep function
 
 
@@ -22,6 +29,9 @@ def normalise(override: str, sweeping: bool) -> str:
     if f"{key}.".startswith(_OPEN_MAPPINGS):
         key = f"++{key}"  # any name may be set there, so none needs Hydra's +
     is_text = key.lstrip("+").startswith(("env.", "label"))
+    value = _spelled_out(value)
+    if key.lstrip("+") in ARGUMENT_LISTS:
+        value = with_words_as_typed(value)
     if equals and not _STRUCTURED.match(value):
         # Outside a sweep, a comma in a variable is part of it: CUDA_VISIBLE_DEVICES=0,1.
         parts = value.split(",") if sweeping or not is_text else [value]
@@ -32,6 +42,31 @@ def normalise(override: str, sweeping: bool) -> str:
     except OverrideParseException as error:
         raise ConfigError(f"{override} cannot be read: {str(error).splitlines()[0]}. Quote the value.") from None
     return result
+
+
+def with_words_as_typed(lists: str) -> str:
+    """One list or a sweep over several, with quotes around each word that Hydra would change or refuse."""
+    depth = 0
+
+    def keep(token: re.Match[str]) -> str:
+        nonlocal depth
+        word = token[0]
+        depth += (word == "[") - (word == "]")
+        if word.strip("'\"") == MISSING:
+            return quoted(literal(MISSING))
+        return quoted(word) if depth and token["bare"] and not _is_kept(word) else word
+
+    return _LIST_TOKEN.sub(keep, lists)
+
+
+def _is_kept(word: str) -> bool:
+    try:
+        (value,) = OverridesParser.create().parse_overrides([f"key=[{word}]"])[0].value()  # type: ignore[misc, union-attr]
+    except HydraException:
+        return False
+    if isinstance(value, str):
+        return value == word or "\\" in word  # that is an escape, typed for Hydra
+    return type(value) in (int, float) and str(value) == word
 
 
 def _needs_quotes(value: str, is_text: bool) -> bool:
@@ -52,5 +87,15 @@ def quoted(text: str) -> str:
 
 
 def literal(text: str) -> str:
-    """Text in which OmegaConf finds no interpolation."""
-    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text)
+    """What OmegaConf resolves to this very text: it finds no interpolation in it, and no missing value."""
+    if text == MISSING:
+        return f"{_char('?')}??"
+    return _spelled_out(re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + "\\${", text))
+
+
+def _spelled_out(text: str) -> str:
+    return _UNDECODED.sub(lambda match: match[1] * 2 + _char(match[2]), text)
+
+
+def _char(character: str) -> str:
+    return f"${{ddp_lab.char:{ord(character)}}}"

@@ -1,4 +1,4 @@
-"""Interpolations that turn counts of micro-batches into counts of optimizer updates."""
+"""The lab's interpolations. Most turn counts of micro-batches into counts of optimizer updates."""
 
 from omegaconf import OmegaConf
 
@@ -18,8 +18,13 @@ def measured_updates(total: object, warmup: object, grad_accum: object) -> int:
     return updates(total, grad_accum) - warmup_updates(total, warmup, grad_accum)
 
 
+def char(code: int) -> str:
+    """For the characters that a config cannot hold as they are."""
+    return chr(code)
+
+
 def register() -> None:
-    for resolver in (updates, warmup_updates, measured_updates):
+    for resolver in (char, updates, warmup_updates, measured_updates):
         OmegaConf.register_new_resolver(f"ddp_lab.{resolver.__name__}", resolver, replace=True)
 
 
