@@ -112,6 +112,11 @@ def test_ordinary_text_stays(text):
     assert Secrets({}).scrub(text) == text and Secrets({}).hide([text]) == [text]
 
 
+def test_a_short_secret_is_hidden_where_its_name_stands_beside_it():
+    text = Secrets({}).scrub("steps=3,++env.MY_TOKEN=4711 --token=4711 password=4711 Namespace(api_key='abc')")
+    assert "4711" not in text and "abc" not in text
+
+
 def test_a_variable_that_begins_with_a_slash_is_a_secret_unless_it_is_a_file(tmp_path):
     secrets = Secrets({"AWS_SECRET_ACCESS_KEY": "/wJalr/K7MDENG", "GOOGLE_APPLICATION_CREDENTIALS": str(tmp_path)})
     assert secrets.scrub(f"/wJalr/K7MDENG {tmp_path}") == f"<secret AWS_SECRET_ACCESS_KEY> {tmp_path}"
@@ -123,6 +128,7 @@ def test_the_labs_own_keys_words_and_numbers_stay(word):
         "metrics": {"parameter_count": 12345678, "loss": 0.12345678},
         "checks": [{"name": "gradient_matches", "detail": "within 0.12345678"}],
         "precision": {"_target_": "ddp_lab.workloads.Own", "autocast": "bfloat16"},
+        "origin": {"import_paths": ["/home/workloads"]},
     }
     secrets = Secrets({"API_KEY": word})
     assert secrets.scrub_values(data) == data == secrets.hide(data)

@@ -43,11 +43,15 @@ def is_secret_name(name: str) -> bool:
     words = _words(name)
     if _ORDINARY.search(words):
         return False
-    return is_password_name(name) or bool(_CREDENTIAL.search(words) or _IN_A_VARIABLE.search(name))
+    return _is_password_name(name) or bool(_CREDENTIAL.search(words) or _IN_A_VARIABLE.search(name))
 
 
-def is_password_name(name: str) -> bool:
-    """Whether even a number is a secret under this name. A token or a key that is a number is an index."""
+def hides_numbers(name: str) -> bool:
+    """Whether even a number is a secret under this secret name. `token=17` in a log or a config is an index."""
+    return name.rpartition(".")[2].isupper() or name.startswith("-") or _is_password_name(name)
+
+
+def _is_password_name(name: str) -> bool:
     return bool(_PASSWORD.search(_words(name.rpartition(".")[2])))
 
 
@@ -61,7 +65,7 @@ def is_flag(word: str) -> bool:
 
 def is_blank(value: str) -> bool:
     """It says that there is no secret, or where to find it."""
-    return value.lower() in ("", "true", "false", "none", "null", "???") or value.startswith(("${", "<secret "))
+    return bool(re.fullmatch(r"|true|false|none|null|\?\?\?|\$\{.*\}|<secret \w+>", value, re.IGNORECASE))
 
 
 def _words(name: str) -> str:
@@ -128,8 +132,8 @@ def _value_after(found: re.Match[str]) -> Span | None:
         bare = bare or (_IN_A_URL if in_url else _IN_A_LIST if link in (":", ",") else _IN_A_LINE).match(text, start)
         value = bare[0].rstrip(",)]}\\") if bare else ""
         is_prose = link == ":" and ((value.isalpha() and len(value) < 8) or value.startswith(("{", "//")))
-        is_figure = len(value) < 12 and _NUMBER.fullmatch(value) and link in ("=", ":") and not in_url
-        if is_prose or (is_figure and not is_password_name(name)):
+        is_figure = len(value) < 12 and _NUMBER.fullmatch(value) and not in_url
+        if is_prose or (is_figure and not hides_numbers(name)):
             return None
         end = start + len(value)
     value = text[start:end]

@@ -14,9 +14,9 @@ from urllib.parse import quote, unquote
 
 from ddp_lab.secret_patterns import (
     Span,
+    hides_numbers,
     is_blank,
     is_flag,
-    is_password_name,
     is_secret_flag,
     is_secret_name,
     secrets_in_argument,
@@ -81,7 +81,7 @@ class Secrets:
                 self._hide(item, flag, True) if _is_value_of(flag, item) else self._hide(item, name, is_secret)
                 for flag, item in pairwise(["", *data])
             ]
-        if type(data) is int and is_secret and (name.isupper() or name.startswith("-") or is_password_name(name)):
+        if type(data) is int and is_secret and hides_numbers(name):
             data = str(data)
         if not isinstance(data, str):
             return data
@@ -89,7 +89,7 @@ class Secrets:
         return _replace(data, [*spans, *secrets_in_argument(data), *self._known_in(data, name)], self._register)
 
     def _known_in(self, text: str, key: str) -> Iterator[Span]:
-        if _LAB_WORDS.fullmatch(key) and re.fullmatch(r"[\w.]+", text):
+        if key == "import_paths" or (_LAB_WORDS.fullmatch(key) and re.fullmatch(r"[\w.]+", text)):
             return
         for value, name in list(self._searched.items()):
             if value in text:

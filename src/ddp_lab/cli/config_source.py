@@ -134,7 +134,7 @@ def _read(file: Path, _modified: int) -> tuple[dict[str, Any], str | None]:
 
 
 def _is_misread(word: str, words: ListConfig, index: int) -> bool:
-    value = OmegaConf.to_container(words)[index]  # type: ignore[index, call-overload]
+    value = OmegaConf.to_container(words)[index]  # type: ignore[index]
     return isinstance(value, bool) or str(value) != word
 
 
