@@ -177,7 +177,8 @@ def _work(steps: _Steps, whole_job: _Steps) -> dict[str, float]:
 
 
 def _learning(steps: _Steps) -> dict[str, float]:
-    losses, metrics = steps.first["loss"], {}
+    losses = steps.first["loss"]
+    metrics: dict[str, float] = {}
     if not numpy.isnan(losses).any():  # a mean without the NaNs would look healthy
         metrics |= {"loss_mean": losses.mean(), "loss_last": losses[-1]}
     if (skipped := _known(steps.first["skipped"])).size:

@@ -29,11 +29,11 @@ def tables(comparison: Comparison, *, narrow: bool = False) -> list[Table]:
     others = [{name: _figure(typical(e.group.values(name))) for name in comparison.other_metrics} for e in entries]
     found = []
     for metric in comparison.metrics:
-        own = [(entry.judgement_of(metric), entry, *rest) for entry, *rest in zip(entries, heads, others, strict=True)]
-        has_verdict = len(entries) > 1 and any(judgement.runs for judgement, *_ in own if judgement)
+        judgements = [entry.judgement_of(metric) for entry in entries]
+        has_verdict = len(entries) > 1 and any(judgement.runs for judgement in judgements if judgement)
         rows = [
             head | {"status": entry.group.status} | _judged(judgement, has_verdict) | ({} if apart else other)
-            for judgement, entry, head, other in own
+            for judgement, entry, head, other in zip(judgements, entries, heads, others, strict=True)
             if judgement
         ]
         found.append(_table(None, rows, [*heads[0], "status", "verdict"]))
