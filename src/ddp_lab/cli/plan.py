@@ -144,4 +144,7 @@ def _resolved(node: Any) -> Any:
 
 def _yaml(data: object) -> str:
     dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)  # ten times as fast as OmegaConf's
-    return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True)
+    try:
+        return yaml.dump(data, Dumper=dumper, sort_keys=False, allow_unicode=True)
+    except UnicodeEncodeError:  # a file's name that is no UTF-8, which only the slow dumper can escape
+        return yaml.safe_dump(data, sort_keys=False, allow_unicode=True)
