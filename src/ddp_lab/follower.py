@@ -11,6 +11,7 @@ from ddp_lab.supervisor import noting_signals, record_conclusion
 
 _TICK_S = 0.2
 _CANCEL_S = 30.0  # for a cancelled job to leave
+_VERDICT_S = 60.0  # for the scheduler to say whether a failure was its doing
 _LAG_S = 5.0
 
 
@@ -23,11 +24,15 @@ def follow(
 ) -> Result:
     """`on_tick` gets the job's state. Ctrl-C also cancels the jobs that are `behind` it."""
     folder, new_sightings = launch.folder, launch.folder.follow_sightings()
+    unfailed_at = time.monotonic()
     with noting_signals() as signals:
         while not signals and (state := ticket.state(soon=folder.read_ending() is not None)):
             on_tick(state)
             folder.refresh()
-            if (result := folder.read_result()) and result.status == "passed":
+            result = folder.read_result()
+            if result is None or result.status != "failed":
+                unfailed_at = time.monotonic()
+            if result and (result.status == "passed" or time.monotonic() - unfailed_at >= _VERDICT_S):
                 return result
             for sighting in new_sightings():
                 on_finding(sighting.finding)

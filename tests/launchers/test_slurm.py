@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import time
@@ -18,7 +19,10 @@ def queue():
     return ask("squeue", "--noheader", "--states=PENDING,RUNNING", "--format=%i").split()
 
 
-def test_an_overlay_reaches_sbatch_and_the_ranks(lab, tmp_path):
+def test_an_overlay_reaches_sbatch_and_the_ranks_whatever_defaults_the_user_exports(lab, tmp_path, monkeypatch):
+    defaults = {"SBATCH_ACCOUNT": "other", "SBATCH_TIMELIMIT": "5", "SBATCH_EXPORT": "NONE", "SBATCH_ARRAY_INX": "0-1"}
+    for name, value in (defaults | {"SQUEUE_PARTITION": "other", "SQUEUE_ACCOUNT": "other"}).items():
+        monkeypatch.setenv(name, value)
     (tmp_path / "cluster").mkdir()
     (tmp_path / "cluster" / "ours.yaml").write_text(
         "defaults: [override /launcher: slurm]\nnodes: 2\nworld_size: 4\n"
@@ -57,7 +61,8 @@ def test_a_sweep_waits_in_the_queue_together_and_that_is_no_hang(lab):
 
 
 def test_ctrl_c_cancels_the_running_job_and_the_queued_ones(lab):
-    process, sweep = lab.start(*TWO_NODES, "slurm.options.exclusive=true", "repeat=0,1,2", "-m", "--", SEAT, "linger")
+    arguments = (*TWO_NODES, "slurm.options.exclusive=true", "repeat=0,1,2", "-m", "--", SEAT, "linger")
+    process, sweep = lab.start(*arguments, env=os.environ | {"SCANCEL_PARTITION": "other"})
     try:
         wait_for(lambda: len(queue()) == 3 and sweep.jobs[0].log(3))
     finally:
