@@ -60,6 +60,7 @@ def test_first_of_nodelist():
 
 def by_hand(rank, port, *arguments):
     variables = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    variables["TORCHELASTIC_RESTART_COUNT"] = rank  # as when a node joins an elastic job
     return start("watch", *arguments, env=os.environ | {name: str(value) for name, value in variables.items()})
 
 

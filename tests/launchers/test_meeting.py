@@ -5,12 +5,14 @@ import socket
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 
 import pytest
+from torch.distributed import TCPStore
 
 from ddp_lab.errors import Unsupported
 from ddp_lab.launchers import meeting as meetings
+from ddp_lab.launchers.key_exchange import StoreClient
 from ddp_lab.launchers.meeting import Meeting
 from ddp_lab.launchers.seat import find_seat
 from ddp_lab.link.greeting import Hello
@@ -128,6 +130,18 @@ def test_the_next_attempt_meets_while_the_last_ones_hub_is_still_up(meet):
         assert is_admitted(attempts[-1][1])
     assert [first.key for first, _ in attempts] == [second.key for _, second in attempts]
     assert attempts[0][0].key != attempts[1][0].key
+
+
+def test_a_new_key_replaces_the_last_attempts_in_torchruns_store():
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    store.set("entry", "old")
+    first, second = (StoreClient("127.0.0.1", str(port), "entry") for _ in range(2))
+    with closing(first), closing(second):
+        assert wait_for(second.latest) == "old"
+        first.offer("new")
+        wait_for(lambda: second.latest() == "new")
 
 
 def test_a_proof_of_the_key_holds_only_for_the_port_that_was_called(meet):
