@@ -12,6 +12,7 @@ import yaml
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.job import Job
 from ddp_lab.launchers.base import JOB_VARIABLE, Exporter, Launch
+from ddp_lab.launchers.kubeflow_pod import UID_VARIABLE
 from ddp_lab.launchers.mpirun import open_mpi_options
 from ddp_lab.link import KEY_VARIABLE
 from ddp_lab.secrets import CARRIER, placeholders_in
@@ -19,7 +20,16 @@ from ddp_lab.secrets import CARRIER, placeholders_in
 _RUNTIMES = {"torch": "torch-distributed", "mpi": "deepspeed-distributed"}
 _PODS = {"torch": ("node",), "mpi": ("launcher", "node")}  # in each, the container is called `node`
 _UNUSED = ("origin", "label", "slurm")  # the pods need no secret that stands only there
-_NAME = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_MANAGER = "ddp-lab.local/launcher"  # the admission webhook takes only a path that begins with a domain
+_SHARED_MEMORY = "/dev/shm"
+_JOB_UID = "metadata.labels['batch.kubernetes.io/controller-uid']"
+_MOST_ITEMS, _MOST_IMAGE_CHARACTERS = 128, 500  # limits of the TrainJob's schema
+_MOST_VARIABLE_BYTES = 2**17  # Linux starts no process with a longer one
+_DNS_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_DOMAIN = rf"(?=[^/]{{1,253}}(/|$)){_DNS_LABEL}(\.{_DNS_LABEL})*"
+_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+_NAMES = {"volume_claim": _DOMAIN, "namespace": _DNS_LABEL, "runtime_name": _DOMAIN, "secret_name": _DOMAIN}
+_OWN_RESOURCES = r"cpu|memory|ephemeral-storage|hugepages-\w+"
 _QUANTITY = re.compile(r"\d+(\.\d+)?([mkMGTP]|[KMGTP]i)?")
 
 
@@ -28,21 +38,30 @@ class Kubeflow(Exporter):
         settings = job.kubeflow
         if settings.volume_claim is None:
             raise InvalidInput("launcher=kubeflow needs a volume for the results. Set kubeflow.volume_claim.")
-        for key in ("volume_claim", "namespace", "runtime_name", "secret_name"):
-            if (name := getattr(settings, key)) is not None and not _NAME.fullmatch(name):
-                raise InvalidInput(f"kubeflow.{key}={name} is no Kubernetes name. Use a-z, 0-9, - and . only.")
+        for key, pattern in _NAMES.items():
+            if (name := getattr(settings, key)) is not None and not re.fullmatch(pattern, name):
+                raise InvalidInput(f"kubeflow.{key}={name} is no Kubernetes name. Use a-z, 0-9 and - only.")
         if not settings.mount_path.startswith("/"):
             raise InvalidInput(f"kubeflow.mount_path={settings.mount_path} must be absolute, such as /results.")
+        if PurePosixPath(_SHARED_MEMORY).is_relative_to(settings.mount_path):
+            raise InvalidInput(f"kubeflow.mount_path={settings.mount_path} covers {_SHARED_MEMORY}. Use /results.")
+        if settings.image and not re.fullmatch(rf"\S{{1,{_MOST_IMAGE_CHARACTERS}}}", settings.image):
+            raise InvalidInput(f"kubeflow.image must be one word of at most {_MOST_IMAGE_CHARACTERS} characters.")
+        for name, value in settings.labels.items():
+            if not re.fullmatch(f"({_DOMAIN}/)?{_WORD}", name) or not re.fullmatch(f"({_WORD})?", value):
+                raise InvalidInput(
+                    f"kubeflow.labels: {name}={value} is no Kubernetes label. Use at most 63 of A-Z, a-z, 0-9, -, _ "
+                    "and ., with a letter or digit at each end. The name may follow a domain and a /."
+                )
         for name, amount in settings.resources.items():
-            if not _QUANTITY.fullmatch(amount):
-                raise InvalidInput(f"kubeflow.resources: {name}={amount} is no quantity. Write 8, 500m or 64Gi.")
+            _check_resource(name, amount)
         if job.backend.name == "mpi" and settings.runtime != "mpi":
             raise InvalidInput("backend=mpi needs ranks that mpirun started. Set kubeflow.runtime=mpi.")
 
     def export(self, launch: Launch) -> list[str]:
         results, settings = _results_folder(launch), launch.job.kubeflow
         manifest = _validated(_train_job(launch, results))
-        path = launch.folder.write_launcher_file("trainjob.yaml", yaml.safe_dump(manifest, sort_keys=False))
+        path = launch.folder.write_launcher_file("trainjob.yaml", yaml.dump(manifest, None, _Dumper, sort_keys=False))
         caveat = "note: Kubeflow gives kubeflow.image to the launcher pod only. The runtime's nodes need it too."
         return [
             *([caveat] if settings.runtime == "mpi" and settings.image else []),
@@ -50,6 +69,25 @@ class Kubeflow(Exporter):
             f"on the volume {settings.volume_claim}. Submit it with:",
             f"  kubectl apply -f {shlex.quote(str(path))}",
         ]
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes the text that PyYAML takes for text, and kubectl for a flag or a number, such as `n` and `1e3`."""
+
+
+_Dumper.add_implicit_resolver("!ambiguous", re.compile(r"[yYnN]$|[-+]?\.?\d[\w.+-]*$"), None)
+
+
+def _check_resource(name: str, amount: str) -> None:
+    """Kubernetes would admit the TrainJob, and then refuse its pods."""
+    if not _QUANTITY.fullmatch(amount):
+        raise InvalidInput(f"kubeflow.resources: {name}={amount} is no quantity. Write 8, 500m or 64Gi.")
+    if re.fullmatch(_OWN_RESOURCES, name):
+        return
+    if not re.fullmatch(f"{_DOMAIN}/{_WORD}", name):
+        raise InvalidInput(f"kubeflow.resources: {name} is no resource. Write cpu, memory or, say, nvidia.com/gpu.")
+    if not re.fullmatch(r"\d+(\.0+)?([kMGTP]|[KMGTP]i)?", amount):
+        raise InvalidInput(f"kubeflow.resources: {name}={amount} must be a whole number.")
 
 
 def _results_folder(launch: Launch) -> PurePosixPath:
@@ -79,6 +117,9 @@ def _train_job(launch: Launch, results: PurePosixPath) -> dict[str, Any]:
     else:  # torchrun takes the sizes and the address from the runtime's PET_ variables
         torchrun = [job.python, "-m", "torch.distributed.run"] if job.python else ["torchrun"]
         command = [*torchrun, *job.torchrun.args, *entry]
+    command = [job.python or "python3", "-m", "ddp_lab.launchers.kubeflow_pod", *command]
+    variables.append({"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": _JOB_UID}}})
+    _check_sizes(command, variables, parcel)
     trainer = {
         "image": settings.image,
         "command": [_literal(word) for word in command],
@@ -97,16 +138,29 @@ def _train_job(launch: Launch, results: PurePosixPath) -> dict[str, Any]:
         "spec": {
             "runtimeRef": {"name": settings.runtime_name or _RUNTIMES[settings.runtime]},
             "runtimePatches": [
-                {"manager": "ddp-lab", "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": pods}}}}
+                {"manager": _MANAGER, "trainingRuntimeSpec": {"template": {"spec": {"replicatedJobs": pods}}}}
             ],
             "trainer": {name: value for name, value in trainer.items() if value},
         },
     }
 
 
+def _check_sizes(command: list[str], variables: list[dict[str, Any]], parcel: dict[str, Any]) -> None:
+    if max(len(command), len(variables)) > _MOST_ITEMS:
+        raise InvalidInput(
+            f"The pods' command has {len(command)} words and {len(variables)} variables, and a TrainJob takes "
+            f"{_MOST_ITEMS} of each. Shorten torchrun.args or mpirun.args, or use fewer secrets."
+        )
+    if (size := len(json.dumps(parcel))) > _MOST_VARIABLE_BYTES - 64:  # its name, and a longer folder's
+        raise InvalidInput(
+            f"The job's config takes {size} bytes, and a pod's variable holds {_MOST_VARIABLE_BYTES}. "
+            "Put long values into a file on the volume."
+        )
+
+
 def _pod(job: Job) -> dict[str, Any]:
     # A container's own /dev/shm has 64 MB, too little for NCCL and for data loaders.
-    mounts = {"ddp-lab-results": job.kubeflow.mount_path, "ddp-lab-shm": "/dev/shm"}
+    mounts = {"ddp-lab-results": job.kubeflow.mount_path, "ddp-lab-shm": _SHARED_MEMORY}
     return {
         "volumes": [
             {"name": "ddp-lab-results", "persistentVolumeClaim": {"claimName": job.kubeflow.volume_claim}},
