@@ -1,6 +1,7 @@
 """Finds the line of the user's own code in a stack."""
 
 import functools
+import inspect
 import os
 import re
 import sys
@@ -8,6 +9,7 @@ import sysconfig
 import threading
 import traceback
 from collections.abc import Iterable
+from pathlib import Path
 from types import FrameType
 from typing import Literal
 
@@ -23,17 +25,33 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 USER, WORKLOAD, LIBRARY, PLUMBING = range(4)
 
 
+def torch_folder(part: str = "") -> str:
+    """Wherever it is installed: a source tree or a cluster's module is in no site-packages."""
+    return _torch_folder(getattr(sys.modules.get("torch"), "__file__", None), part)
+
+
+@functools.cache
+def _torch_folder(init_file: str | None, part: str) -> str:
+    return os.path.join(os.path.dirname(init_file or "<no torch>/"), part, "")
+
+
 @functools.cache
 def distance(filename: str) -> int:
     """How far a source file is from the user."""
     if filename.startswith(PACKAGE):
         part = filename.removeprefix(PACKAGE).split(os.sep)[0]
         return WORKLOAD if part in ("workloads", "training", "faults", "ops", "context.py", "runner.py") else PLUMBING
-    if f"-packages{os.sep}torch{os.sep}" in filename or filename.startswith("<"):
+    if f"-packages{os.sep}torch{os.sep}" in filename or filename.startswith("<") or _is_in_torch(filename):
         return PLUMBING
     if "site-packages" in filename or "dist-packages" in filename:
         return LIBRARY
     return PLUMBING if filename.startswith(_STANDARD_LIBRARY) else USER
+
+
+def _is_in_torch(filename: str) -> bool:
+    """Also without importing it, since a rank's stack is read again where the run is diagnosed."""
+    folders = (parent for parent in Path(filename).parents if parent.name == "torch")
+    return any(os.path.exists(folder / "torch_version.py") for folder in folders)
 
 
 def nearest_line(frames: Iterable[tuple[str, int]]) -> str | None:
@@ -41,7 +59,7 @@ def nearest_line(frames: Iterable[tuple[str, int]]) -> str | None:
     return _place(*min(frames, key=lambda frame: distance(frame[0]), default=("<none>", 0)))
 
 
-def calling_line(skip: int = 0) -> str | None:
+def calling_line(skip: int = 0, *, users_only: bool = False) -> str | None:
     """The same of the caller's stack, of which it reads as little as it can. `skip` frames are the lab's own."""
     best = frame = sys._getframe(skip + 1)
     least = PLUMBING
@@ -49,7 +67,21 @@ def calling_line(skip: int = 0) -> str | None:
         if (found := distance(frame.f_code.co_filename)) < least:
             best, least = frame, found
         frame = frame.f_back if found != USER else None  # type: ignore[assignment]
-    return _place(best.f_code.co_filename, best.f_lineno)
+    return None if users_only and least != USER else _place(best.f_code.co_filename, best.f_lineno)
+
+
+def raised_by_signal(error: BaseException) -> bool:
+    """Whether a signal's handler raised it, which Python runs in the midst of any code, the lab's included.
+
+    A handler is known by its argument, which is the frame that it interrupted.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        given = inspect.getargvalues(frame)
+        rest = given.locals.get(given.varargs or "")
+        values = [*map(given.locals.get, given.args), *(rest if type(rest) is tuple else ())]
+        if frame.f_back is not None and any(value is frame.f_back for value in values):
+            return True
+    return isinstance(error, KeyboardInterrupt)
 
 
 def walk(frame: FrameType) -> Stack:
@@ -67,7 +99,10 @@ def shorten(filename: str) -> str:
     return filename.rpartition(f"-packages{os.sep}")[2].removeprefix(_START_DIRECTORY)
 
 
-_START_DIRECTORY = os.path.join(os.getcwd(), "")
+try:
+    _START_DIRECTORY = os.path.join(os.getcwd(), "")
+except OSError:  # it was removed, which a script may not mind
+    _START_DIRECTORY = ""
 
 
 def caller_in_backward() -> Literal["function", "thread", "hook", "engine"]:

@@ -18,6 +18,20 @@ DDP_BEFORE_FORWARD = DistributedDataParallel, "_pre_forward"
 DDP_AFTER_FORWARD = DistributedDataParallel, "_post_forward"
 LOADER_NEXT = dataloader._BaseDataLoaderIter, "__next__"
 LOADER_NEXT_INDICES = dataloader._BaseDataLoaderIter, "_next_index"
+BATCH_BEGIN = dist.ProcessGroup, "_start_coalescing"
+BATCH_END = dist.ProcessGroup, "_end_coalescing"
+
+# Functions whose C++ callee waits for collectives, and the role that those have in the journal.
+BACKWARD_FUNCTION = "_engine_run_backward"
+WAITS_IN_CPP = {
+    BACKWARD_FUNCTION: "gradient",
+    "_pre_forward": "ddp",
+    "_distributed_broadcast_coalesced": "ddp",
+    "_sync_params_and_buffers": "ddp",
+    "_verify_param_shape_across_processes": "ddp",
+    "wait_tensor": "async",
+}
+FAILED = object()  # in place of the result of a call that raised an exception
 
 
 class without_collectives(TorchDispatchMode):
@@ -204,10 +218,12 @@ def intercept_collectives(
 
     def kernel(begin: Callable[[Any], Any], redispatch: Callable[..., Any]) -> Callable[..., Any]:
         def intercept(keys: Any, *arguments: Any, **options: Any) -> Any:
-            value = begin(arguments)
-            result = redispatch(keys & below, *arguments, **options)
-            after(value, result)
-            return result
+            value, result = begin(arguments), FAILED
+            try:
+                result = redispatch(keys & below, *arguments, **options)
+                return result
+            finally:
+                after(value, result)
 
         return hidden_from_compiler(intercept, with_callees=True)
 

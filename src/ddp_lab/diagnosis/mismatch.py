@@ -1,6 +1,8 @@
 """collective_mismatch: ranks paired collectives that do not belong together."""
 
+import itertools
 import math
+import signal
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -8,10 +10,11 @@ from dataclasses import dataclass
 from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.wording import at_line, collective, fold, minority, subject
 from ddp_lab.phrases import counted
-from ddp_lab.runs.events import Dropped, Issue
+from ddp_lab.runs.events import Done, Dropped, Issue
 from ddp_lab.runs.records import Finding
 
 _STRAGGLING_S = 1.0  # how long a verdict waits for the ranks that would make a majority
+_RACE_S = 0.1  # two calls that lie further apart reach the backend in their order
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,54 @@ def first_mismatch(scene: Scene) -> Pairing | None:
                 pairings[issue.group, issue.seq][rank.rank] = issue
     earliest: dict[str, Pairing] = {}
     for (group, seq), issues in sorted(pairings.items()):
-        if group not in earliest and scene.members(group) and not _agree(list(issues.values())):
+        if group not in earliest and _disagree(scene, group, issues):
             earliest[group] = Pairing(group, seq, issues)
-    return min(
-        earliest.values(), key=lambda pairing: min(issue.time for issue in pairing.issues.values()), default=None
-    )
+    first = min(earliest.values(), key=lambda each: min(issue.time for issue in each.issues.values()), default=None)
+    return first or _swapped(scene)
+
+
+def is_unequal(scene: Scene, group: str, seq: int) -> bool:
+    return _disagree(scene, group, _issues_at(scene, group, seq))
+
+
+def _issues_at(scene: Scene, group: str, seq: int) -> dict[int, Issue]:
+    def find(member: int) -> Issue | None:
+        issues = reversed(scene.ranks[member].journal.all(Issue))
+        return next((issue for issue in issues if issue.seq == seq and issue.group == group), None)
+
+    return {member: issue for member in scene.members(group) if (issue := find(member))}
+
+
+def _disagree(scene: Scene, group: str, issues: dict[int, Issue]) -> bool:
+    if not scene.members(group) or _agree(list(issues.values())):
+        return False
+    return "/" not in group or not _mixes_tags(scene, group)
+
+
+def _swapped(scene: Scene) -> Pairing | None:
+    """The calls of two threads can reach the backend in another order than the journal, so that all journals agree.
+
+    It shows only when the job has failed in two such calls, which all members had entered.
+    """
+    ending = scene.evidence.ending
+    has_aborted = any(rank.exit and rank.exit.code == -signal.SIGABRT for rank in scene.ranks)
+    if not (has_aborted or (scene.victims and not scene.peer_was_lost) or (ending and ending.reason == "hung")):
+        return None
+    for group, issues in (item for own in scene.open.values() for item in own.items() if "/" not in item[0]):
+        for first, second in itertools.pairwise(issues):
+            is_close = second.time - first.time < _RACE_S and first.thread != second.thread
+            if is_close and not _agree([first, second]) and not scene.absent(group, second.seq):
+                pairing = Pairing(group, first.seq, _issues_at(scene, group, first.seq))
+                if _race(scene, pairing):
+                    return pairing
+    return None
 
 
 def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
     if pairing is None or _awaits_more_ranks(scene, pairing):
         return None
+    if race := _race(scene, pairing):
+        return race
     issues = pairing.issues
     odd = minority({rank: _essence(issue) for rank, issue in issues.items()})
     handling = [rank for rank, issue in issues.items() if issue.handling]
@@ -69,6 +110,48 @@ def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
         evidence=fold({rank: _saying(issue) for rank, issue in issues.items()})
         + scene.earlier_shift(pairing.group, pairing.seq),
     )
+
+
+def _race(scene: Scene, pairing: Pairing) -> Finding | None:
+    """Which rank differs is then left to chance, so none is to blame."""
+    near = {
+        rank: [issue for issue in scene.ranks[rank].journal.all(Issue) if issue.group == pairing.group]
+        for rank in pairing.issues
+    }
+    rivals = list(pairing.issues.values())
+    if len({(issue.thread is None, issue.origin) for issue in rivals}) == 1:
+        rivals = next(filter(None, (_overlap(scene, rank, near[rank], pairing.seq) for rank in near)), [])
+    if not rivals or all(len({issue.thread for issue in issues}) == 1 for issues in near.values()):
+        return None
+    theirs = next(issue for issue in rivals if issue.thread is not None)
+    other = next(issue for issue in rivals if (issue.thread, issue.origin) != (theirs.thread, theirs.origin))
+    where = theirs.origin or theirs.where
+    return Finding(
+        "collective_mismatch",
+        "error",
+        f"Two threads race on one process group: a thread that was set to work{at_line(where)} called "
+        f"{collective(theirs)} while {'another' if other.thread else 'the main'} thread called {collective(other)}.",
+        "Give the thread a group of its own, made by new_group(), as in dcp.async_save(..., process_group=group).",
+        step=theirs.step,
+        where=where,
+        cause="thread_race",
+        evidence=fold({rank: _saying(issue) for rank, issue in pairing.issues.items()}),
+    )
+
+
+def _overlap(scene: Scene, rank: int, issues: list[Issue], seq: int) -> list[Issue]:
+    """Two collectives around `seq`, of which one thread issued the second before another thread's first had ended."""
+    ended = {done.seq: done.time for done in scene.ranks[rank].journal.all(Done) if done.group == issues[0].group}
+    for first, second in itertools.pairwise(issue for issue in issues if abs(issue.seq - seq) <= 1):
+        if first.thread != second.thread and second.time < ended.get(first.seq, math.inf):
+            return [first, second]
+    return []
+
+
+def _mixes_tags(scene: Scene, channel: str) -> bool:
+    """Tags let messages overtake each other, so the n-th send need not be the n-th receive's."""
+    journals = (scene.ranks[member].journal for member in scene.members(channel))
+    return len({issue.argument for journal in journals for issue in journal.all(Issue) if issue.group == channel}) > 1
 
 
 def paired_across_steps(scene: Scene) -> Finding | None:
@@ -114,8 +197,6 @@ def _awaits_more_ranks(scene: Scene, pairing: Pairing) -> bool:
 
 
 def _agree(issues: list[Issue]) -> bool:
-    if issues and issues[0].op in ("send", "recv") and len({issue.argument for issue in issues}) > 1:
-        return True  # tags let messages overtake each other, so these two may not be a pair
     if all(issue.op.startswith("all_to_all") for issue in issues) and any(
         issue.op != "all_to_all_single" for issue in issues
     ):
@@ -134,7 +215,9 @@ def _essence(issue: Issue) -> Hashable:
 
 
 def _saying(issue: Issue) -> str:
-    return f"step {issue.step}, {collective(issue)}" + (f", while handling {issue.handling}" if issue.handling else "")
+    thread = f", on the thread {issue.thread}" if issue.thread else ""
+    handling = f", while handling {issue.handling}" if issue.handling else ""
+    return f"step {issue.step}, {collective(issue)}{thread}{handling}"
 
 
 def _difference(one: Issue, other: Issue) -> tuple[str, str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from ddp_lab.diagnosis import cluster, deaths, gaps, gradients, mismatch, standstill, waste
+from ddp_lab.diagnosis import cluster, deadlock, deaths, gaps, gradients, mismatch, standstill, waste
 from ddp_lab.diagnosis.divergence import replica_divergence
 from ddp_lab.diagnosis.environment import environment_mismatch
 from ddp_lab.diagnosis.scene import Scene
@@ -17,7 +17,7 @@ from ddp_lab.runs.records import Finding
 # After one of these the numbers mean nothing, so a later one is its consequence. Of two at one step, the
 # first here is the cause.
 _SILENT = ("unused_parameters", "collective_mismatch", "non_finite", "replica_divergence", "wrong_gradient")
-_MISMATCH_STUCK_S = 0.5
+_DEADLOCKS = ("rendezvous_failure", "missing_collective", "collective_mismatch")
 
 # Why a job cannot go on. "dead": a rank died, never started or refused the job. "deadlock": one is proved.
 Fatality = Literal["dead", "deadlock"]
@@ -44,8 +44,8 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
     silent = min(_with_older(evidence, candidates, _SILENT), key=_onset, default=None) or gradients.wrong_gradient(
         evidence
     )
-    deadlock = standstill.proved(scene)
-    fatal = _fatal(scene, silent, deadlock, has_mismatch=pairing is not None)
+    proved = standstill.proved(scene)
+    fatal = _fatal(scene, silent, proved, has_mismatch=pairing is not None)
 
     warnings = _with_older(
         evidence, [waste.duplicate_data(evidence), waste.redundant_sync(evidence)], ("duplicate_data", "redundant_sync")
@@ -53,14 +53,14 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
     warnings = environment_mismatch(evidence) + warnings
     findings = [silent, fatal, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
     fatality: Fatality | None = None
-    if deadlock is not None or (pairing is not None and _is_stuck_on(scene, pairing)):
+    if proved is not None or (pairing is not None and deadlock.after_mismatch(scene, pairing)):
         fatality = "deadlock"
     elif any(rank.died_at is not None for rank in evidence.launched) or cluster.never_started(evidence):
         fatality = "dead"
     return [_with_hosts(evidence, finding) for finding in findings if finding], fatality
 
 
-def _fatal(scene: Scene, silent: Finding | None, deadlock: Finding | None, *, has_mismatch: bool) -> Finding | None:
+def _fatal(scene: Scene, silent: Finding | None, proved: Finding | None, *, has_mismatch: bool) -> Finding | None:
     """What ended or halted the job, unless the silent finding has said it already."""
     if outside := cluster.ended_by_scheduler(scene.evidence) or cluster.never_started(scene.evidence):
         return outside
@@ -68,25 +68,20 @@ def _fatal(scene: Scene, silent: Finding | None, deadlock: Finding | None, *, ha
         return None
     if crash := deaths.crash(scene, aborts_explained=has_mismatch):
         return crash
-    if has_mismatch or (silent and silent.kind == "collective_mismatch" and deadlock):
+    if has_mismatch:
         return None
-    return (
-        deadlock
-        or standstill.unproved(scene)
-        or deaths.first_death(scene, scene.victims)
-        or deaths.spawner_crash(scene)
-    )
+    hang = proved or standstill.unproved(scene) or (None if silent else _stopped_over(scene.evidence))
+    if hang and silent and silent.kind == "collective_mismatch" and hang.kind in _DEADLOCKS:
+        return None
+    return hang or deaths.first_death(scene, scene.victims) or deaths.spawner_crash(scene)
 
 
-def _is_stuck_on(scene: Scene, pairing: mismatch.Pairing) -> bool:
-    """Some mismatches complete with wrong values, and then the script may run on."""
-    return any(
-        wait.blocks
-        and wait.issue.group == pairing.group
-        and (wait.issue.seq == pairing.seq or not wait.absent)
-        and scene.ranks[rank].idle_s >= _MISMATCH_STUCK_S * (1 if wait.issue.seq == pairing.seq else 20)
-        for rank, wait in scene.waits.items()
-    )
+def _stopped_over(evidence: Evidence) -> Finding | None:
+    """The deadlock for which the job was stopped. A rank that handles the signal overwrites its last heartbeat."""
+    if not any(rank.exit and rank.exit.stopped_at is not None for rank in evidence.launched):
+        return None
+    seen = (sighting.finding for sighting in evidence.sightings if sighting.finding.severity == "error")
+    return next((finding for finding in seen if finding.kind in _DEADLOCKS), None)
 
 
 def _onset(finding: Finding) -> tuple[float, int]:

@@ -6,12 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddp_lab.runs.events import Done, Group, Issue
+from ddp_lab.runs.events import Blocked, Done, Group, Issue
 from ddp_lab.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
 _COMMUNICATION = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|timed out|monitoredBarrier", re.IGNORECASE)
 _IN_A_COLLECTIVE = re.compile(r"torch/distributed|ddp_lab/ops/")
+_CHANNEL = re.compile(r"(\d+)>(\d+)(:\d+)?")
 _WATCHDOG_IDLE_S = 2.0
 
 
@@ -21,7 +22,17 @@ class Wait:
 
     issue: Issue
     absent: tuple[int, ...]  # the members that have not entered it
-    blocks: bool  # the rank cannot go on without it
+    blocks: bool  # by all appearances, the rank cannot go on without it
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A wait that the rank's training thread is known to be blocked in."""
+
+    wait: Wait
+    oldest: Issue  # a GPU runs a group's collectives in order, so it stands in the oldest that is open
+    on_gpu: bool = False
+    holds_host: bool = True  # False: only its CUDA stream waits
 
 
 class Scene:
@@ -38,11 +49,12 @@ class Scene:
         ranks = self._world if ranks is None else [rank for rank in ranks if rank < len(self.ranks)]
         if not channel:
             return ranks
-        source, destination = channel.split(">")
+        pair = _CHANNEL.fullmatch(channel)
         # A receive from any source takes sends out of turn, so none to that rank can be paired.
-        if f"{group}/*>{destination}" in self._all_groups or max(int(source), int(destination)) >= len(ranks):
+        if not pair or f"{group}/*>{pair[2]}{pair[3] or ''}" in self._all_groups:
             return []
-        return [ranks[int(source)], ranks[int(destination)]]
+        source, destination = int(pair[1]), int(pair[2])
+        return [ranks[source], ranks[destination]] if max(source, destination) < len(ranks) else []
 
     @cached_property
     def issued(self) -> list[dict[str, int]]:
@@ -78,29 +90,62 @@ class Scene:
     def waits(self) -> dict[int, Wait]:
         """The wait that matters most, of each rank that has one."""
         waits = {}
-        for rank in self.ranks:
-            if rank.is_recorded and not rank.succeeded and (own := self._waits_of(rank)):
-                waits[rank.rank] = min(own, key=lambda wait: (not wait.blocks, not wait.absent, wait.issue.time))
+        for rank in self.open:
+            if own := [hold.wait for hold in self.holds.get(rank, ())] or self._apparent_waits(self.ranks[rank]):
+                waits[rank] = _foremost(own)
         return waits
 
-    def _waits_of(self, rank: RankEvidence) -> list[Wait]:
-        ended: dict[str, int] = defaultdict(int)
-        for done in rank.journal.all(Done):
-            ended[done.group] = done.seq
-        has_failed = self.failed_to_communicate(rank)
-        unconfirmed = _unconfirmed(rank) if has_failed else set()
-        open_issues: dict[str, list[Issue]] = defaultdict(list)
-        for issue in rank.journal.all(Issue):
-            if issue.seq > ended[issue.group] or (unconfirmed and (issue.group, issue.seq) in unconfirmed):
-                open_issues[issue.group].append(issue)
+    @cached_property
+    def holds(self) -> dict[int, list[Hold]]:
+        """Of each living rank whose training thread is blocked."""
+        alive = (self.ranks[rank] for rank in self.open if self.ranks[rank].died_at is None)
+        return {rank.rank: holds for rank in alive if not is_unresponsive(rank) and (holds := self._holds_of(rank))}
+
+    @cached_property
+    def open(self) -> dict[int, dict[str, list[Issue]]]:
+        """For each rank and group, the collectives that were not seen to end."""
+        result: dict[int, dict[str, list[Issue]]] = defaultdict(dict)
+        for rank in (rank for rank in self.ranks if rank.is_recorded and not rank.succeeded):
+            ended = {done.group: done.seq for done in rank.journal.all(Done)}
+            unconfirmed = _unconfirmed(rank) if self.failed_to_communicate(rank) else set()
+            for issue in rank.journal.all(Issue):
+                if issue.seq > ended.get(issue.group, 0) or (unconfirmed and (issue.group, issue.seq) in unconfirmed):
+                    result[rank.rank].setdefault(issue.group, []).append(issue)
+        return dict(result)
+
+    def _holds_of(self, rank: RankEvidence) -> list[Hold]:
+        pulse = rank.journal.pulse
+        if pulse is None:
+            return []
+        if pulse.waits is None:  # the journal's own word is lacking
+            wait = _foremost(self._apparent_waits(rank))
+            return [Hold(wait, wait.issue)] if wait.blocks else []
+        holds = []
+        for blocked in map(Blocked._make, pulse.waits):
+            issues = [issue for issue in self.open[rank.rank].get(blocked.group, ()) if issue.seq <= blocked.seq]
+            if issues and issues[-1].seq == blocked.seq:
+                issues = issues if blocked.on_gpu else issues[-1:]
+                holds.append(Hold(self._wait_in(issues, True), issues[0], blocked.on_gpu, blocked.holds_host))
+            elif blocked.holds_host:  # it has ended since the heartbeat
+                return []
+        return holds
+
+    def _apparent_waits(self, rank: RankEvidence) -> list[Wait]:
+        """Good enough to say who is awaited, also of a rank that has died, but not to stop a job."""
         pulse, waits = rank.journal.pulse, []
-        in_torch = bool(pulse and pulse.blocked) or has_failed
-        for group, issues in open_issues.items():
-            # One that all have entered may only seem open, since its end is noticed late.
-            issue = next((issue for issue in issues if self.absent(group, issue.seq)), issues[0])
-            blocks = in_torch or any(later.role != "async" for later in issues if later.seq >= issue.seq)
-            waits.append(Wait(issue, self.absent(group, issue.seq), blocks and not is_unresponsive(rank)))
+        in_torch = bool(pulse and pulse.blocked) or self.failed_to_communicate(rank)
+        for issues in self.open[rank.rank].values():
+            first = self._wait_in(issues, False).issue
+            blocks = in_torch or any(
+                later.role != "async" and later.thread is None for later in issues if later.seq >= first.seq
+            )
+            waits.append(self._wait_in([first], blocks and not is_unresponsive(rank)))
         return waits
+
+    def _wait_in(self, issues: list[Issue], blocks: bool) -> Wait:
+        # One that all have entered may only seem open, since its end is noticed late.
+        issue = next((issue for issue in issues if self.absent(issue.group, issue.seq)), issues[0])
+        return Wait(issue, self.absent(issue.group, issue.seq), blocks)
 
     def earlier_shift(self, group: str, seq: int) -> list[str]:
         """An extra collective that looks like the next one is paired with it, and the ranks collide only later."""
@@ -139,6 +184,10 @@ class Scene:
     def peer_was_lost(self) -> bool:
         """The victims were cut off, rather than tired of waiting."""
         return bool(self.victims) and all(rank.crash and _LOST_PEER.search(rank.crash.error) for rank in self.victims)
+
+
+def _foremost(waits: list[Wait]) -> Wait:
+    return min(waits, key=lambda wait: (not wait.blocks, not wait.absent, wait.issue.time))
 
 
 def _unconfirmed(rank: RankEvidence) -> set[tuple[str, int]]:

@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import replace
 
 from ddp_lab import frames
+from ddp_lab.diagnosis import deadlock
 from ddp_lab.diagnosis.cluster import out_of_reach
-from ddp_lab.diagnosis.scene import Scene, is_unresponsive
+from ddp_lab.diagnosis.scene import Scene, Wait, is_unresponsive
 from ddp_lab.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
 from ddp_lab.phrases import ranks_phrase
 from ddp_lab.runs.events import GroupMade, Joined, Joining, Left, NewGroup
@@ -19,7 +20,10 @@ _MORE_TIME = "If it was only busy, raise hang_timeout_s, or timeout_s if that ra
 
 def proved(scene: Scene) -> Finding | None:
     """A deadlock that no amount of waiting would end."""
-    return _rendezvous(scene, only_if_gone=True) or _missing(scene) or _circle(scene)
+    if deadlock.in_rendezvous(scene):
+        return _rendezvous(scene, only_if_gone=True)
+    stuck = deadlock.stuck_ranks(scene)
+    return _missing(scene, stuck) or _circle(scene, stuck)
 
 
 def unproved(scene: Scene) -> Finding | None:
@@ -28,8 +32,12 @@ def unproved(scene: Scene) -> Finding | None:
     has_ended = bool(scene.victims) or (ending is not None and ending.reason == "hung")
     if not has_ended and not _seems_stuck(scene):
         return None
+    waits = {rank: wait for rank, wait in scene.waits.items() if wait.blocks}
     finding = (
         out_of_reach(scene.evidence)
+        or _rendezvous(scene, only_if_gone=True)
+        or _missing(scene, waits)
+        or _circle(scene, waits)
         or _rendezvous(scene, only_if_gone=False)
         or _vanished(scene)
         or _skipped_group(scene)
@@ -102,11 +110,10 @@ def _rendezvous(scene: Scene, *, only_if_gone: bool) -> Finding | None:
     )
 
 
-def _missing(scene: Scene) -> Finding | None:
+def _missing(scene: Scene, waits: dict[int, Wait]) -> Finding | None:
     def is_done(member: int) -> bool:
         return scene.ranks[member].succeeded or scene.ranks[member].has_left
 
-    waits = {rank: wait for rank, wait in scene.waits.items() if wait.blocks}
     gone = sorted(filter(is_done, {member for absent in {wait.absent for wait in waits.values()} for member in absent}))
     if not gone:
         return None
@@ -127,11 +134,8 @@ def _missing(scene: Scene) -> Finding | None:
     )
 
 
-def _circle(scene: Scene) -> Finding | None:
+def _circle(scene: Scene, stuck: dict[int, Wait]) -> Finding | None:
     """Each waits for another that waits too, in different groups or on different channels."""
-    stuck = {rank: wait for rank, wait in scene.waits.items() if wait.blocks and wait.absent}
-    # Journals are read one after another, so a busy job can seem to form a circle. An idle one cannot.
-    stuck = {rank: wait for rank, wait in stuck.items() if scene.ranks[rank].idle_s >= 1 or scene.ranks[rank].died_at}
     while True:
         held = {absent for absent in {wait.absent for wait in stuck.values()} if not stuck.keys().isdisjoint(absent)}
         awaited = {member for absent in held for member in absent}
@@ -143,6 +147,8 @@ def _circle(scene: Scene) -> Finding | None:
         return None
     odd = minority({rank: wait.issue.group for rank, wait in stuck.items()})
     issue = stuck[odd[0] if odd else min(stuck)].issue
+    pulses = {rank: scene.ranks[rank].journal.pulse for rank in stuck}
+    threads = {rank: f"also runs {pulse.threads[0]}" for rank, pulse in pulses.items() if pulse and pulse.threads}
     return Finding(
         "collective_mismatch",
         "error",
@@ -152,7 +158,7 @@ def _circle(scene: Scene) -> Finding | None:
         odd,
         step=issue.step,
         where=issue.where,
-        evidence=_everyone(scene),
+        evidence=_everyone(scene) + fold(threads),
     )
 
 

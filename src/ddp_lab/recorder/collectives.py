@@ -2,24 +2,29 @@
 
 import functools
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
+from threading import get_ident
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ddp_lab import torch_private
+from ddp_lab.frames import raised_by_signal
 from ddp_lab.instant import Instant
 from ddp_lab.recorder.core import Recorder, describe_error
 from ddp_lab.recorder.device import Device
+from ddp_lab.recorder.threads import Background, issuing_thread
 from ddp_lab.runs.events import Group
 from ddp_lab.runs.journal import Form, form_of
 
 # An operator's everyday name, and which argument has the tensors that all ranks must agree on.
-_OPERATORS = {
+OPERATORS = {
     "allreduce_": ("all_reduce", 0),
     "allreduce_coalesced_": ("all_reduce_coalesced", 0),
     "allgather_": ("all_gather", 0),
@@ -32,18 +37,28 @@ _OPERATORS = {
     "alltoall_": ("all_to_all", 1),
     "alltoall_base_": ("all_to_all_single", 1),
     "gather_": ("gather", 1),
+    "gather_into_tensor_": ("gather_into_tensor", 1),
+    "scatter_": ("scatter", 0),
+    "broadcast_": ("broadcast", 0),
+    "reduce_": ("reduce", 0),
+    "barrier": ("barrier", 0),
+    "monitored_barrier_": ("monitored_barrier", 0),
+    "send": ("send", 0),
+    "recv_": ("recv", 0),
     "recv_any_source_": ("recv", 0),
 }
 _SHAPE, _MAX_SHAPES = attrgetter("shape"), 8
 _MAX_OPEN = 1024  # of collectives whose end cannot be seen, as when C++ code waits for a receive
+_TAG_CHANNELS = 61  # messages with different tags overtake each other, but a tag may also be the step's number
 
 
 class Signature:
     """Where one operator keeps what the journal needs, among its arguments."""
 
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
-        self.op, self.tensors = _OPERATORS.get(name, (name.strip("_"), 0))
-        position = {argument: index for index, argument in enumerate(arguments)}.get
+        self.op, self.tensors = OPERATORS.get(name, (f"c10d.{name}", None))
+        known = arguments if name in OPERATORS else ()  # of any other operator, nothing is assumed
+        position = {argument: index for index, argument in enumerate(known)}.get
         self.group = arguments.index("process_group")
         self.reduction, self.root, self.tag = position("reduce_op"), position("root_rank"), position("tag")
         self.peer, self.async_op = position("dst", position("src")), position("async_op")
@@ -68,7 +83,7 @@ class Signature:
         return op, words, arguments[self.async_op]
 
     def tensors_in(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        tensors = arguments[self.tensors]
+        tensors = [] if self.tensors is None else arguments[self.tensors]
         if not isinstance(tensors, list):
             return [tensors]
         return tensors[0] if tensors and isinstance(tensors[0], list) else tensors
@@ -83,6 +98,12 @@ class Call:
     boxed: Any = None
     work: dist.Work | None = None
     end: Instant | None = None  # on a GPU's stream, where there is no work to ask
+    verdict: Any = None  # NCCL's, kept in place of a work, which would keep its tensors
+    was_awaited: bool = False  # by the training thread
+
+    @property
+    def holds_stream(self) -> bool:
+        return self.form.on_gpu and (self.was_awaited or self.form.role != "async")
 
     def unbox(self) -> None:
         if self.boxed is not None:
@@ -93,51 +114,80 @@ class Call:
 class Collectives:
     def __init__(self, recorder: Recorder, device: Device) -> None:
         self._recorder, self._device = recorder, device
-        self._names: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
+        self._names: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[str, str]] = weakref.WeakKeyDictionary()
         self._known: set[str] = set()
         self._generation = 0  # torch uses its groups' names again after the default group was destroyed
         self._open: list[Call] = []  # any thread may append; all other changes need the device's lock
         self.anchor: Instant | None = None  # the last moment that all ranks passed together
+        self._main = threading.main_thread().ident
+        self._batch: list[Call] | None = None  # the sends and receives of a batch that has no work yet
+        self._without_verdicts: set[str] = set()  # groups that need not be asked again
+        # By thread: the operator that it is inside, and the work that it waits for; None if that has a timeout.
+        self._inside: dict[int, Call] = {}
+        self.awaited: dict[int, dist.Work | None] = {}
 
-    def name_of(self, group: dist.ProcessGroup) -> str:
-        name = self._names.get(group)
-        if name is None:
-            name = self._names[group] = (
-                f"{group.group_name}#{self._generation}" if self._generation else group.group_name
-            )
-            if name not in self._known:
-                self._known.add(name)
-                try:
-                    ranks = dist.get_process_group_ranks(group)
-                except (KeyError, ValueError):  # made by hand, so its members are unknown
-                    ranks = []
-                is_world = dist.is_initialized() and ranks == list(range(dist.get_world_size()))
-                self._recorder.journal.fact(Group(name, None if is_world else ranks))
-        return name
+    def name_of(self, group: dist.ProcessGroup, on_gpu: bool = False) -> str:
+        names = self._names.get(group)
+        if names is None:
+            names = self._names[group] = self._name(group)
+        return names[on_gpu]
+
+    def _name(self, group: dist.ProcessGroup) -> tuple[str, str]:
+        """For CPU and for GPU tensors. With "cpu:gloo,cuda:nccl", each kind has an order of its own."""
+        name = f"{group.group_name}#{self._generation}" if self._generation else group.group_name
+        try:
+            ranks, config = dist.get_process_group_ranks(group), dist.get_backend_config(group)
+        except (KeyError, ValueError):  # made by hand, so its members are unknown
+            ranks, config = [], ""
+        is_mixed = len({pair.partition(":")[2] for pair in config.split(",")}) > 1
+        names = (name, f"{name}@gpu" if is_mixed else name)
+        is_world = dist.is_initialized() and ranks == list(range(dist.get_world_size()))
+        for each in sorted(set(names) - self._known):
+            self._known.add(each)
+            self._recorder.journal.fact(Group(each, None if is_world else ranks))
+        return names
 
     def describe(
-        self, signature: Signature, arguments: Sequence[Any], tensors: list[torch.Tensor], role: str, where: str | None
+        self,
+        signature: Signature,
+        arguments: Sequence[Any],
+        tensors: list[torch.Tensor],
+        on_gpu: bool,
+        role: str,
+        where: str | None,
+        thread: Background | None,
     ) -> Form:
         group = signature.group_in(arguments)
-        name, (op, argument, is_async) = self.name_of(group), signature.particulars(arguments)
+        name, (op, argument, is_async) = self.name_of(group, on_gpu), signature.particulars(arguments)
         if signature.tag is not None:
             peer = "*" if signature.peer is None else arguments[signature.peer]
             name += f"/{group.rank()}>{peer}" if op == "send" else f"/{peer}>{group.rank()}"
+            if not on_gpu and (tag := arguments[signature.tag] % _TAG_CHANNELS):  # NCCL ignores tags
+                name += f":{tag}"
+        elif signature.tensors is None:  # it may not even be a collective, so it must not shift the group's count
+            name += "/?"
         error = sys.exception()
         handling = describe_error(error)[:200] if isinstance(error, Exception) else None
         role, dtype = role or ("async" if is_async else ""), tensors[0].dtype if tensors else None
-        return _form(name, op, argument, role, where, handling, dtype, *map(_SHAPE, tensors[:_MAX_SHAPES]))
+        shapes = map(_SHAPE, tensors[:_MAX_SHAPES])
+        return _form(name, op, argument, role, where, handling, thread, on_gpu, dtype, *shapes)
 
     def describe_gradient(self, group: dist.ProcessGroup, bucket: torch.Tensor, where: str | None) -> Form:
+        name, on_gpu = self.name_of(group, bucket.is_cuda), bucket.is_cuda
         # A comm hook may average instead, but then on all ranks.
-        return _form(self.name_of(group), "all_reduce", "sum", "gradient", where, None, bucket.dtype, bucket.shape)
+        return _form(name, "all_reduce", "sum", "gradient", where, None, None, on_gpu, bucket.dtype, bucket.shape)
 
     def issuing(self, form: Form) -> Call:
         recorder = self._recorder
         recorder.progress += 1
-        return Call(form, recorder.journal.issue(form, recorder.step), Instant(self._device.gpu), self.anchor)
+        call = Call(form, recorder.journal.issue(form, recorder.step), Instant(self._device.gpu), self.anchor)
+        self._inside[get_ident()] = call
+        return call
 
     def issued(self, call: Call, result: Any) -> None:
+        self._inside.pop(get_ident(), None)
+        if result is torch_private.FAILED:
+            return
         gpu = self._device.gpu
         if result is None and gpu is None and not self._open:  # it has blocked until its end
             self._done(call)
@@ -146,16 +196,49 @@ class Collectives:
         call.boxed = result[-1] if type(result) is tuple else result
         if gpu is not None or call.form.role != "gradient":  # that one's end is known when backward returns
             call.unbox()
+            if call.form.op in ("send", "recv") and self._is_stand_in(call):
+                call.work = None
+                if self._batch is not None:
+                    self._batch.append(call)
+                    return
             call.end = Instant(gpu) if call.work is None else None
         self._open.append(call)
+
+    def _is_stand_in(self, call: Call) -> bool:
+        """For a send or receive that it has only queued, NCCL gives no work, or one that is complete from the start."""
+        return call.work is None or (call.work.is_completed() and self._verdict(call) is None)
+
+    def batch_begins(self) -> None:
+        self._batch = []
+
+    def batch_ended(self, work: Any) -> None:
+        calls, self._batch = self._batch or [], None
+        for call in calls if work is not torch_private.FAILED else ():
+            call.work, call.end = work, Instant(self._device.gpu) if work is None else None
+            self._open.append(call)
 
     def waited(self, work: dist.Work) -> None:
         """Python's wait has returned. gloo gives no other sign that a send, receive or reduce-scatter ended."""
         with self._device.lock:
             for call in self._open:
                 if call.work is work:
+                    if call.form.on_gpu:  # only its stream waits, which a timeout releases too
+                        call.verdict = self._verdict(call)
+                        call.was_awaited = get_ident() == self._main or issuing_thread() is None
                     call.work, call.end = None, Instant(self._device.gpu)
             self.poll()
+
+    def open_calls(self) -> list[Call]:
+        with self._device.lock:
+            return self._open[:]
+
+    def held_threads(self) -> dict[int, list[Call]]:
+        """The threads that wait without a timeout of their own, and for which calls."""
+        held = {thread: [call] for thread, call in self._inside.copy().items() if call.form.op != "monitored_barrier"}
+        for thread, work in self.awaited.copy().items():
+            if calls := [call for call in self.open_calls() if work is not None and call.work is work]:
+                held[thread] = calls
+        return held
 
     def gradients_ended(self) -> None:
         """A backward pass on a CPU has returned, so its all-reduces are done, and so is all before them."""
@@ -184,7 +267,7 @@ class Collectives:
             calls, remaining = self._open[:], []
             for call in calls:
                 group = call.form.group
-                if group in running or not _has_succeeded(call):
+                if group in running or not self._has_succeeded(call):
                     remaining.append(call)
                     if group not in running and "reduce_scatter" not in call.form.op and not _has_ended(call):
                         running.add(group)
@@ -199,7 +282,36 @@ class Collectives:
             self.poll()
             self._open, self.anchor = [], None
             self._names.clear()
+            self.awaited.clear()
             self._generation += 1
+
+    def _has_succeeded(self, call: Call) -> bool:
+        """A timeout or any other error completes a work too."""
+        if not call.arrival.has_passed():
+            return False
+        call.unbox()
+        if call.work is None:
+            return call.end is not None and call.end.has_passed() and not _is_adverse(call.verdict)
+        if not call.work.is_completed():
+            return False
+        if (verdict := self._verdict(call)) is not None:
+            return not _is_adverse(verdict)
+        try:
+            call.work.get_future().value()
+        except Exception as error:  # without a future, only a wait tells
+            if raised_by_signal(error):
+                raise
+            return False
+        return True
+
+    def _verdict(self, call: Call) -> Any:
+        """A future of how NCCL's work ended. Its ordinary future is complete from the start, and never fails."""
+        if call.work is not None and call.form.group not in self._without_verdicts:
+            with suppress(RuntimeError):
+                return call.work.get_future_result()  # type: ignore[attr-defined]
+            if "/" not in call.form.group or not call.form.on_gpu:  # NCCL's stand-ins have none, but its other works do
+                self._without_verdicts.add(call.form.group)
+        return None
 
     def _done(self, call: Call) -> None:
         anchor, recorder = call.anchor, self._recorder
@@ -217,13 +329,15 @@ def _form(
     role: str,
     where: str | None,
     handling: str | None,
+    thread: Background | None,
+    on_gpu: bool,
     dtype: torch.dtype | None,
     *shapes: torch.Size,
 ) -> Form:
     if dtype is None or "barrier" in op:
-        return form_of(group, op, "", "", argument, role, where, handling)
+        return form_of(group, op, "", "", argument, role, where, handling, thread, on_gpu)
     shape = ",".join("x".join(map(str, shape)) or "1" for shape in shapes)
-    return form_of(group, op, shape, str(dtype).removeprefix("torch."), argument, role, where, handling)
+    return form_of(group, op, shape, str(dtype).removeprefix("torch."), argument, role, where, handling, thread, on_gpu)
 
 
 def _not_overtaken(calls: list[Call], ended: Call) -> list[Call]:
@@ -235,16 +349,5 @@ def _has_ended(call: Call) -> bool:
     return call.work is not None and call.work.is_completed()
 
 
-def _has_succeeded(call: Call) -> bool:
-    if not call.arrival.has_passed():
-        return False
-    call.unbox()
-    if call.work is None:
-        return call.end is not None and call.end.has_passed()
-    if not call.work.is_completed():
-        return False
-    try:
-        call.work.get_future().value()
-    except Exception:  # a timeout or any other error completes a work too; without a future, only a wait tells
-        return False
-    return True
+def _is_adverse(verdict: Any) -> bool:
+    return verdict is not None and verdict.done() and verdict.value() != 0  # WorkResult.SUCCESS

@@ -5,13 +5,13 @@ This part needs no torch, so a script's heartbeat starts before its first import
 
 import faulthandler
 import os
+import signal
 import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ PULSE_S = 0.25
 _MESH = os.path.join("ddp_lab", "ops", "mesh.py")  # where ranks wait for each other outside torch
 _COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _MAX_TEXT = 20_000
+_FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}
 
 
 class Recorder:
@@ -31,33 +32,44 @@ class Recorder:
         self.rank, self.journal = rank, JournalWriter(JournalFiles(folder, rank, os.getpid()))
         self.step, self.phase, self._patient = 0, "setup", patient
         self.spares_compiler = False  # be patient whenever torch.compile is at work, which may be at any step
-        self.waiting = False  # for a work
         self._beating = threading.RLock()
         self.progress = 0  # whoever sees the rank get something done adds to this
         self.on_pulse: Callable[[], None] = lambda: None
+        self.describe_waits: Callable[[Pulse, bool], Pulse] = lambda pulse, _has_left: pulse
         self._seen, self._seen_at = 0, time.monotonic()
         self._has_left = False
         self._closed = threading.Event()
         self.journal.fact(Process(time.time(), socket.gethostname(), os.getpid(), launched))
+        self._heart = threading.Thread(target=self._keep_beating, name="ddp_lab heartbeat", daemon=True)
+        self.safely(self._start)
+
+    def _start(self) -> None:
         if self.journal.stack >= 0:
             # A rank that is stuck with the GIL held has no heartbeat. Its keeper then asks for the stack.
             faulthandler.register(STACK_SIGNAL, self.journal.stack, chain=False)
             if not faulthandler.is_enabled():
                 faulthandler.enable(self.journal.stack)
         self._beat()
-        self._heart = threading.Thread(target=self._keep_beating, name="ddp_lab heartbeat", daemon=True)
-        self._heart.start()
+        # The thread inherits the mask. Else a signal that the script has blocked would be delivered to it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - _FAULTS)
+        try:
+            self._heart.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def safely(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Call `action`. If that fails, the recording ends and the job goes on."""
         try:
             return action(*arguments)
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             return self.failed(action, error)
 
-    def failed(self, action: Callable[..., Any], error: Exception) -> Any:
+    def failed(self, action: Callable[..., Any], error: BaseException) -> Any:
+        """What a signal's handler raised is the script's, and goes on its way. It too may leave a record half made."""
         name = getattr(action, "func", action).__qualname__  # a partial has none of its own
-        self.journal.give_up(f"{type(error).__name__} in {name}: {error}")
+        self.journal.give_up(f"{describe_error(error)}, in {name}")
+        if frames.raised_by_signal(error):
+            raise error
 
     def set_patient(self, patient: bool) -> None:
         """While any rank is patient, the job is not stopped for lack of progress."""
@@ -76,6 +88,7 @@ class Recorder:
     def left(self) -> None:
         if not self._has_left:
             self._has_left, self.progress = True, self.progress + 1
+            self.safely(self._beat)  # a reader that sees the fact must also see the final count of collectives
             self.journal.fact(Left(time.time(), self.step, frames.calling_line()))
 
     def crashed(self, error: BaseException, *, fatal: bool = True) -> None:
@@ -88,8 +101,9 @@ class Recorder:
     def close(self) -> None:
         """Stop the heartbeat. A daemon thread that is inside torch when Python exits aborts the process."""
         self._closed.set()
-        self._heart.join(1.0)
-        self._beat()
+        if self._heart.is_alive():
+            self._heart.join(1.0)
+        self.safely(self._beat)
 
     def _keep_beating(self) -> None:
         while not self._closed.wait(PULSE_S):
@@ -101,15 +115,16 @@ class Recorder:
             now, progress = time.monotonic(), self.progress + len(sys.modules)  # importing is progress too
             if progress != self._seen:
                 self._seen, self._seen_at = progress, now
-            journal = self.journal
-            state = (self.step, self.phase, self._patient, dict(journal.issued), journal.broken, self.waiting)
-            pulse = Pulse(time.time(), progress, round(now - self._seen_at, 2), *state)
-            if pulse.idle_s and self.spares_compiler and _is_compiling():
+            journal, idle_s = self.journal, round(now - self._seen_at, 2)
+            pulse = Pulse(time.time(), progress, idle_s, self.step, self.phase, self._patient, {}, False, waits=[])
+            if idle_s and self.spares_compiler and _is_compiling():
                 pulse = pulse._replace(patient=True)
-            journal.pulse(_with_stack(pulse) if pulse.idle_s else pulse)
-        with suppress(OSError):
-            if os.fstat(self.journal.stack).st_size:  # from a pause that is over
-                os.ftruncate(self.journal.stack, 0)
+            if idle_s:
+                pulse = _with_stack(pulse)
+            if (idle_s or self._has_left) and not journal.broken:
+                pulse = self.safely(self.describe_waits, pulse, self._has_left) or pulse
+            # The counts are read last: the proof of a deadlock needs them to be no older than the waits.
+            journal.pulse(pulse._replace(issued=dict(journal.issued), broken=journal.broken))
 
 
 def describe_error(error: BaseException) -> str:
@@ -128,7 +143,7 @@ def _with_stack(pulse: Pulse) -> Pulse:
     outside = next((file for file, _, _ in stack if not file.startswith(frames.PACKAGE)), "")
     is_voting = bool(stack) and stack[0][0].endswith(_MESH)
     return pulse._replace(
-        blocked=pulse.blocked or is_voting or f"{os.sep}torch{os.sep}distributed{os.sep}" in outside,
+        blocked=is_voting or outside.startswith(frames.torch_folder("distributed")),
         where=frames.nearest_line((file, line) for file, line, _ in stack),
         stack=frames.describe_stack(stack),
     )

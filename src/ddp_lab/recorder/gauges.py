@@ -1,21 +1,35 @@
 """What holds a process up besides its own work, and its memory."""
 
+import functools
 import gc
+import itertools
 import mmap
 import os
 import time
+from collections import deque
 from contextlib import suppress
+
+from ddp_lab.frames import raised_by_signal
 
 
 class Gauges:
     def __init__(self) -> None:
-        self.gc_ms = 0.0
-        self._collecting_since = self._memory_due = self._resident_pages = 0.0
-        gc.callbacks.append(self._time_collection)
+        self._gc_ms = self._memory_due = self._resident_pages = 0.0
+        # The collector calls `callback("start" or "stop", info)`, and swallows what that raises. In a callback written
+        # in Python, a signal that came during the collection would have its handler run, and a Ctrl-C would be lost.
+        self._starts, self._stops = deque([0], maxlen=1), deque([0], maxlen=1)
+        clocks = type("Clocks", (), {"start": _clock_sum(self._starts), "stop": _clock_sum(self._stops)})
+        gc.callbacks.append(functools.partial(getattr, clocks()))
         self._memory = self._scheduler = -1
         with suppress(OSError):
             self._memory = os.open("/proc/self/statm", os.O_RDONLY)
             self._scheduler = os.open("/proc/self/schedstat", os.O_RDONLY)  # of the main thread
+
+    @property
+    def gc_ms(self) -> float:
+        """The time of all garbage collections so far, but for one that is under way."""
+        self._gc_ms = max(self._gc_ms, (self._stops[0] - self._starts[0]) / 1e6)
+        return self._gc_ms
 
     def cpu_wait_ms(self) -> float:
         """How long the main thread has been ready to run while other threads had the cores."""
@@ -32,11 +46,13 @@ class Gauges:
     def _second_field(descriptor: int) -> int:
         try:
             return int(os.pread(descriptor, 128, 0).split()[1])
-        except (OSError, IndexError):
+        except (OSError, IndexError) as error:
+            if raised_by_signal(error):
+                raise
             return 0
 
-    def _time_collection(self, phase: str, _info: object) -> None:
-        if phase == "start":
-            self._collecting_since = time.perf_counter()
-        elif self._collecting_since:
-            self.gc_ms += (time.perf_counter() - self._collecting_since) * 1e3
+
+def _clock_sum(latest: deque[int]) -> property:
+    """Each time that it is read, it adds the time to a sum, and puts that sum in `latest`. It runs no Python code."""
+    sums = itertools.accumulate(iter(time.perf_counter_ns, None))
+    return property(functools.partial(next, map(latest.append, sums)))

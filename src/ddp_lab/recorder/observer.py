@@ -12,6 +12,7 @@ from ddp_lab import torch_private
 from ddp_lab.frames import calling_line
 from ddp_lab.instant import Instant
 from ddp_lab.nested import tensors_in
+from ddp_lab.recorder.blocking import Blocking
 from ddp_lab.recorder.buckets import Buckets
 from ddp_lab.recorder.collectives import Call, Collectives, Signature
 from ddp_lab.recorder.core import Recorder
@@ -20,6 +21,7 @@ from ddp_lab.recorder.finiteness import Finiteness
 from ddp_lab.recorder.gauges import Gauges
 from ddp_lab.recorder.inputs import Epochs, StepInputs
 from ddp_lab.recorder.reductions import Reductions
+from ddp_lab.recorder.threads import issuing_thread
 from ddp_lab.recorder.weights import Weights
 from ddp_lab.runs.events import StepEnd
 
@@ -55,7 +57,12 @@ class Observer:
         self._main_thread = threading.main_thread().ident
         self._stepping: int | None = None  # the id of the outermost optimizer whose step runs
         self._last_stepper: int | None = None
-        recorder.on_pulse = self.poll
+        self._blocking = Blocking(self.collectives)
+        recorder.on_pulse, recorder.describe_waits = self._on_pulse, self._blocking.describe
+
+    def _on_pulse(self) -> None:
+        self._blocking.tick()
+        self.poll()
 
     def poll(self) -> None:
         self.collectives.poll()
@@ -87,24 +94,28 @@ class Observer:
         tensors = signature.tensors_in(arguments)
         if tensors and torch_private.is_fake(tensors[0]):
             return None
-        if tensors and tensors[0].is_cuda:
+        if on_gpu := bool(tensors) and tensors[0].is_cuda:
             self.device.adopt(tensors[0].device)
+        ident = threading.get_ident()
+        thread = None if ident == self._main_thread else issuing_thread()
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where = calling_line(_TAP_FRAMES) or self._backward_line
-        role = "ddp" if self._ddp_thread == threading.get_ident() else ""
-        call = self.collectives.issuing(self.collectives.describe(signature, arguments, tensors, role, where))
+        where = calling_line(_TAP_FRAMES) or (thread.origin if thread else self._backward_line)
+        role = "ddp" if self._ddp_thread == ident else ""
+        call = self.collectives.issuing(
+            self.collectives.describe(signature, arguments, tensors, on_gpu, role, where, thread)
+        )
         if self._step is not None and not self._backward_depth and signature.op.startswith("all_reduce"):
-            self._reduced_by_hand(self._step, signature.op, tensors, where)
+            self._reduced_by_hand(self._step, call, tensors, where)
         return call
 
     def collective_issued(self, call: Call | None, result: Any) -> None:
         if call is not None:
             self.collectives.issued(call, result)
 
-    def _reduced_by_hand(self, step: _Step, op: str, tensors: list[torch.Tensor], where: str | None) -> None:
+    def _reduced_by_hand(self, step: _Step, call: Call, tensors: list[torch.Tensor], where: str | None) -> None:
         if step.backwards and not self.recorder.step:
-            self._weights.after_first_backward(tensors)
-        elif not step.backwards and op == "all_reduce":
+            self._weights.after_first_backward(tensors, call)
+        elif not step.backwards and call.form.op == "all_reduce":
             if self.recorder.step:
                 self._weights.between_steps(tensors[0])
             if tensors[0].numel() == 1:  # perhaps the loss, for a guard against NaN
@@ -120,8 +131,9 @@ class Observer:
         self._ddp_thread = None
 
     def wrapped(self, model: DistributedDataParallel) -> None:
-        self.device.adopt(next(model.parameters()).device)
-        self._reductions.wrapped(model, self.collectives.name_of(model.process_group))
+        device = next(model.parameters()).device
+        self.device.adopt(device)
+        self._reductions.wrapped(model, self.collectives.name_of(model.process_group, device.type == "cuda"))
 
     def forward_begins(self, model: DistributedDataParallel, inputs: Any) -> None:
         self.recorder.progress += 1

@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,12 +16,12 @@ from torch.utils.data import DataLoader
 
 from ddp_lab import torch_private
 from ddp_lab.frames import calling_line
+from ddp_lab.recorder import threads
 from ddp_lab.recorder.collectives import Call, Signature
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.python_groups import Method, methods_of
-from ddp_lab.torch_private import hidden_from_compiler
+from ddp_lab.torch_private import FAILED, hidden_from_compiler
 
-_FAILED = object()
 _observer: Observer | None = None
 _installed: ExitStack | None = None  # undoes the taps
 _python_groups: set[type] = set()
@@ -64,7 +65,7 @@ def _tell(action: Callable[..., Any], *arguments: Any) -> Any:
         return None
     try:
         return action(observer, *arguments)
-    except Exception as error:
+    except (Exception, KeyboardInterrupt) as error:
         return observer.recorder.failed(action, error)
 
 
@@ -76,7 +77,7 @@ def _tap(
 
     @functools.wraps(original)
     def tapped(*args: Any, **kwargs: Any) -> Any:
-        value, result = _tell(before, args, kwargs) if before else None, _FAILED
+        value, result = _tell(before, args, kwargs) if before else None, FAILED
         try:
             result = original(*args, **kwargs)
             return result
@@ -99,6 +100,11 @@ def _install() -> None:
     issued = functools.partial(_tell, Observer.collective_issued)
     _installed.callback(torch_private.intercept_collectives(begins, issued))
     _tap(dist.Work, "wait", _waiting, _waited)
+    _tap(*torch_private.BATCH_BEGIN, after=lambda observer, *_: observer.collectives.batch_begins())
+    _tap(*torch_private.BATCH_END, after=lambda observer, _args, _, work: observer.collectives.batch_ended(work))
+    _tap(threading.Thread, "start", lambda _, args, _kwargs: threads.note_origin(args[0]))
+    _tap(Future, "__init__", lambda _, args, _kwargs: threads.note_origin(args[0]))
+    _tap(Future, "set_running_or_notify_cancel", lambda _, args, _kwargs: threads.task_begins(args[0]))
     _python_works.clear()
     for group_class in _python_groups:
         _tap_group(group_class)
@@ -134,28 +140,29 @@ def _method_begins(method: Method, observer: Observer, args: Any, kwargs: Any) -
 
 
 def _method_returned(observer: Observer, _args: Any, call: Call | None, work: Any) -> None:
-    if call is None or work is _FAILED:
+    if call is None:
         return
-    if work is not None and type(work) not in _python_works:
+    if work is not None and work is not FAILED and type(work) not in _python_works:
         _python_works.add(type(work))
         if type(work).wait is not dist.Work.wait:
             _tap(type(work), "wait", _waiting, _waited)
     observer.collectives.issued(call, work)
 
 
-def _waiting(observer: Observer, _args: Any, _kwargs: Any) -> None:
-    observer.recorder.waiting = threading.current_thread() is threading.main_thread()
+def _waiting(observer: Observer, args: Any, kwargs: Any) -> None:
+    has_timeout = args[1] if len(args) > 1 else kwargs.get("timeout")
+    observer.collectives.awaited[threading.get_ident()] = None if has_timeout else args[0]
 
 
 def _waited(observer: Observer, args: Any, _value: None, result: Any) -> None:
-    observer.recorder.waiting = False
-    if result is not _FAILED:
+    observer.collectives.awaited.pop(threading.get_ident(), None)
+    if result is not FAILED:
         observer.collectives.waited(args[0])
 
 
 def _wrapped(observer: Observer, args: Any, _value: None, result: Any) -> None:
     observer.ddp_leaves()
-    if result is not _FAILED:
+    if result is not FAILED:
         observer.wrapped(args[0])
 
 
@@ -175,7 +182,7 @@ def _backward_begins(observer: Observer, args: Any, kwargs: Any) -> Any:
 
 
 def _backward_ended(observer: Observer, _args: Any, roots: Any, result: Any) -> None:
-    observer.backward_ended(roots, result is not _FAILED)
+    observer.backward_ended(roots, result is not FAILED)
 
 
 def _optimizer_begins(optimizer: torch.optim.Optimizer, *_: Any) -> None:
@@ -198,7 +205,7 @@ def _epoch_begins(observer: Observer, args: Any, _kwargs: Any) -> str | None:
 
 def _batch_loaded(observer: Observer, args: Any, phase: str | None, result: Any) -> None:
     observer.loading_ended(phase)
-    if result is not _FAILED:
+    if result is not FAILED:
         observer.epochs.served(torch_private.loader_dataset(args[0]))
 
 

@@ -85,7 +85,8 @@ class Averaging(NamedTuple):
 class Issue(NamedTuple):
     """Written before a collective is issued.
 
-    A send and its receive are a collective of two, on the channel `GROUP/SOURCE>DESTINATION`.
+    A send and its receive are a collective of two, on the channel `GROUP/SOURCE>DESTINATION`, to which a tag adds
+    `:NUMBER`. An operator that the recorder does not know has the channel `GROUP/?`.
     """
 
     time: float
@@ -99,6 +100,8 @@ class Issue(NamedTuple):
     step: int
     where: str | None
     handling: str | None = None  # the exception that was in flight
+    thread: str | None = None  # None: the training thread, which is the main one or one of autograd's
+    origin: str | None = None  # the line that set that thread to work
 
 
 class Done(NamedTuple):
@@ -184,6 +187,15 @@ class Epoch(NamedTuple):
     where: str | None
 
 
+class Blocked(NamedTuple):
+    """Part of a Pulse: a collective that the training thread waits for, with no timeout of its own."""
+
+    group: str
+    seq: int
+    on_gpu: bool
+    holds_host: bool  # False: only its CUDA stream waits. Of several that hold the host, any one may release it.
+
+
 class Pulse(NamedTuple):
     """The heartbeat. Only the last one is kept."""
 
@@ -199,6 +211,8 @@ class Pulse(NamedTuple):
     where: str | None = None  # this and the stack only when it is idle
     stack: list[str] = []  # noqa: RUF012  innermost last
     fact_bytes: int = 0  # written so far, by which a reader knows that some are missing
+    waits: list[Blocked] | None = None  # None: the journal does not say
+    threads: list[str] = []  # noqa: RUF012  the others that may yet issue a collective
 
 
 Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Averaging

@@ -9,6 +9,7 @@
 A record is handed to the kernel before the next line of Python runs, so SIGKILL cannot lose it.
 """
 
+import fcntl
 import functools
 import json
 import os
@@ -25,6 +26,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ddp_lab.frames import raised_by_signal
 from ddp_lab.runs.events import Event, Fact, Group, Issue, Pulse, StepEnd
 from ddp_lab.runs.files import parse_lines
 
@@ -32,6 +34,7 @@ T = TypeVar("T")
 SEGMENT_BYTES, SEGMENTS, FACT_BYTES = 8 * 2**20, 4, 8 * 2**20
 STACK_SIGNAL = signal.SIGURG  # asks a rank for its stack; ignored by default, so harmless wherever it arrives
 _PULSE_BYTES = 4096  # always written whole, so that it still fits when the disk has filled up
+_FIRST_DESCRIPTOR = 100  # the low numbers are the first that a script gets, or takes for its standard streams
 _KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*typing.get_args(Fact), *typing.get_args(Event), Pulse)}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -69,26 +72,37 @@ class Form:
     group: str
     op: str
     role: str
+    thread: str | None
+    on_gpu: bool
     issue: bytes
     done: bytes
 
 
 def form_of(
-    group: str, op: str, shape: str, dtype: str, argument: str, role: str, where: str | None, handling: str | None
+    group: str,
+    op: str,
+    shape: str,
+    dtype: str,
+    argument: str,
+    role: str,
+    where: str | None,
+    handling: str | None,
+    thread: tuple[str, str | None] | None = None,
+    on_gpu: bool = False,
 ) -> Form:
-    """The arguments are an Issue's fields."""
+    """The arguments are an Issue's fields. `thread` is its name and origin."""
 
     def fixed(*values: str | None) -> str:
         return _encode(values)[1:-1].replace("%", "%%")
 
     # Times are whole numbers with an exponent, since a float takes much longer to print.
-    what, origin = fixed(op, shape, dtype, argument, role), fixed(where, handling)
+    what, origin = fixed(op, shape, dtype, argument, role), fixed(where, handling, *thread or ())
     issue, done = f'["Issue",%de-9,{fixed(group)},%d,{what},%d,{origin}]\n', f'["Done",%de-9,{fixed(group)},%d,%b]\n'
-    return Form(group, op, role, issue.encode(), done.encode())
+    return Form(group, op, role, thread[0] if thread else None, on_gpu, issue.encode(), done.encode())
 
 
 class JournalWriter:
-    """Never raises: after the first failure it warns, and from then on only the pulse is tried."""
+    """Raises no error of its own: after the first failure it warns, and from then on only the pulse is tried."""
 
     def __init__(self, files: JournalFiles) -> None:
         self.files, self.broken = files, False
@@ -97,9 +111,10 @@ class JournalWriter:
         self._unwritten = b""
         self._segment = self._segment_bytes = self._fact_bytes = 0
         self._facts = self._events = self._pulse = self.stack = -1
+        self._opened: dict[int, os.stat_result] = {}
         try:
             files.pulse.parent.mkdir(exist_ok=True)
-            self._pulse = os.open(files.pulse, os.O_WRONLY | os.O_CREAT, 0o666)
+            self._pulse = self._open("pulse.json", append=False)
             self._facts, self._events, self.stack = map(self._open, ("facts.jsonl", "0.jsonl", "stack.txt"))
         except OSError as error:
             self.give_up(error)
@@ -149,46 +164,93 @@ class JournalWriter:
             self._rotate()
 
     def pulse(self, record: Pulse) -> None:
+        self._check_descriptors()
         self.flush()
         line = _line(record._replace(fact_bytes=self._fact_bytes)).ljust(_PULSE_BYTES)
         with suppress(OSError):
             os.pwrite(self._pulse, line, 0)
             os.ftruncate(self._pulse, len(line))
+            if os.fstat(self.stack).st_size:  # from a pause that is over
+                os.ftruncate(self.stack, 0)
 
     def close(self) -> None:
         self.flush()
         self.broken = True
-        for descriptor in {self._facts, self._events, self._pulse, self.stack} - {-1}:
+        for descriptor in self._forget_descriptors():
             os.close(descriptor)
 
     def give_up(self, reason: object) -> None:
         if not self.broken:
             self.broken = True
-            with suppress(OSError, ValueError):
-                print(
-                    f"ddp_lab: rank {self.files.rank} stops recording, and the job goes on: {reason}", file=sys.stderr
-                )
+            _warn(f"ddp_lab: rank {self.files.rank} stops recording, and the job goes on: {reason}\n")
 
     def _append(self, descriptor: int, lines: bytes) -> int:
         if self.broken:
             return 0
         try:
-            return os.write(descriptor, lines)
+            written = os.write(descriptor, lines)
         except OSError as error:
-            self.give_up(error)
+            self._failed(error)
             return 0
+        if written < len(lines):
+            self.give_up("the disk is full")
+        return written
+
+    def _failed(self, error: OSError) -> None:
+        self.give_up(error)
+        if raised_by_signal(error):  # such as an alarm's TimeoutError, which is the script's
+            raise error
 
     def _rotate(self) -> None:
         self._segment, self._segment_bytes = self._segment + 1, 0
         try:
             self.files.path(f"{self._segment - SEGMENTS}.jsonl").unlink(missing_ok=True)
             previous, self._events = self._events, self._open(f"{self._segment}.jsonl")
+            del self._opened[previous]
             os.close(previous)
         except OSError as error:
-            self.give_up(error)
+            self._failed(error)
 
-    def _open(self, part: str) -> int:
-        return os.open(self.files.path(part), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    def _open(self, part: str, *, append: bool = True) -> int:
+        lowest = os.open(self.files.path(part), os.O_WRONLY | os.O_CREAT | (os.O_APPEND if append else 0), 0o666)
+        try:
+            descriptor = fcntl.fcntl(lowest, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTOR)
+        finally:
+            os.close(lowest)
+        self._opened[descriptor] = os.fstat(descriptor)
+        return descriptor
+
+    def _check_descriptors(self) -> None:
+        """After a script has closed all its descriptors, the journal's numbers may come to mean the script's files."""
+        with self._lock:
+            with suppress(OSError):
+                if all(os.path.samestat(os.fstat(number), opened) for number, opened in self._opened.items()):
+                    return
+            self.give_up("its files were closed")
+            self._forget_descriptors()
+
+    def _forget_descriptors(self) -> list[int]:
+        descriptors, self._opened = list(self._opened), {}
+        self._facts = self._events = self._pulse = self.stack = -1
+        return descriptors
+
+
+def _warn(text: str) -> None:
+    """Past sys.stderr, whose buffer would keep what cannot be written and so change the exit status.
+
+    It has a thread of its own, because a pipe may be full, or may have no reader and send SIGPIPE.
+    """
+
+    def write(descriptor: int) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        with suppress(OSError):
+            os.write(descriptor, text.encode(errors="replace"))
+
+    with suppress(ValueError, RuntimeError):  # stderr is closed; no thread can start
+        if sys.__stderr__ is not None:
+            writer = threading.Thread(target=write, args=(sys.__stderr__.fileno(),), daemon=True)
+            writer.start()
+            writer.join(0.2)
 
 
 def _line(record: Fact | Event | Pulse) -> bytes:

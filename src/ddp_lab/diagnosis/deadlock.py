@@ -1,0 +1,125 @@
+"""The proof of a deadlock, which is all that a healthy-looking script is ever stopped for. docs/diagnosis.md states it.
+
+Journals are read one after another, at any pace. That does no harm. A heartbeat gives a rank's waits together with
+its counts of collectives, and counts only rise. So the first rank of a circle to be released would need a rank
+that had been released before it.
+"""
+
+import functools
+import math
+
+from ddp_lab.diagnosis.mismatch import Pairing, is_unequal
+from ddp_lab.diagnosis.scene import Hold, Scene, Wait
+from ddp_lab.runs.events import Joining
+from ddp_lab.runs.evidence import RankEvidence
+
+_BLOCKED_S = 0.5  # a call that needs no peer, such as a buffered send, has returned by then
+_BLOCKED_AFTER_MISMATCH_S = 10.0
+_ROOTED = ("broadcast", "scatter", "reduce", "gather", "gather_into_tensor")  # these can end without some members
+
+
+def stuck_ranks(scene: Scene) -> dict[int, Wait]:
+    """The ranks whose wait can never end.
+
+    It takes all blocked ranks for stuck, and strikes out those that could yet be released, until none is left.
+    """
+    holds = {rank: own for rank, own in scene.holds.items() if scene.ranks[rank].idle_s >= _BLOCKED_S}
+    if not holds:
+        return {}
+    gone = _gone(scene, rounds=max(len(scene.ranks[rank].journal.all(Joining)) for rank in holds))
+    threaded = {rank.rank for rank in scene.ranks if _has_threads(rank)}
+    hosts = {rank for rank, own in holds.items() if any(hold.holds_host for hold in own)}
+    streams = set(holds)
+    while True:
+        # A rank whose stream alone is stuck can still enter a collective on the CPU.
+        silent = {False: gone | (hosts - threaded), True: gone | (streams - threaded)}
+        kinds = {_kind(hold): hold for rank in streams for hold in holds[rank]}  # many ranks share one
+        hopeless = {kind for kind, hold in kinds.items() if _needs_one_of(hold.wait, silent[hold.on_gpu])}
+        still = {rank for rank in hosts if all(_kind(hold) in hopeless for hold in holds[rank] if hold.holds_host)}
+        stuck = {
+            rank: hold.wait
+            for rank in streams
+            for hold in reversed(holds[rank])
+            if _kind(hold) in hopeless and (rank in still or not hold.holds_host)
+        }
+        if still == hosts and stuck.keys() == streams:
+            return dict(sorted(stuck.items()))
+        hosts, streams = still, set(stuck)
+
+
+def in_rendezvous(scene: Scene) -> bool:
+    """A rank waits for the whole world to join, and one of that world has exited."""
+    exited = min((len(rank.journal.all(Joining)) for rank in scene.ranks if _has_exited(rank)), default=None)
+    for rank in scene.ranks if exited is not None else ():
+        joinings, pulse = rank.journal.all(Joining), rank.journal.pulse
+        # NCCL may connect only in the first collective, so a rank can have joined and still wait for that.
+        waits = rank.rank in scene.holds or (rank.is_joining and bool(pulse and pulse.blocked))
+        is_alive = rank.died_at is None and not rank.succeeded
+        if waits and is_alive and len(joinings) > (exited or 0) and joinings[-1].world_size >= len(scene.ranks):
+            return True
+    return False
+
+
+def after_mismatch(scene: Scene, pairing: Pairing) -> bool:
+    """Some mismatches complete with wrong values, and then the script runs on. This one, or one after it, has not."""
+
+    @functools.cache
+    def seconds_needed(group: str, seq: int) -> float:
+        if not all(_has_rested_in(scene, member, group, seq) for member in scene.members(group)):
+            return math.inf
+        if is_unequal(scene, group, seq):
+            return _BLOCKED_S
+        return _BLOCKED_AFTER_MISMATCH_S if group == pairing.group and seq > pairing.seq else math.inf
+
+    for rank, holds in scene.holds.items():
+        groups = {hold.oldest.group for hold in holds if hold.holds_host}
+        certain = [hold.oldest for hold in holds if len(groups) == 1 or not hold.holds_host]
+        if any(scene.ranks[rank].idle_s >= seconds_needed(issue.group, issue.seq) for issue in certain):
+            return True
+    return False
+
+
+def _has_rested_in(scene: Scene, member: int, group: str, seq: int) -> bool:
+    """It entered a while ago, so the collective has had its chance to complete."""
+    rank = scene.ranks[member]
+    pulse = rank.journal.pulse
+    if rank.exit is not None or rank.has_left:
+        return scene.issued[member].get(group, 0) >= seq
+    if pulse is None or pulse.idle_s < _BLOCKED_S:
+        return False
+    return (pulse.issued if pulse.waits is not None else scene.issued[member]).get(group, 0) >= seq
+
+
+def _kind(hold: Hold) -> tuple[str, int, str, bool]:
+    issue = hold.wait.issue
+    return issue.group, issue.seq, issue.op, hold.on_gpu
+
+
+def _needs_one_of(wait: Wait, ranks: set[int]) -> bool:
+    if wait.issue.op in _ROOTED:
+        return bool(wait.absent) and ranks.issuperset(wait.absent)
+    return not ranks.isdisjoint(wait.absent)
+
+
+def _gone(scene: Scene, rounds: int) -> set[int]:
+    """The ranks that have finished. One that died has not, and one that is a world behind may yet join the next."""
+    return {
+        rank.rank
+        for rank in scene.ranks
+        if rank.succeeded
+        or (
+            rank.has_left
+            and rank.died_at is None
+            and rank.crash is None
+            and not _has_threads(rank)
+            and len(rank.journal.all(Joining)) >= rounds
+        )
+    }
+
+
+def _has_exited(rank: RankEvidence) -> bool:
+    return rank.succeeded and rank.is_recorded
+
+
+def _has_threads(rank: RankEvidence) -> bool:
+    return bool(rank.journal.pulse and rank.journal.pulse.threads)
