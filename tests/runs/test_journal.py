@@ -48,14 +48,14 @@ def test_a_journal_is_bounded_and_keeps_its_facts_and_its_end(tmp_path, monkeypa
         assert seqs == list(range(seqs[0], 5000)) and found.all(Joined) and not found.whole
 
 
-def test_a_writer_that_cannot_write_warns_once_and_never_raises(tmp_path, capsys):
+def test_a_writer_that_cannot_write_warns_once_and_never_raises(tmp_path, capfd):
     files = JournalFiles(tmp_path, 3, 1)
     files.pulse.parent.mkdir()
     files.path("0.jsonl").symlink_to("/dev/full")
     writer = JournalWriter(files)
     for seq in range(3):
         writer.event(Done(1.0, "0", seq, None))
-    assert writer.broken and capsys.readouterr().err.count("rank 3 stops recording") == 1
+    assert writer.broken and capfd.readouterr().err.count("rank 3 stops recording") == 1
 
 
 def test_training_goes_on_when_the_disk_fills_up(tmp_path):

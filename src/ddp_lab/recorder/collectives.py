@@ -83,7 +83,7 @@ class Signature:
         return op, words, arguments[self.async_op]
 
     def tensors_in(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        tensors = [] if self.tensors is None else arguments[self.tensors]
+        tensors: Any = [] if self.tensors is None else arguments[self.tensors]
         if not isinstance(tensors, list):
             return [tensors]
         return tensors[0] if tensors and isinstance(tensors[0], list) else tensors
