@@ -15,7 +15,7 @@ from ddp_lab.runs.folder import RunFolder
 from harness import FIXTURES, call
 
 CONFORMANCE = ("--config-dir", FIXTURES / "mpi", "workload=conformance")
-CASES = 12
+CASES = 14
 
 
 def on_mpi(program):
@@ -50,6 +50,12 @@ def test_large_messages_are_split_on_open_mpi_and_a_wait_times_out(lab):
     assert len(outcome.result["checks"]) == CASES and outcome.result["info"]["mpi_library"].startswith("Open MPI ")
     assert (first["kind"], first["ranks"]) == ("stall", [1]), outcome.output
     assert any("barrier timed out after 3 s" in log.read_text() for log in outcome.path.glob("log_rank*.txt"))
+
+
+def test_acceptance_measures_every_operation(lab):
+    sizes = ("workload.op=all", "workload.max_bytes=4K", "steps=2", "warmup_steps=1")
+    result = lab("experiment=acceptance", *sizes, *on_mpi("mpirun.openmpi")).passed().result
+    assert any(row.get("op") == "send_recv" for rows in result["tables"].values() for row in rows), result["tables"]
 
 
 def test_ddp_trains_in_bf16_and_its_own_reductions_are_diagnosed(lab):

@@ -38,7 +38,7 @@ class Mpi(Backend):
         MAX_COUNT, "The largest count in one MPI call. mpi4py splits what is larger.", at_least=16, at_most=MAX_COUNT
     )
     shared_memory: bool = setting(
-        True, "mpi4py: up to 8 ranks on one host all-reduce large CPU tensors in shared memory; false leaves it to MPI."
+        True, "mpi4py: up to 8 ranks on one host all-reduce large tensors in shared memory; false leaves it to MPI."
     )
 
     def check(self, job: Job) -> None:
@@ -62,7 +62,7 @@ class Mpi(Backend):
         else:
             from ddp_lab.backends.mpi import world
 
-            world.join(place, store, timeout_of(job), self.max_count, self.cuda_aware, self.shared_memory)
+            world.join(place, device, store, timeout_of(job), self.max_count, self.cuda_aware, self.shared_memory)
         return store
 
     def name_in_use(self) -> str:

@@ -28,6 +28,8 @@ _DEFAULTS = SimpleNamespace(reduceOp=dist.AllreduceOptions().reduceOp, rootRank=
 
 
 class MpiGroup(dist.ProcessGroup):
+    supports_coalescing = supports_splitting = False
+
     def __init__(
         self,
         comm: MPI.Intracomm,
@@ -94,6 +96,13 @@ class MpiGroup(dist.ProcessGroup):
             "gather", lambda: self._wire.exchange(parts, own), outputs[0] if outputs else (), tensors, opts
         )
 
+    def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
+        root, is_root = opts.rootRank, self._rank == opts.rootRank
+        if is_root:
+            _same_size(output, tensor, times=self._size)
+        outputs = [output] if is_root else []
+        return self._run("gather", lambda: self._wire.gather(output, tensor, root), outputs, [tensor], opts)
+
     def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> Outcome:
         parts, own = self._around_root(tensors, outputs, opts.rootRank)
         return self._run(
@@ -146,6 +155,10 @@ class MpiGroup(dist.ProcessGroup):
     def get_group_store(self) -> dist.Store:
         return self._store
 
+    def _get_backend(self, device: torch.device) -> "MpiGroup":
+        """torch asks a group for each device's backend to learn what it supports, as in batch_isend_irecv."""
+        return self
+
     def getBackendName(self) -> str:
         return NAME
 
@@ -165,7 +178,7 @@ class MpiGroup(dist.ProcessGroup):
         tensors = (*outputs, *inputs)
         _require_dense(tensors)
         if opts.asyncOp:
-            return self._lane.submit(name, act, outputs, tensors[0].device if tensors and tensors[0].is_cuda else None)
+            return self._lane.submit(name, act, outputs, next((t.device for t in tensors if t.is_cuda), None))
         self._lane.run(name, act)
         return None
 

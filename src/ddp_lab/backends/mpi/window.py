@@ -31,10 +31,11 @@ class Window:
         window.Lock_all(MPI.MODE_NOCHECK)
         self._own_row[:] = 0  # takes the pages now: touching one after /dev/shm has filled up would be a SIGBUS
 
-    def all_reduce(self, memory: MPI.buffer, datatype: MPI.Datatype, op: MPI.Op) -> None:
-        own_row, rows, nbytes = self._own_row, self._rows, len(memory)
+    def all_reduce(self, memory: MPI.buffer, datatype: MPI.Datatype, op: MPI.Op, whole_bytes: int = 0) -> None:
+        """`whole_bytes` is the size of the tensor, where `memory` is only a part of it."""
+        own_row, rows, nbytes = self._own_row, self._rows, whole_bytes or len(memory)
         self._sizes[self._rank][0] = nbytes
-        for start in range(0, nbytes, PIECE_BYTES):
+        for start in range(0, len(memory), PIECE_BYTES):
             piece = memory[start : start + PIECE_BYTES]
             mine, others = _shares(len(piece), self._rank, len(rows) + 1)
             for theirs in others:

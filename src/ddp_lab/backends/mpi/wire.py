@@ -1,7 +1,7 @@
 """Blocking collectives on one communicator, for tensors of any dtype, size, layout and device.
 
 All that is not reduced travels as bytes. Which MPI calls a collective makes depends only on what all its ranks
-know, so that they make the same ones.
+know, so that they make the same ones. A tensor's device is no part of that.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,6 +18,7 @@ from ddp_lab.backends.mpi.window import LEAST_BYTES, PIECE_BYTES, Window, open_w
 
 _MAX_PIECE_BYTES = 2**28  # bounds the pinned memory, and libraries' own byte counts, which overflow before ours
 _SHARE_BYTES = 2**21  # of a reduction's piece, for each rank: what has arrived should still be in the cache
+_ON_THE_HOST = Staging(cuda_aware=False)
 
 
 class Wire:
@@ -31,14 +32,16 @@ class Wire:
 
     def all_reduce(self, tensor: Tensor, reduction: Reduction) -> None:
         nbytes, datatype = tensor.nbytes, reduction.datatype
-        if datatype is not None and nbytes >= LEAST_BYTES and tensor.is_cpu and (window := self._shared_window()):
-            staged = self.staging.read(tensor)
-            window.all_reduce(MPI.buffer.fromaddress(staged.data_ptr(), nbytes), datatype, reduction.op)
-            reduction.finish(staged, self._size)
-        elif nbytes > self._reduced_bytes:
+        if datatype is not None and nbytes >= LEAST_BYTES and (window := self._shared_window()):
+            if tensor.is_cpu:
+                self._through_window(window, tensor, reduction, nbytes)
+            else:  # cut where the window cuts anyway, so a peer with a CPU's tensor cannot tell
+                self._in_pieces(tensor, _MAX_PIECE_BYTES, lambda p: self._through_window(window, p, reduction, nbytes))
+            return
+        if nbytes > self._reduced_bytes:
             self._in_pieces(tensor, self._reduced_bytes, lambda piece: self.all_reduce(piece, reduction))
             return
-        elif datatype is None:
+        if datatype is None:
             self._combine(staged := self.staging.read(tensor), reduction)
         else:
             staged = self.staging.read(tensor)
@@ -85,6 +88,16 @@ class Wire:
         self.all_gather(whole, tensor)
         for output, row in zip(outputs, whole, strict=True):
             self.staging.write(output, row)
+
+    def gather(self, output: Tensor, tensor: Tensor, root: int) -> None:
+        """Only the root's `output` is used."""
+        own = [tensor if peer == root else None for peer in range(self._size)]
+        if self._rank != root:
+            self.exchange([None] * self._size, own)
+            return
+        whole = self.staging.room(output)
+        self.exchange(self._rows(whole), own)
+        self.staging.write(output, whole)
 
     def reduce_scatter(self, output: Tensor, tensor: Tensor, reduction: Reduction) -> None:
         whole = self.staging.read(tensor, apart_from=output)
@@ -138,6 +151,14 @@ class Wire:
         if self._may_open_window:
             self._may_open_window, self._window = False, open_window(self.comm)
         return self._window
+
+    def _through_window(self, window: Window, piece: Tensor, reduction: Reduction, whole_bytes: int) -> None:
+        assert reduction.datatype is not None
+        staged = _ON_THE_HOST.read(piece)
+        memory = MPI.buffer.fromaddress(staged.data_ptr(), staged.nbytes)
+        window.all_reduce(memory, reduction.datatype, reduction.op, whole_bytes)
+        reduction.finish(staged, self._size)
+        _ON_THE_HOST.write(piece, staged)
 
     def _in_pieces(self, tensor: Tensor, piece_bytes: int, act: Callable[[Tensor], None]) -> None:
         """Let `act` change the tensor in place, a piece at a time."""

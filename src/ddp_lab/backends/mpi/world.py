@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from mpi4py import MPI
 
@@ -14,7 +15,13 @@ from ddp_lab.errors import Unsupported
 
 
 def join(
-    place: Place, store: dist.Store, timeout: timedelta, max_count: int, cuda_aware: bool | None, shared_memory: bool
+    place: Place,
+    device: torch.device,
+    store: dist.Store,
+    timeout: timedelta,
+    max_count: int,
+    cuda_aware: bool | None,
+    shared_memory: bool,
 ) -> None:
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
@@ -26,6 +33,8 @@ def join(
             "without MPI_THREAD_MULTIPLE. Use a build that has it, or another backend."
         )
     staging = Staging(library.is_cuda_aware(cuda_aware))
+    # Where MPI can reduce in the GPUs' memory, a window on the host would be a detour. All ranks must decide alike.
+    shared_memory = world.allreduce(shared_memory and not (staging.cuda_aware and device.type == "cuda"), MPI.LAND)
 
     def create(options: Any, _backend_options: object) -> MpiGroup:
         # torch calls this on the members only, so it cannot be a Split, which needs all ranks.
