@@ -83,17 +83,23 @@ class Context:
         """
         import torch.distributed as dist
 
-        box = [prepare() if self.local_rank == 0 else None]
+        on_one_node = self.local_world_size == self.world_size
+        nodes = [] if on_one_node else ranks_by_node(self.gather((socket.gethostname(), self.local_rank)))
+        first = 0 if on_one_node else next(node[0] for node in nodes if self.rank in node)
+        box = [prepare() if self.rank == first else None]
         self.wait_for_all()
-        if self.local_world_size == self.world_size:
-            dist.broadcast_object_list(box, src=0)
-        else:
-            places: list[Any] = [None] * self.world_size
-            dist.all_gather_object(places, (socket.gethostname(), self.local_rank))
-            nodes = ranks_by_node(places)
-            group = dist.new_subgroups_by_enumeration(nodes)[0]
-            dist.broadcast_object_list(box, src=next(node[0] for node in nodes if self.rank in node), group=group)
+        group = None if on_one_node else dist.new_subgroups_by_enumeration(nodes)[0]
+        dist.broadcast_object_list(box, src=first, group=group)
         return box[0]  # type: ignore[return-value]
+
+    def gather(self, value: T) -> list[T]:
+        """Internal: every rank's picklable value, on every rank. They wait for each other without a timeout."""
+        import torch.distributed as dist
+
+        self.wait_for_all()
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value)
+        return values
 
     def wait_for_all(self) -> None:
         """A barrier without a timeout, for ranks that wait while another works alone."""

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_lab import machine
-from ddp_lab.backends.base import Place
+from ddp_lab.backends.placement import find_place
 from ddp_lab.context import Context
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.job import Job, add_import_paths
@@ -27,13 +27,13 @@ from ddp_lab.secrets import Secrets
 
 def run_rank(path: Path, recorder: Recorder) -> int:
     """Run this process's rank of the job in `path`, and return its exit status."""
-    folder, place = RunFolder(path), Place.from_environ(os.environ)
-    files = folder.rank(place.rank)
+    folder = RunFolder(path)
+    files = folder.rank(int(os.environ["RANK"]))
     try:
         written = folder.read_job()
         # What names the run is written to files again, so its secrets stay hidden.
         naming = {key: written[key] for key in ("origin", "label")}
-        _run(Job.from_dict(Secrets(os.environ).reveal(written) | naming), place, files, recorder)
+        _run(Job.from_dict(Secrets(os.environ).reveal(written) | naming), files, recorder)
     except (InvalidInput, Unsupported) as error:
         print(error, file=sys.stderr)
         refusal = Report.of_refusal(error)
@@ -49,7 +49,8 @@ def run_rank(path: Path, recorder: Recorder) -> int:
     return 0
 
 
-def _run(job: Job, place: Place, files: RankFiles, recorder: Recorder) -> None:
+def _run(job: Job, files: RankFiles, recorder: Recorder) -> None:
+    place = find_place(job, recorder.joining)
     if place.world_size != job.world_size:
         raise InvalidInput(f"world_size={job.world_size}, but the launcher started {place.world_size} ranks.")
     add_import_paths(job.origin.import_paths)
