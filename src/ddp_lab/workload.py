@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     import torch
+    from torch.optim import Optimizer
+    from torch.optim.lr_scheduler import LRScheduler
 
     from ddp_lab.context import Context
     from ddp_lab.hooks import Hooks
@@ -66,6 +68,8 @@ class Batch:
     padding_tokens: int | None = None
     shared_tokens: int | None = None
     """Those of `tokens` that cost no work, since another example's stand in for them."""
+    flops: int | None = None
+    """The operations that training on it needs, where `flops_per_token` is too simple, as with attention."""
 
     @property
     def weight(self) -> int:
@@ -82,8 +86,13 @@ class TrainingWorkload(Workload):
         """The model, on any device. All ranks have the same seed here."""
 
     @abstractmethod
-    def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
-        """The optimizer for `model`, which is now on its device and in its dtype."""
+    def build_optimizer(
+        self, ctx: Context, model: torch.nn.Module
+    ) -> Optimizer | tuple[Optimizer, LRScheduler] | LRScheduler:
+        """The optimizer for `model`, which is now on its device and in its dtype, or `(optimizer, scheduler)`.
+
+        The loop steps a scheduler after each update.
+        """
 
     @abstractmethod
     def batches(self, ctx: Context) -> Iterable[Batch]:

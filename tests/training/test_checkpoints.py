@@ -47,8 +47,10 @@ def copy(saved, tmp_path):
         ((*MLP, "workload.add_unused=true", "find_unused_parameters=true", "max_grad_norm=0.5"), 4),
         ((*RESUMABLE, "precision=fp16_mixed", "grad_accum=2"), 5),
         (("workload=sft", "workload.learning_rate=0.01", *STEPS), 3),  # its input is prepared ahead
+        ((*RESUMABLE, "workload.schedule=sequence"), 3),
+        ((*RESUMABLE, "workload.schedule=one_cycle", "precision=fp16_mixed", "grad_accum=2"), 5),
     ],
-    ids=["buckets", "static_graph", "powersgd", "unused", "scaler", "sft"],
+    ids=["buckets", "static_graph", "powersgd", "unused", "scaler", "sft", "scheduler", "skipping_scheduler"],
 )
 def test_a_resumed_job_is_bit_equal(lab, job, step):
     straight = lab(*job, "checkpoint_every=1", "checkpoint_keep=null").passed()
@@ -66,6 +68,8 @@ def test_saving_changes_nothing_and_a_finished_job_can_be_extended(lab, saved):
     longer = lab(*RESUMABLE, "steps=10").passed()
     extended = lab(*RESUMABLE, "steps=10", f"resume_from={saved.path}", "profile=torch").passed()
     assert course(saved) + course(extended) == course(longer)
+    unsure = extended.check("schedule_resumed")  # this workload sets its learning rate by hand
+    assert unsure["passed"] is None and "may not be exact" in unsure["detail"]
     assert (extended.path / "traces" / "trace_rank0.json").exists()
 
 
@@ -79,7 +83,44 @@ def test_a_job_with_nothing_left_says_so(lab, saved):
 def test_a_changed_learning_rate_applies_and_is_named(lab, saved):
     outcome = lab(*RESUMABLE, f"resume_from={checkpoint(saved, 6)}", "workload.learning_rate=0", "checkpoint_every=9")
     assert "workload.learning_rate=0 (was 0.01)" in outcome.passed().result["notes"][0]
+    assert "not exact: the learning rate of step 6 is 0, and was 0.00531441" in outcome.result["notes"][1]
     assert weights(outcome)["0.weight"] == weights(saved, 6)["0.weight"]
+
+
+def rates(outcome):
+    return [step["learning_rate"] for step in outcome.steps()]
+
+
+def test_a_scheduler_steps_once_an_update_unless_that_is_skipped(lab):
+    outcome = lab(*RESUMABLE, "workload.schedule=linear", "grad_accum=2", "precision=fp16_mixed").passed()
+    skipped = [step["skipped"] for step in outcome.steps()]
+    assert True in skipped and False in skipped[:-1]
+    assert rates(outcome) == pytest.approx([0.01 * (1 - skipped[:step].count(False) / 8) for step in range(8)])
+
+
+@pytest.mark.parametrize(
+    ("schedule", "step", "change", "words"),
+    [
+        ("linear", 4, "steps=11", "the learning rate of step 4 is 0.00666666667, and was 0.005"),
+        ("linear", 4, "workload.learning_rate=0.02", "the learning rate of step 4 is 0.01, and was 0.005"),
+        ("sequence", 2, "steps=11", "the scheduler is not that of the checkpoint's job"),
+    ],
+)
+def test_another_schedule_applies_and_is_not_exact(lab, schedule, step, change, words):
+    job = (*RESUMABLE, f"workload.schedule={schedule}")
+    first = lab(*job, "checkpoint_every=2", "checkpoint_keep=null").passed()
+    resumed = lab(*job, change, f"resume_from={checkpoint(first, step)}").passed()
+    assert rates(resumed) == rates(lab(*job, change).passed())[step:]
+    assert f"The resume is not exact: {words}" in resumed.result["notes"][-1]
+
+
+def test_a_scheduler_that_the_workload_steps_is_refused_and_resumes_once_it_is_returned(lab):
+    first = lab(*RESUMABLE, "workload.schedule=hidden", "checkpoint_every=4").passed()
+    assert "no job of it can resume" in first.result["notes"][0]
+    refused = lab(*RESUMABLE, "workload.schedule=hidden", f"resume_from={checkpoint(first, 4)}")
+    assert refused.code == 2 and "return (optimizer, scheduler)" in refused.result["error"]
+    mended = lab(*RESUMABLE, "workload.schedule=linear", f"resume_from={checkpoint(first, 4)}").passed()
+    assert course(mended) == course(first, 4) and "not exact" not in mended.output
 
 
 def test_data_that_does_not_repeat_is_reported(lab):

@@ -18,6 +18,7 @@ from ddp_lab.phrases import counted, name_some
 from ddp_lab.runs.checkpoints import FOLDER, prune, write_checkpoint
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.training.replicas import checksum, is_finite
+from ddp_lab.training.schedule import HAND_IT_OVER
 from ddp_lab.training.state import State, TrainingState
 from ddp_lab.workload import Batch
 
@@ -35,6 +36,11 @@ class Checkpointer(Hooks):
 
     def train_begin(self, model: DistributedDataParallel) -> None:
         self._module = model.module
+        if self._state.schedule.has_hidden_scheduler:
+            self._ctx.add_note(
+                "The workload steps a learning-rate scheduler itself, so no job of it can resume from these "
+                f"checkpoints. {HAND_IT_OVER}"
+            )
 
     def step_begin(self, step: Step) -> None:
         self._save_if_due()
@@ -91,7 +97,8 @@ class Checkpointer(Hooks):
                 return f"its {name_some(unsafe)} could be loaded only by running pickled code"
             raise InvalidInput(
                 f"The state of workload={ctx.job.workload.name} holds {name_some(unsafe)}, which could be loaded only "
-                "by running pickled code. Keep only tensors and plain values in its model's and optimizer's state_dict."
+                "by running pickled code. Keep only tensors and plain values in the state_dict of its model, "
+                "optimizer and scheduler."
             )
         self._saved += 1
         prune(saved, ctx.job.checkpoint_keep)

@@ -16,9 +16,10 @@ from ddp_lab.training.feed import Feed
 from ddp_lab.training.gradient_norm import GradientNorm
 from ddp_lab.training.lines import Figures, Lines, fetch
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.schedule import Schedule
 from ddp_lab.workload import Batch, TrainingWorkload
 
-_SIZES = ("samples", "tokens", "padding_tokens", "shared_tokens")
+_SIZES = ("samples", "tokens", "padding_tokens", "shared_tokens", "flops")
 
 
 @dataclass
@@ -26,7 +27,7 @@ class Loop:
     ctx: Context
     workload: TrainingWorkload
     model: DistributedDataParallel
-    optimizer: torch.optim.Optimizer
+    schedule: Schedule
     numerics: Numerics
     clock: StepClock
     hooks: AllHooks
@@ -34,6 +35,7 @@ class Loop:
     divisor: int  # what DDP divides the sum of the ranks' gradients by
 
     def __post_init__(self) -> None:
+        self.optimizer = self.schedule.optimizer
         self._parameters = list(self.model.parameters())  # each walk through a real model takes the host milliseconds
         self._norm = GradientNorm(self._parameters, self.optimizer, self.clock)
 
@@ -104,6 +106,10 @@ class Loop:
         metrics: dict[str, Any] = {"step": step.index, "warmup": step.measured is None, **_sizes(batches)}
         if scaler.is_enabled():
             metrics |= {"loss_scale": loss_scale, "skipped": scaler.get_scale() < loss_scale}
+        if self.schedule.scheduler is not None:
+            metrics["learning_rate"] = self.schedule.rates[0]
+        if not metrics.get("skipped"):
+            self.schedule.step()
         return metrics, lambda: values() | times()
 
     def _loss(self, batch: Batch) -> torch.Tensor:

@@ -18,6 +18,7 @@ from ddp_lab.runs.folder import RunFolder
 from ddp_lab.schema import show
 from ddp_lab.training.checkpointer import command_line_keys
 from ddp_lab.training.loop import Loop
+from ddp_lab.training.schedule import HAND_IT_OVER, Schedule, rates_of
 from ddp_lab.training.state import State, TrainingState, fingerprint
 
 T = TypeVar("T")
@@ -46,6 +47,11 @@ def find_checkpoint(ctx: Context) -> Checkpoint | None:
 def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
     """A collective."""
     ctx, step = loop.ctx, checkpoint.manifest.step
+    if state.schedule.has_hidden_scheduler:
+        raise InvalidInput(
+            f"workload={ctx.job.workload.name} steps a learning-rate scheduler itself, which a resume would start "
+            f"from its beginning. {HAND_IT_OVER} The checkpoint then fits as it is."
+        )
     saved = _on_rank_0(ctx, lambda: _read(checkpoint, state))
     own: list[Any] = [None]
     dist.scatter_object_list(own, saved.pop("ranks") if saved else None, src=0)
@@ -58,11 +64,11 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
         if index < _REHEARSED_UPDATES:
             loop.rehearse(Step(index, None), batches)
     ctx.wait_for_all()  # one rank's data may be much slower to pass over
-    state.load(saved, own[0])
+    state.load(saved, own[0], step)
 
     same: list[Any] = [None] * ctx.world_size
     dist.all_gather_object(same, last_batches == own[0]["last_batches_crc32"])
-    if ctx.rank == 0:
+    if saved is not None:  # on rank 0
         path = checkpoint.path
         ctx.add_info(resumed_from=str(path.relative_to(ctx.files.folder) if ctx.files.folder in path.parents else path))
         ctx.add_metrics(resumed_at_step=step)
@@ -74,6 +80,20 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
                 "that the checkpoint's job had. The data or its packing has changed, or its order does not follow "
                 "from the seed."
             )
+        if difference := _other_schedule(checkpoint, saved, state):
+            ctx.add_note(f"The resume is not exact: {difference}.")
+
+
+class UnsavedScheduleCheck(Hooks):
+    """A workload that sets the learning rate by hand may count its steps where no checkpoint sees them."""
+
+    def __init__(self, ctx: Context, schedule: Schedule) -> None:
+        self._ctx, self._schedule, self._first_rates = ctx, schedule, schedule.rates
+
+    def train_end(self, model: object) -> None:
+        if self._schedule.scheduler is None and self._schedule.rates != self._first_rates:
+            detail = "The resume may not be exact: the workload changes the learning rate itself, maybe by a count"
+            self._ctx.add_check("schedule_resumed", None, f"{detail} that no checkpoint holds. {HAND_IT_OVER}")
 
 
 class MarkBeginning(Hooks):
@@ -122,6 +142,21 @@ def _compare_jobs(ctx: Context, checkpoint: Checkpoint) -> None:
     keys = [key for key in ours if key in theirs and (key in shaping or key.startswith("workload."))]
     if changed := [f"{key}={show(ours[key])} (was {show(theirs[key])})" for key in keys if ours[key] != theirs[key]]:
         ctx.add_note(f"The losses may part from those of the checkpoint's job: this one has {name_some(changed)}.")
+
+
+def _other_schedule(checkpoint: Checkpoint, saved: State, state: TrainingState) -> str | None:
+    """How the learning rates from here on differ from those that the checkpoint's job would have had."""
+    job, schedule, config = state.ctx.job, state.schedule, checkpoint.manifest.config
+    if (theirs := rates_of(saved["optimizer"]["param_groups"])) != schedule.rates:
+        here, there = (name_some([f"{rate:.9g}" for rate in rates]) for rates in (schedule.rates, theirs))
+        return (
+            f"the learning rate of step {checkpoint.manifest.step} is {here}, and was {there} in the checkpoint's job"
+        )
+    if saved.get("scheduler") not in (None, schedule.state_dict()):
+        return "the scheduler is not that of the checkpoint's job, so later learning rates may differ"
+    if schedule.scheduler is not None and config["warmup_steps"] + config["steps"] != job.total_steps:
+        return "this job has another length than the checkpoint's, so its scheduler's later learning rates may differ"
+    return None
 
 
 def _read(checkpoint: Checkpoint, state: TrainingState) -> State:

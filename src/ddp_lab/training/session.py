@@ -19,7 +19,8 @@ from ddp_lab.training.memory import MemoryGauge
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.profiling import select_profiler
 from ddp_lab.training.replicas import ReplicaCheck
-from ddp_lab.training.resume import MarkBeginning, find_checkpoint, resume
+from ddp_lab.training.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
+from ddp_lab.training.schedule import Schedule
 from ddp_lab.training.state import TrainingState
 from ddp_lab.training.verify import GradientCheck, is_verified
 from ddp_lab.training.work import Work
@@ -38,7 +39,7 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     if job.compile:
         workload.compile_model(ctx, module)
     model = DistributedDataParallel(module, **job.ddp_arguments)
-    optimizer = workload.build_optimizer(ctx, module)
+    schedule = Schedule.of(workload.build_optimizer(ctx, module), ctx)
     seed_everything(job.seed + 1 + ctx.rank)  # from here on, each rank draws its own data and dropout
     ctx.add_metrics(parameter_count=sum(p.numel() for p in module.parameters()))
 
@@ -59,10 +60,9 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
     listeners += workload.hooks(ctx)
     if job.probe_buckets:
         listeners.append(BucketProbe(ctx.files))
-    if flops := workload.flops_per_token(module):
-        listeners.append(Work(ctx, flops))  # last, so that no listener sees it measure the device
+    listeners.append(Work(ctx, workload.flops_per_token(module)))  # last, so that none sees it measure the device
 
-    state = TrainingState(ctx, module, optimizer, numerics.scaler, PowerSgd.behind(comm_hook))
+    state = TrainingState(ctx, module, schedule, numerics.scaler, PowerSgd.behind(comm_hook))
     if job.checkpoint_every:
         listeners.insert(0, Checkpointer(ctx, state, job.checkpoint_every))
     first_step = checkpoint.manifest.step if checkpoint else 0
@@ -70,11 +70,13 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
         listeners = [ReplicaCheck(ctx)]
         if is_verified(ctx, module):
             ctx.add_check("gradient_matches", None, "Not run: the job resumed after its last update.")
+    if checkpoint:
+        listeners.append(UnsavedScheduleCheck(ctx, schedule))
     if job.max_restarts:
         listeners.append(MarkBeginning(ctx, checkpoint))
 
     feed = Feed(ctx, workload, numerics)
-    loop = Loop(ctx, workload, model, optimizer, numerics, clock, AllHooks(listeners), feed, divisor)
+    loop = Loop(ctx, workload, model, schedule, numerics, clock, AllHooks(listeners), feed, divisor)
     loop.hooks.emit(Hooks.model_wrapped, model)
     if checkpoint:
         resume(checkpoint, state, loop)

@@ -13,6 +13,7 @@ from ddp_lab.comm_hooks import PowerSgd
 from ddp_lab.context import Context
 from ddp_lab.nested import map_tensors, tensors_in
 from ddp_lab.randomness import random_state, restore_random_state
+from ddp_lab.training.schedule import Schedule
 from ddp_lab.workload import Batch
 
 State = dict[str, Any]
@@ -24,12 +25,13 @@ class TrainingState:
 
     ctx: Context
     module: torch.nn.Module
-    optimizer: torch.optim.Optimizer
+    schedule: Schedule
     scaler: torch.amp.GradScaler
     power_sgd: PowerSgd | None
     _first_settings: list[State] = field(init=False)
 
     def __post_init__(self) -> None:
+        self.optimizer = self.schedule.optimizer
         groups = self.optimizer.param_groups
         self._first_settings = [{k: v for k, v in group.items() if _is_setting(k, v)} for group in groups]
 
@@ -40,6 +42,7 @@ class TrainingState:
             "optimizer": self.optimizer.state_dict(),
             "optimizer_layout": self._optimizer_layout(),
             "optimizer_first_settings": self._first_settings,
+            "scheduler": self.schedule.state_dict(),
             "scaler": self.scaler.state_dict(),
         }
 
@@ -66,7 +69,7 @@ class TrainingState:
             return "an optimizer of other parameters, or of other groups of them"
         return None
 
-    def load(self, shared: State | None, own: State) -> None:
+    def load(self, shared: State | None, own: State, step: int) -> None:
         """A collective. Only rank 0 has `shared`, so that the others need not see its disk."""
         device, small = self.ctx.device, [_without_bulk(shared) if shared else None]
         dist.broadcast_object_list(small, src=0)
@@ -89,10 +92,8 @@ class TrainingState:
             model[name] = receive(value, current[name]) if is_tensor else map_tensors(receive, value)
         self.module.load_state_dict(model)
         optimizer = map_tensors(receive, small[0]["optimizer"])
-        # A setting that a schedule has changed goes on from there, unless this job asks for another than that one did.
-        groups = zip(optimizer["param_groups"], small[0]["optimizer_first_settings"], self._first_settings, strict=True)
-        for group, theirs, ours in groups:
-            group.update({name: value for name, value in ours.items() if name not in theirs or theirs[name] != value})
+        for group, settings in zip(optimizer["param_groups"], self._own_settings(small[0], step), strict=True):
+            group.update(settings)
         self.optimizer.load_state_dict(optimizer)
         if small[0]["scaler"]:
             self.scaler.load_state_dict(small[0]["scaler"])
@@ -102,6 +103,18 @@ class TrainingState:
         saved, (kind, keys, *rest) = own["random"], own["random"]["numpy"]
         on_device = random_state(device)[3] if saved["cuda"] is None else saved["cuda"]
         restore_random_state((saved["python"], (kind, numpy.array(keys), *rest), saved["cpu"], on_device), device)
+
+    def _own_settings(self, shared: State, step: int) -> list[State]:
+        """For each group of parameters, the settings in which this job goes its own way, and not the checkpoint's."""
+        scheduled = shared.get("scheduler")
+        if scheduled or self.schedule.scheduler is not None:
+            self.schedule.fast_forward(scheduled["steps"] if scheduled else step)
+            return [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
+        # What the workload has changed goes on from there, unless this job asks for another setting than that one.
+        return [
+            {name: value for name, value in ours.items() if name not in theirs or theirs[name] != value}
+            for theirs, ours in zip(shared["optimizer_first_settings"], self._first_settings, strict=True)
+        ]
 
     def _optimizer_layout(self) -> State:
         names = {parameter: name for name, parameter in self.module.named_parameters()}

@@ -1,4 +1,4 @@
-"""Adds the operations that a step's real tokens need to its line, and the device's best rate to the last line."""
+"""Adds the operations that a step needs where its batches do not give them, and the device's best rate at the end."""
 
 from contextlib import suppress
 from typing import Any
@@ -13,16 +13,16 @@ _MEASURING_SHARE, _LONGEST_S = 0.02, 0.3  # of the steps' time, so that a small 
 
 
 class Work(Hooks):
-    def __init__(self, ctx: Context, flops_per_token: float) -> None:
+    def __init__(self, ctx: Context, flops_per_token: float | None) -> None:
         self._ctx, self._flops_per_token = ctx, flops_per_token
         self._trained_s = 0.0
 
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
         ctx = self._ctx
-        if "tokens" not in metrics:
-            return
-        metrics["flops"] = round(self._flops_per_token * (metrics["tokens"] - metrics.get("shared_tokens", 0)))
-        if step.index + 1 == ctx.job.total_steps:  # any earlier, and the matrices would show in the job's memory
+        if self._flops_per_token and "tokens" in metrics and "flops" not in metrics:
+            metrics["flops"] = round(self._flops_per_token * (metrics["tokens"] - metrics.get("shared_tokens", 0)))
+        # Any earlier, and the matrices would show in the job's memory.
+        if "flops" in metrics and step.index + 1 == ctx.job.total_steps:
             dtype = getattr(torch, ctx.precision.autocast or ctx.precision.parameters)
             with suppress(torch.OutOfMemoryError):
                 rate = matmul_tflops(ctx.device, dtype, min(_LONGEST_S, _MEASURING_SHARE * self._trained_s))
