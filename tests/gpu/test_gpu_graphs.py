@@ -36,6 +36,13 @@ def test_graphs_give_the_plain_steps_loss_and_gradients(lab, precision, world_si
     assert run.check("gradient_matches")["passed"] and run.result["metrics"]["cuda_graph_shapes"] > 1
 
 
+@pytest.mark.parametrize("trial", ["capture", "packing"])
+def test_no_rank_replays_graphs_when_one_cannot(lab, trial):
+    run = lab(*GRAPHS, *split(2), f"workload.fails_on_rank_1={trial}", "verify=true", "timeout_s=60").passed()
+    assert "on rank 1, it is out of memory" in run.result["notes"][0]
+    assert "cuda_graph_shapes" not in run.result["metrics"] and run.check("gradient_matches")["passed"]
+
+
 @pytest.mark.parametrize("world_size", [1, 2])
 def test_compiled_layers_are_captured_before_the_first_step(lab, tmp_path, world_size):
     job = (model(tmp_path, model_type="qwen2"), "precision=bf16_mixed")  # which has biases

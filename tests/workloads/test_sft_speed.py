@@ -17,7 +17,6 @@ from ddp_lab.workloads.sft.compiling import one_pass_adamw
 from ddp_lab.workloads.sft.examples import IGNORED, Example, common_prefix
 from ddp_lab.workloads.sft.linear import replace_linear_layers
 from ddp_lab.workloads.sft.loss import next_token_loss
-from ddp_lab.workloads.sft.models import active_parameters
 from ddp_lab.workloads.sft.shapes import SHAPES
 from ddp_lab.workloads.sft.sizes import Ladder
 from ddp_lab.workloads.sft.speed import choose_speed, obstacle_to_graphs
@@ -56,7 +55,10 @@ def test_all_options_together_under_autocast_accumulation_and_workers(lab, plain
     # Of each micro-batch's two examples, the second is spared the prefix, and that counts for no work.
     for step in run.steps():
         assert step["shared_tokens"] == 2 * metrics["shared_prefix_tokens"] > 0
-        assert step["flops"] == 6 * metrics["parameter_count"] * (step["tokens"] - step["shared_tokens"])
+        assert step["flops"] / (step["tokens"] - step["shared_tokens"]) > 5 * metrics["parameter_count"]
+    assert sum(step["flops"] for step in run.steps() + run.steps(1)) < sum(
+        step["flops"] for step in plain_under_autocast.steps()
+    )
 
 
 @pytest.mark.parametrize("world_size", [1, 2])
@@ -103,6 +105,22 @@ def test_powersgd_keeps_its_buckets_to_itself_and_a_missing_triton_costs_a_note(
     assert run.check("gradient_matches")["passed"] and run.result["metrics"]["gradients_in_place"] == 0
     (note,) = run.result["notes"]
     assert "Triton cannot build its kernel" in note and "uses torch's fused AdamW" in note
+
+
+@pytest.mark.parametrize(
+    ("trial", "note"),
+    [
+        ("capture", "cuda_graphs=true: on rank 1, it is out of memory"),
+        ("packing", "padding=packed: on rank 1, it is out of memory"),
+        ("try_kernel", "on rank 1, Triton cannot build its kernel"),
+    ],
+)
+def test_all_ranks_fall_back_when_one_must(lab, plain_under_autocast, trial, note):
+    graphs = f"workload.cuda_graphs={trial != 'try_kernel'}"
+    run = lab(*TAPED, *split(2), graphs, f"workload.fails_on_rank_1={trial}", "timeout_s=60").passed()
+    assert_same_arithmetic(run, plain_under_autocast)
+    assert all(note in run.json(f"report_rank{rank}.json")["notes"][0] for rank in (0, 1))
+    assert ("cuda_graph_shapes" in run.result["metrics"]) == (trial == "try_kernel")
 
 
 def test_a_job_with_rounded_weights_resumes_exactly(lab):
@@ -197,17 +215,13 @@ def test_a_model_that_rescales_its_weights_gets_no_rounded_copies():
     notes, sft = [], Sft(model="rwkv")
     precision = SimpleNamespace(autocast="bfloat16", tf32=False, loss_scaling=False)
     ctx = SimpleNamespace(dtype=torch.float32, precision=precision, add_note=notes.append, add_info=dict)
+    ctx.device, ctx.gather = torch.device("cpu"), lambda value: [value]
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model("rwkv", hidden_size=16, num_hidden_layers=2, vocab_size=2**17)
     )
     speed = choose_speed(sft, ctx, model)
     replace_linear_layers(model)
     assert one_pass_adamw(sft, ctx, model, speed) is None and "the model changes them itself" in notes[0]
-
-
-def test_a_mixtures_idle_experts_count_for_no_work():
-    two, eight = (build("mixtral", num_local_experts=experts, num_experts_per_tok=2) for experts in (2, 8))
-    assert active_parameters(two) == two.num_parameters() == pytest.approx(active_parameters(eight), rel=0.01)
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5))

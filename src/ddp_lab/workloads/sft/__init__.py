@@ -98,11 +98,6 @@ class Sft(TrainingWorkload):
             self._speed.optimizer.refresh_rounded()
         return (self._speed.graphs or self._speed.loss)(model, data)
 
-    def flops_per_token(self, model: torch.nn.Module) -> float:
-        from ddp_lab.workloads.sft.models import active_parameters
-
-        return 6 * active_parameters(model)  # a multiplication and an addition forwards, and twice that backwards
-
     def fills_buckets(self) -> bool:
         return self._speed.fills_buckets
 

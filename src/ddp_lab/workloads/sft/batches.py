@@ -17,6 +17,7 @@ from ddp_lab.phrases import name_some
 from ddp_lab.workload import Batch
 from ddp_lab.workloads.sft import Sft, layouts
 from ddp_lab.workloads.sft.examples import Example, common_prefix, tokenize
+from ddp_lab.workloads.sft.flops import FlopCount
 from ddp_lab.workloads.sft.models import load_config, load_tokenizer
 from ddp_lab.workloads.sft.sizes import Ladder
 from ddp_lab.workloads.sft.speed import Speed
@@ -31,7 +32,7 @@ def load_batches(sft: Sft, ctx: Context, speed: Speed) -> Iterable[Batch]:
         ctx.add_metrics(shared_prefix_tokens=prefix)
     ladder = Ladder(examples, sft.batch_size, prefix) if speed.graphs else None
     length = sft.max_seq_length if speed.padding == "max_length" else None
-    collate = Collate(speed.padding == "packed", speed.labelled_logits, pad_id, length, ladder, prefix)
+    collate = Collate(speed.padding == "packed", speed.labelled_logits, pad_id, length, ladder, prefix, speed.flops)
     if speed.graphs and ladder:
         one_of_each = {ladder.size_of_rows(rows): rows for rows in _own_rows(sft, ctx, examples)}
         speed.graphs.specimens = [collate([examples[row] for row in rows])[0] for rows in one_of_each.values()]
@@ -84,6 +85,7 @@ class Collate:
     length: int | None  # of a padded row; None is the longest example's
     ladder: Ladder | None
     prefix: int = 0  # the tokens that packed examples share
+    flops: FlopCount | None = None
 
     def __call__(self, examples: Sequence[Example]) -> tuple[layouts.Data, dict[str, int]]:
         size = self.ladder.size_of(examples) if self.ladder else None
@@ -93,7 +95,8 @@ class Collate:
             data = layouts.packed(examples, prefix=self.prefix)
         else:
             data = layouts.padded(examples, self.pad_id, self.length)
-        tokens, shared = sum(len(example.tokens) for example in examples), self.prefix * (len(examples) - 1)
+        lengths = [len(example.tokens) for example in examples]
+        tokens, shared = sum(lengths), self.prefix * (len(examples) - 1)
         counts = {
             "samples": len(examples),
             "loss_terms": sum(example.label_count for example in examples),
@@ -102,6 +105,9 @@ class Collate:
         }
         if self.prefix:
             counts["shared_tokens"] = shared
+        if self.flops:
+            logit_rows = counts["loss_terms"] if self.labelled_only else tokens - shared
+            counts["flops"] = self.flops.of_batch(lengths, self.prefix, logit_rows)
         return layouts.labelled_only(data, size.labelled if size else None) if self.labelled_only else data, counts
 
 

@@ -12,7 +12,7 @@ from ddp_lab.training.graphs import can_fill_buckets
 from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.linear import Linear, replace_linear_layers
-from ddp_lab.workloads.sft.speed import Speed, fall_back
+from ddp_lab.workloads.sft.speed import Speed, fall_back, on_any_rank
 from ddp_lab.workloads.sft.tied import join_tied_gradients
 
 LEAST_ROUNDED_WEIGHTS = 2**21  # for a smaller layer, launching AdamW's kernel takes far longer than running it
@@ -20,7 +20,7 @@ LEAST_ROUNDED_WEIGHTS = 2**21  # for a smaller layer, launching AdamW's kernel t
 
 def compile_step(sft: Sft, ctx: Context, model: torch.nn.Module, speed: Speed) -> None:
     """Compiles a layer once for all layers and all lengths, which takes a fraction of the whole model's time."""
-    if ctx.device.type == "cuda" and ctx.dtype == torch.float32 and ctx.precision.autocast:
+    if speed.on_gpus and ctx.dtype == torch.float32 and ctx.precision.autocast:
         spare_casts_and_copies(ctx, model, speed)  # uncompiled, it would cost the host more than it saves the GPU
     torch_private.tune_compiler_for_layers()
     compiler = _Compiler(sft, ctx)
@@ -41,13 +41,13 @@ def spare_casts_and_copies(ctx: Context, model: torch.nn.Module, speed: Speed) -
 
 
 def one_pass_adamw(sft: Sft, ctx: Context, model: torch.nn.Module, speed: Speed) -> one_pass.AdamW | None:
-    """For a model whose layers can read the weights that it rounds."""
+    """A collective. For a model whose layers can read the weights that it rounds."""
     layers = [module for module in model.modules() if isinstance(module, Linear)]
     layers = [layer for layer in layers if layer.weight.numel() >= LEAST_ROUNDED_WEIGHTS]
     if not layers or ctx.precision.autocast != "bfloat16" or ctx.precision.loss_scaling:
         return None
     obstacle = "the model changes them itself" if speed.changes_its_weights else _obstacle_to_kernel(ctx)
-    if obstacle:
+    if obstacle := on_any_rank(ctx, obstacle):  # the two kernels round differently, so the replicas would part
         ctx.add_note(f"AdamW cannot round the weights for compile=true: {obstacle}. The job uses torch's fused AdamW.")
         return None
     trainable = [p for p in model.parameters() if p.requires_grad]

@@ -55,15 +55,6 @@ def load_tokenizer(sft: Sft) -> Any:
         )
 
 
-def active_parameters(model: Any) -> float:
-    """The parameters that a token meets: all, but of a mixture's experts only the share that it is routed to."""
-    config = model.config.get_text_config()
-    counts = (getattr(config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts"))
-    experts, routed = next(filter(None, counts), None), getattr(config, "num_experts_per_tok", None)
-    share = routed / experts if isinstance(experts, int) and isinstance(routed, int) else 1
-    return sum(p.numel() * (share if ".experts." in name else 1) for name, p in model.named_parameters())
-
-
 def _is_bare_shape(model: str) -> bool:
     return model in SHAPES or os.path.isfile(os.path.expanduser(model))
 

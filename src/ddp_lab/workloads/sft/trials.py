@@ -28,6 +28,7 @@ class Trials:
 
     def __init__(self, model: Any, tolerance: float) -> None:
         self._model, self._tolerance = model, tolerance
+        self._attention = model.config._attn_implementation
         self._versions = list(map(version_of, model.parameters()))
         tokens = numpy.arange(1, 1 + sum(_LENGTHS), dtype=numpy.int32) % model.config.get_text_config().vocab_size
         tokens[_LENGTHS[0] :][:_PREFIX] = tokens[:_PREFIX]
@@ -54,10 +55,13 @@ class Trials:
             return f"its attention window of {window} is shorter than workload.max_seq_length={max_length}"
         if not model.is_backend_compatible():
             return "transformers cannot replace its attention"
-        original = model.config._attn_implementation
         if obstacle := _obstacle(self._pack):
-            model.set_attn_implementation(original)
+            self.undo_packing()
         return obstacle
+
+    def undo_packing(self) -> None:
+        if self._model.config._attn_implementation != self._attention:
+            self._model.set_attn_implementation(self._attention)
 
     def shared_prefix(self) -> str | None:
         """Of a model that has packed attention. It fails if an example's tokens reach its later ones by another way."""
