@@ -42,13 +42,26 @@ class Rank(RankEvidence):
         return self.add(events.Done(self.now, group, seq, at)) if ends else self
 
     def waits(self, *arguments, **options):
-        return self.calls(*arguments, **options, ends=False).idles(20)
+        """Its training thread is blocked on it, unless it is asynchronous."""
+        issue = self.calls(*arguments, **options, ends=False).journal.last(events.Issue)
+        return self.idles(20, waits=[] if issue.role == "async" else [(issue.group, issue.seq, False, True)])
+
+    def on_gpu(self, holds_host=False):
+        waits = [(group, seq, True, holds_host) for group, seq, *_ in self.journal.pulse.waits]
+        return self.beats(waits=waits)
+
+    def on_thread(self, name, origin="train.py:7"):
+        issues = self.journal.all(events.Issue)
+        issues[-1] = issues[-1]._replace(thread=name, origin=origin)
+        return self.beats(waits=[])
+
+    def beats(self, **fields):
+        self.journal.pulse = self.journal.pulse._replace(**fields)
+        return self
 
     def idles(self, seconds, **fields):
-        self.journal.pulse = events.Pulse(self.now, 0, seconds, self.steps, "forward", False, {}, False)._replace(
-            **fields
-        )
-        return self
+        self.journal.pulse = events.Pulse(self.now, 0, seconds, self.steps, "forward", False, dict(self.seqs), False)
+        return self.beats(**{"waits": [], **fields})
 
     def raises(self, error):
         self.exit = Exit(self.now, 1)
@@ -161,6 +174,122 @@ PROVED = {
 def test_a_job_that_cannot_go_on(story, expected):
     assert assess(job(story, ending=None))[1]
     assert said(job(story, ending="failed")) == expected
+
+
+def circle(rank, op="all_reduce"):
+    """Rank 0 waits for rank 1 in their own group, and rank 1 for rank 0 in the world."""
+    return rank.waits(group="1") if rank.rank == 0 else rank.waits(op)
+
+
+def leaves(rank):
+    return rank.add(events.Left(rank.now, 0, None))
+
+
+def unequal(rank):
+    return rank.waits(dtype="int32" if rank.rank == 1 else "float32")
+
+
+FATALITIES = {
+    "a circle": (circle, "deadlock"),
+    "a circle that has only just closed": (lambda r: circle(r).beats(idle_s=0.25), None),
+    "a circle through a background thread": (
+        lambda r: circle(r).on_thread("saver") if r.rank == 0 else circle(r),
+        None,
+    ),
+    "a circle that a thread may open": (lambda r: circle(r).beats(threads=["saver"] * (r.rank == 0)), None),
+    "a thread outside the circle": (lambda r: circle(r).beats(threads=["saver"] * (r.rank == 3)), "deadlock"),
+    "a circle, and a late rank": (lambda r: r.idles(20) if r.rank == 3 else circle(r), "deadlock"),
+    "a broadcast whose root may be the late one": (
+        lambda r: r.idles(20) if r.rank == 3 else circle(r, "broadcast"),
+        None,
+    ),
+    "a circle of streams": (lambda r: circle(r).on_gpu(), "deadlock"),
+    "a circle of a stream and a barrier on the GPU": (lambda r: circle(r).on_gpu(holds_host=r.rank > 0), "deadlock"),
+    "a stream waits, and its host may yet come": (lambda r: circle(r).on_gpu() if r.rank == 0 else circle(r), None),
+    "a wait that has ended since the heartbeat": (lambda r: circle(r).add(events.Done(r.now, "1", 1, None)), None),
+    "a circle, and a dead rank": (lambda r: r.exits(-9) if r.rank == 3 else circle(r), "deadlock"),
+    "waiting for a dead rank": (lambda r: r.exits(-9) if r.rank == 3 else r.waits(), "dead"),
+    "waiting for one that left over an exception": (
+        lambda r: leaves(r).raises("KeyError") if r.rank == 3 else r.waits(),
+        "dead",
+    ),
+    "waiting for one that has left": (lambda r: leaves(r) if r.rank == 3 else r.waits(), "deadlock"),
+    "waiting for one whose thread goes on": (
+        lambda r: leaves(r).beats(threads=["saver"]) if r.rank == 3 else r.waits(),
+        None,
+    ),
+    "waiting for one that may join the next world": (
+        lambda r: leaves(r) if r.rank == 3 else r.add(events.Joining(r.now, 4, "", None), events.Joined(r.now)).waits(),
+        None,
+    ),
+    "only a thread waits for one that has exited": (
+        lambda r: r.exits() if r.rank == 3 else r.waits().on_thread("saver"),
+        None,
+    ),
+    "the waiters have died": (lambda r: r.exits() if r.rank == 3 else r.waits().raises(LOST), "dead"),
+    **{
+        f"joining a world of {size} after one has exited, blocked={blocked}": (
+            lambda r, size=size, blocked=blocked: (
+                r.exits() if r.rank == 3 else r.add(events.Joining(r.now, size, "", None)).idles(20, blocked=blocked)
+            ),
+            fatality,
+        )
+        for size, blocked, fatality in ((4, True, "deadlock"), (3, True, None), (4, False, None))
+    },
+    "a mismatch": (unequal, "deadlock"),
+    "a mismatch, and a late rank": (lambda r: r.idles(20) if r.rank == 3 else unequal(r), None),
+    "a mismatch that the last rank has just entered": (
+        lambda r: unequal(r).beats(issued={}) if r.rank == 3 else unequal(r),
+        None,
+    ),
+    "a mismatch that nobody waits for": (lambda r: unequal(r).beats(waits=[]), None),
+    "a second mismatch": (lambda r: unequal(r.calls(shape=str(r.rank))).beats(idle_s=1), "deadlock"),
+    "a second after a mismatch": (lambda r: r.calls(shape=str(r.rank)).waits().beats(idle_s=1), None),
+    "long after a mismatch": (lambda r: r.calls(shape=str(r.rank)).waits(), "deadlock"),
+}
+
+
+@pytest.mark.parametrize(("story", "expected"), FATALITIES.values(), ids=FATALITIES)
+def test_only_a_proof_is_a_deadlock(story, expected):
+    assert assess(job(story, ending=None))[1] == expected
+
+
+def test_a_circle_that_a_thread_may_open_is_suspected_with_that_thread():
+    (finding,) = diagnose(job(lambda r: circle(r).beats(threads=["saver"] * (r.rank == 0)), ending=None))
+    assert (finding.severity, finding.evidence[-1]) == ("warning", "rank 0: also runs saver")
+
+
+def test_a_deadlock_is_remembered_when_being_stopped_has_changed_the_heartbeats():
+    (finding,) = diagnose(job(circle, ending=None))
+    evidence = job(lambda r: circle(r).beats(waits=[], idle_s=0).exits(1, stopped_at=r.now), ending="failed")
+    evidence.sightings = [Sighting(0.0, finding)]
+    assert diagnose(evidence) == [finding]
+
+
+def two_threads(rank, first, second, origin="train.py:7"):
+    for shape, thread in (first, second):
+        rank.now -= 0.99
+        rank.waits(shape=shape).on_thread(thread, origin if thread else None)
+    return rank
+
+
+RACES = {
+    "against the main thread": (lambda r: two_threads(r, *[("1", "a"), ("2", None)][:: 1 if r.rank else -1]), True),
+    "two of one pool": (lambda r: two_threads(r, *[("1", "a"), ("2", "b")][:: 1 if r.rank else -1]), True),
+    "swapped after the journal": (lambda r: two_threads(r, ("1", "a"), ("2", None)), True),
+    "one thread's own mistake": (lambda r: unequal(r.calls()).on_thread("a"), False),
+}
+
+
+@pytest.mark.parametrize(("story", "is_race"), RACES.values(), ids=RACES)
+def test_a_race_blames_no_rank(story, is_race):
+    (finding,) = diagnose(job(story, ending="hung"))
+    expected = ("thread_race", [], "train.py:7") if is_race else (None, [1], "train.py:1")
+    assert (finding.cause, finding.ranks, finding.where) == expected
+
+
+def test_two_threads_in_one_order_are_no_race_while_the_job_runs():
+    assert assess(job(lambda r: two_threads(r, ("1", "a"), ("2", None)).beats(idle_s=5), ending=None)) == ([], None)
 
 
 @pytest.mark.parametrize(

@@ -65,3 +65,13 @@ def test_a_loop_that_waits_for_its_input_thread_stands_where_that_thread_does(tm
 def test_a_busy_input_thread_is_not_blamed_for_a_loop_that_stands_elsewhere():
     reader, main = [("/home/data.py", 1, "batches"), (FEED, 2, "_read")], [(TORCH, 3, "backward"), (LOOP, 4, "run")]
     assert frames.follow_input(main, [reader]) == main
+
+
+def test_torch_is_known_also_outside_site_packages(tmp_path):
+    """A project's own folder of that name is still the user's."""
+    built, own = tmp_path / "pytorch" / "torch", tmp_path / "project" / "torch"
+    for folder in (built, own):
+        folder.mkdir(parents=True)
+    (built / "torch_version.py").touch()
+    stack = [(f"{built}/distributed/distributed_c10d.py", 1), (f"{own}/train.py", 2)]
+    assert frames.nearest_line(stack) == f"{own}/train.py:2"
