@@ -8,14 +8,15 @@ import torch
 class Instant:
     """A moment on the host, and on the device's current stream."""
 
-    __slots__ = ("_event", "host_s")
+    __slots__ = ("_event", "host_s", "stream")
 
     def __init__(self, device: torch.device | None) -> None:
         self.host_s = time.perf_counter()
-        self._event = None
+        self._event = self.stream = None
         if device is not None and device.type == "cuda":
             self._event = torch.cuda.Event(enable_timing=True)
-            self._event.record(torch.cuda.current_stream(device))
+            self.stream = torch.cuda.current_stream(device)
+            self._event.record(self.stream)
 
     def has_passed(self) -> bool:
         return self._event is None or self._event.query()

@@ -44,10 +44,10 @@ class Rank(RankEvidence):
     def waits(self, *arguments, **options):
         """Its training thread is blocked on it, unless it is asynchronous."""
         issue = self.calls(*arguments, **options, ends=False).journal.last(events.Issue)
-        return self.idles(20, waits=[] if issue.role == "async" else [(issue.group, issue.seq, False, True)])
+        return self.idles(20, waits=[] if issue.role == "async" else [(issue.group, issue.seq, False, "host")])
 
-    def on_gpu(self, holds_host=False):
-        waits = [(group, seq, True, holds_host) for group, seq, *_ in self.journal.pulse.waits]
+    def on_gpu(self, holds="default stream"):
+        waits = [(group, seq, True, holds) for group, seq, *_ in self.journal.pulse.waits]
         return self.beats(waits=waits)
 
     def on_thread(self, name, origin="train.py:7"):
@@ -204,7 +204,15 @@ FATALITIES = {
         None,
     ),
     "a circle of streams": (lambda r: circle(r).on_gpu(), "deadlock"),
-    "a circle of a stream and a barrier on the GPU": (lambda r: circle(r).on_gpu(holds_host=r.rank > 0), "deadlock"),
+    "a circle of a stream and a barrier on the GPU": (
+        lambda r: circle(r).on_gpu("host" if r.rank else "default stream"),
+        "deadlock",
+    ),
+    "a circle of side streams": (lambda r: circle(r).on_gpu("side stream"), None),
+    "a side stream waits for one that has left": (
+        lambda r: leaves(r) if r.rank == 3 else r.waits().on_gpu("side stream"),
+        "deadlock",
+    ),
     "a stream waits, and its host may yet come": (lambda r: circle(r).on_gpu() if r.rank == 0 else circle(r), None),
     "a wait that has ended since the heartbeat": (lambda r: circle(r).add(events.Done(r.now, "1", 1, None)), None),
     "a circle, and a dead rank": (lambda r: r.exits(-9) if r.rank == 3 else circle(r), "deadlock"),

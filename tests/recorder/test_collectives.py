@@ -1,5 +1,6 @@
 """The recorder's reading of torch's operators and works. NCCL's works are emulated, after torch 2.16's source."""
 
+import threading
 import weakref
 from types import SimpleNamespace
 
@@ -88,7 +89,11 @@ class Rank:
         return read_journal(self.writer.files, [0], 2**30)
 
     def waits(self):
-        return Blocking(self.collectives).describe(Pulse(0, 0, 1, 0, "", False, {}, False), False).waits
+        """As the second of two heartbeats at one line sees them."""
+        blocking, pulse = Blocking(self.collectives), Pulse(0, 0, 1, 0, "", False, {}, False)
+        first, second = (blocking.describe(pulse, False).waits for _ in range(2))
+        assert first == []
+        return second
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +165,14 @@ def test_a_stream_waits_for_an_asynchronous_collective_only_after_its_wait(tmp_p
     assert rank.waits() == []
     monkeypatch.setattr("ddp_lab.instant.Instant.has_passed", lambda _self: False)
     rank.collectives.waited(work)
-    assert rank.waits() == [("0", 1, True, False)]
+    assert rank.waits() == [("0", 1, True, "default stream")]
+
+
+def test_a_wait_that_an_exception_cut_short_holds_no_thread(tmp_path):
+    rank, work = Rank(tmp_path), NcclWork()
+    rank.reduces(work, on_gpu=False)
+    rank.collectives.awaited[threading.get_ident()] = work
+    assert rank.collectives.held_threads() and rank.waits() == []
 
 
 @pytest.mark.parametrize(("config", "names"), [("cpu:gloo,cuda:nccl", ["0", "0@gpu"]), ("cpu:gloo,cuda:gloo", ["0"])])

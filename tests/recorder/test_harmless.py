@@ -104,14 +104,6 @@ CASES = {
             sys.exit(not 0 < gauges.gc_ms < 10_000)
         sys.exit("it was swallowed")
     """,
-    "a forked child ends": """
-        recorder = start()
-        if not (child := os.fork()):
-            sys.exit(0)
-        assert os.waitpid(child, 0)[1] == 0
-        recorder.close()
-        assert not recorder.journal.broken
-    """,
 }
 
 

@@ -1,4 +1,4 @@
-"""The proof of a deadlock, which is all that a healthy-looking script is ever stopped for. docs/diagnosis.md states it.
+"""The proof of a deadlock, the one reason to stop a script whose ranks all live. docs/diagnosis.md states it.
 
 Journals are read one after another, at any pace. That does no harm. A heartbeat gives a rank's waits together with
 its counts of collectives, and counts only rise. So the first rank of a circle to be released would need a rank
@@ -13,6 +13,7 @@ from ddp_lab.diagnosis.scene import Hold, Scene, Wait
 from ddp_lab.runs.events import Joining
 from ddp_lab.runs.evidence import RankEvidence
 
+_Kind = tuple[str, int, str, bool]  # group, seq, op, and whether on a GPU
 _BLOCKED_S = 0.5  # a call that needs no peer, such as a buffered send, has returned by then
 _BLOCKED_AFTER_MISMATCH_S = 10.0
 _ROOTED = ("broadcast", "scatter", "reduce", "gather", "gather_into_tensor")  # these can end without some members
@@ -28,23 +29,26 @@ def stuck_ranks(scene: Scene) -> dict[int, Wait]:
         return {}
     gone = _gone(scene, rounds=max(len(scene.ranks[rank].journal.all(Joining)) for rank in holds))
     threaded = {rank.rank for rank in scene.ranks if _has_threads(rank)}
-    hosts = {rank for rank, own in holds.items() if any(hold.holds_host for hold in own)}
-    streams = set(holds)
+    stuck = holds
     while True:
-        # A rank whose stream alone is stuck can still enter a collective on the CPU.
-        silent = {False: gone | (hosts - threaded), True: gone | (streams - threaded)}
-        kinds = {_kind(hold): hold for rank in streams for hold in holds[rank]}  # many ranks share one
-        hopeless = {kind for kind, hold in kinds.items() if _needs_one_of(hold.wait, silent[hold.on_gpu])}
-        still = {rank for rank in hosts if all(_kind(hold) in hopeless for hold in holds[rank] if hold.holds_host)}
-        stuck = {
-            rank: hold.wait
-            for rank in streams
-            for hold in reversed(holds[rank])
-            if _kind(hold) in hopeless and (rank in still or not hold.holds_host)
+        # A rank whose default stream is stuck can still enter a collective on the CPU. A side stream holds up nothing.
+        held = {rank: {hold.holds for hold in own} for rank, own in stuck.items() if rank not in threaded}
+        silent = {
+            False: gone | {rank for rank, what in held.items() if "host" in what},
+            True: gone | {rank for rank, what in held.items() if what != {"side stream"}},
         }
-        if still == hosts and stuck.keys() == streams:
-            return dict(sorted(stuck.items()))
-        hosts, streams = still, set(stuck)
+        kinds = {_kind(hold): hold for own in stuck.values() for hold in own}  # many ranks share one
+        hopeless = {kind for kind, hold in kinds.items() if _needs_one_of(hold.wait, silent[hold.on_gpu])}
+        remaining = {rank: left for rank, own in stuck.items() if (left := _still_held(own, hopeless))}
+        if sum(map(len, remaining.values())) == sum(map(len, stuck.values())):
+            return {rank: own[0].wait for rank, own in stuck.items()}
+        stuck = remaining
+
+
+def _still_held(holds: list[Hold], hopeless: set[_Kind]) -> list[Hold]:
+    """Where the host may be waiting for any of several collectives, it is stuck only if none of them can end."""
+    is_host_stuck = all(_kind(hold) in hopeless for hold in holds if hold.holds_host)
+    return [hold for hold in holds if (is_host_stuck if hold.holds_host else _kind(hold) in hopeless)]
 
 
 def in_rendezvous(scene: Scene) -> bool:
@@ -90,7 +94,7 @@ def _has_rested_in(scene: Scene, member: int, group: str, seq: int) -> bool:
     return (pulse.issued if pulse.waits is not None else scene.issued[member]).get(group, 0) >= seq
 
 
-def _kind(hold: Hold) -> tuple[str, int, str, bool]:
+def _kind(hold: Hold) -> _Kind:
     issue = hold.wait.issue
     return issue.group, issue.seq, issue.op, hold.on_gpu
 

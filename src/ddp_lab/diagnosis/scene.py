@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddp_lab.runs.events import Blocked, Done, Group, Issue
+from ddp_lab.runs.events import Blocked, Done, Group, Held, Issue
 from ddp_lab.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
@@ -32,7 +32,11 @@ class Hold:
     wait: Wait
     oldest: Issue  # a GPU runs a group's collectives in order, so it stands in the oldest that is open
     on_gpu: bool = False
-    holds_host: bool = True  # False: only its CUDA stream waits
+    holds: Held = "host"
+
+    @property
+    def holds_host(self) -> bool:
+        return self.holds == "host"
 
 
 class Scene:
@@ -125,8 +129,8 @@ class Scene:
             issues = [issue for issue in self.open[rank.rank].get(blocked.group, ()) if issue.seq <= blocked.seq]
             if issues and issues[-1].seq == blocked.seq:
                 issues = issues if blocked.on_gpu else issues[-1:]
-                holds.append(Hold(self._wait_in(issues, True), issues[0], blocked.on_gpu, blocked.holds_host))
-            elif blocked.holds_host:  # it has ended since the heartbeat
+                holds.append(Hold(self._wait_in(issues, True), issues[0], blocked.on_gpu, blocked.holds))
+            elif blocked.holds == "host":  # it has ended since the heartbeat
                 return []
         return holds
 

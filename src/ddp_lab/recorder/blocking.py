@@ -7,10 +7,12 @@ import sys
 import threading
 import time
 
+import torch
+
 from ddp_lab import frames, torch_private
 from ddp_lab.recorder import threads
 from ddp_lab.recorder.collectives import Call, Collectives
-from ddp_lab.runs.events import Blocked, Pulse
+from ddp_lab.runs.events import Blocked, Held, Pulse
 
 
 class Blocking:
@@ -18,6 +20,7 @@ class Blocking:
         self._collectives = collectives
         self._main = threading.main_thread().ident or 0
         self._cpu_ns, self._is_asleep = 0, False
+        self._position: object = None
 
     def tick(self) -> None:
         """At each heartbeat. A stack cannot show whether C++ code computes or waits, but the thread's CPU time can."""
@@ -28,6 +31,8 @@ class Blocking:
         # The waits come first, so that a thread which was started just before one of them is not missed.
         held, waiting = self._collectives.held_threads(), set(self._collectives.awaited)
         stacks = {ident: frames.walk(frame) for ident, frame in sys._current_frames().items()}
+        # A signal's handler can raise an exception just as a tap would note that its call is over.
+        held = {ident: calls for ident, calls in held.items() if _is_in_a_tap(stacks.get(ident, []))}
         main, background = stacks.get(self._main, []), threads.background_threads().keys()
         in_backward = bool(main) and main[0][2] == torch_private.BACKWARD_FUNCTION
         training = (stacks.keys() - background if in_backward else set()) - {self._main} or {self._main}
@@ -39,14 +44,25 @@ class Blocking:
             on_host = _awaited_in_cpp(main, own)
         else:
             on_host = []
-        last_on_stream = {call.form.group: call for call in own if call.holds_stream}
-        waits = [Blocked(call.form.group, call.seq, call.form.on_gpu, True) for call in on_host]
-        waits += [Blocked(call.form.group, call.seq, True, False) for call in last_on_stream.values()]
+        waits = [Blocked(call.form.group, call.seq, call.form.on_gpu, "host") for call in on_host]
+        # A host that waits for its GPU spins, so all that shows is that it stays at one line.
+        stands_still, self._position = self._position == (pulse.progress, main), (pulse.progress, main)
+        last = {(call.form.group, _stream_of(call)): call.seq for call in own if stands_still and call.holds_stream}
+        waits += [Blocked(group, seq, True, stream) for (group, stream), seq in last.items()]
         return pulse._replace(
             waits=waits,
             threads=[str(thread) for thread in threads.may_issue(stacks, with_daemons=not has_left)][:4],
             blocked=pulse.blocked or bool(waiting & training) or (threads.is_joining(main) and bool(held or waiting)),
         )
+
+
+def _is_in_a_tap(stack: frames.Stack) -> bool:
+    return any(function in ("tapped", "intercept") and file.startswith(frames.PACKAGE) for file, _, function in stack)
+
+
+def _stream_of(call: Call) -> Held:
+    stream = (call.end or call.arrival).stream
+    return "default stream" if stream is None or stream == torch.cuda.default_stream(stream.device) else "side stream"
 
 
 def _awaited_in_cpp(stack: frames.Stack, calls: list[Call]) -> list[Call]:

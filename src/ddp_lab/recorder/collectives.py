@@ -56,7 +56,7 @@ class Signature:
     """Where one operator keeps what the journal needs, among its arguments."""
 
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
-        self.op, self.tensors = OPERATORS.get(name, (f"c10d.{name}", None))
+        self.op, self.tensors = OPERATORS[name] if name in OPERATORS else (f"c10d.{name}", None)
         known = arguments if name in OPERATORS else ()  # of any other operator, nothing is assumed
         position = {argument: index for index, argument in enumerate(known)}.get
         self.group = arguments.index("process_group")
@@ -83,7 +83,7 @@ class Signature:
         return op, words, arguments[self.async_op]
 
     def tensors_in(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        tensors: Any = [] if self.tensors is None else arguments[self.tensors]
+        tensors = [] if self.tensors is None else arguments[self.tensors]
         if not isinstance(tensors, list):
             return [tensors]
         return tensors[0] if tensors and isinstance(tensors[0], list) else tensors
@@ -236,7 +236,8 @@ class Collectives:
         """The threads that wait without a timeout of their own, and for which calls."""
         held = {thread: [call] for thread, call in self._inside.copy().items() if call.form.op != "monitored_barrier"}
         for thread, work in self.awaited.copy().items():
-            if calls := [call for call in self.open_calls() if work is not None and call.work is work]:
+            calls = [call for call in self.open_calls() if work is not None and call.work is work]
+            if calls and not _has_ended(calls[0]):
                 held[thread] = calls
         return held
 

@@ -32,6 +32,7 @@ _METHODS = [
         _REDUCING,
     ),
     ("gather", "gather_", _TWO, _ROOTED),
+    ("gather_single", "gather_into_tensor_", _TWO, _ROOTED),
     ("scatter", "scatter_", _TWO, _ROOTED),
     ("alltoall", "alltoall_", _TWO, _PLAIN),
     ("all_to_all_single alltoall_base", "alltoall_base_", (*_TWO, "output_split_sizes", "input_split_sizes"), _PLAIN),

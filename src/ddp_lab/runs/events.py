@@ -4,7 +4,7 @@ Released journals must stay readable, so a field is never removed or moved, and 
 Times are the host's own clock, and so are not comparable between hosts.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # Facts: few, and kept for good.
 
@@ -187,13 +187,16 @@ class Epoch(NamedTuple):
     where: str | None
 
 
+Held = Literal["host", "default stream", "side stream"]
+
+
 class Blocked(NamedTuple):
     """Part of a Pulse: a collective that the training thread waits for, with no timeout of its own."""
 
     group: str
     seq: int
     on_gpu: bool
-    holds_host: bool  # False: only its CUDA stream waits. Of several that hold the host, any one may release it.
+    holds: Held  # of several that hold the host, any one may be the one that it waits for
 
 
 class Pulse(NamedTuple):
