@@ -46,9 +46,9 @@ def listen(port: int, *, loopback: bool) -> socket.socket:
     return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True, backlog=socket.SOMAXCONN)
 
 
-def reserve_port(*, loopback: bool) -> socket.socket:
+def reserve_port(*, loopback: bool, port: int = 0) -> socket.socket:
     """A bound socket that never listens: the kernel gives its port to nobody else, yet rank 0 can bind it."""
     reservation = socket.socket()
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    reservation.bind((LOOPBACK if loopback else "", 0))
+    reservation.bind((LOOPBACK if loopback else "", port))
     return reservation

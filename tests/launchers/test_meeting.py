@@ -160,3 +160,11 @@ def test_a_proof_of_the_key_holds_only_for_the_port_that_was_called(meet):
             for ends in ((caller, hub), (hub, caller)):
                 threading.Thread(target=forward, args=ends, daemon=True).start()
             assert line.result(20) is None
+
+
+def test_under_mpirun_a_store_on_the_users_port_gets_the_key_only_if_it_is_the_jobs_own():
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        environ = mpirun(0) | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1", "MASTER_ADDR": "a", "MASTER_PORT": str(port)}
+        assert meetings._store_port(find_seat(environ), environ) is None
+    assert meetings._store_port(find_seat(environ), environ) == port

@@ -15,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from ddp_lab import network
@@ -53,9 +54,10 @@ class Meeting:
         folders = [Path(os.path.expanduser("~")), Path(tempfile.gettempdir())]
         self._notes = Notes(f".ddp_lab-{digest[-16:]}-", folders if self._is_one_host else [note_folder, *folders])
         # Only the store that the job itself uses will do. Whoever reaches that can take the job over without a key.
-        self._store = None
-        if self._is_drawn and seat.starter == "torchrun" and not self._is_one_host:
-            self._store = StoreClient(environ["MASTER_ADDR"], environ["MASTER_PORT"], f"ddp_lab/key/{digest[-16:]}")
+        needs_store = self._is_drawn and not self._is_one_host
+        self._store_port, self._store = _store_port(seat, environ) if needs_store else None, None
+        if self._store_port:
+            self._store = StoreClient(environ["MASTER_ADDR"], str(self._store_port), f"ddp_lab/key/{digest[-16:]}")
 
     def listen(self) -> socket.socket:
         for port in self.ports:
@@ -73,6 +75,8 @@ class Meeting:
 
     def greet(self, hello: Hello) -> tuple[Line, str] | None:
         """One round of calls. Raises Unsupported once it is plain that the hub is up and its key will not arrive."""
+        if self._seat.rank == 0 and self._store_port:
+            hello = replace(hello, port=self._store_port)  # the others look for the store before they are told a port
         notes = self._clues()
         for note in notes:
             addresses = [self.address] if self.address else note.addresses
@@ -122,6 +126,18 @@ class Meeting:
                 f"it shares none of {', '.join(map(str, self._notes.folders))} with rank 0 as the same user. "
                 f"Start in a folder that all nodes share, or {_GIVE_A_KEY}."
             )
+
+
+def _store_port(seat: Seat, environ: Mapping[str, str]) -> int | None:
+    """Under srun and mpirun the lab chooses the store's port, and takes the user's if that is free."""
+    if not environ.get("MASTER_ADDR"):
+        return None
+    with suppress(KeyError, ValueError, OverflowError, OSError):
+        port = int(environ["MASTER_PORT"])
+        if seat.rank == 0 and seat.starter != "torchrun":
+            network.reserve_port(loopback=False, port=port).close()
+        return port
+    return None
 
 
 def _hydra_control_port() -> str | None:
