@@ -47,9 +47,13 @@ class Outcome:
     def log(self, rank):
         return (self.path / f"log_rank{rank}.txt").read_text()
 
+    def said(self, rank):
+        """What a script has given to fixtures/scripts/testimony.py's `say`."""
+        return (self.path / f"said_rank{rank}.txt").read_text()
+
     def seats(self):
-        """What the script SEAT printed on each rank."""
-        return [json.loads(self.log(rank).splitlines()[0]) for rank in range(self.json("job.json")["world_size"])]
+        """What the script SEAT said on each rank."""
+        return [json.loads(self.said(rank).splitlines()[0]) for rank in range(self.json("job.json")["world_size"])]
 
     def first_finding(self, *fields):
         return tuple(self.result["findings"][0][field] for field in fields)

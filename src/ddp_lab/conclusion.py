@@ -1,30 +1,73 @@
 """From a run folder to its result.json."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from ddp_lab.analysis.lost_work import with_lost_work
 from ddp_lab.diagnosis.rules import diagnose
 from ddp_lab.drill import score
 from ddp_lab.job import Job
-from ddp_lab.phrases import ranks_phrase
-from ddp_lab.runs.attempts import earlier_attempts
+from ddp_lab.phrases import counted, ranks_phrase
+from ddp_lab.runs.attempts import earlier_attempts, of_command
 from ddp_lab.runs.events import Joining
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.git_state import record_git_state
-from ddp_lab.runs.records import Check, Report, Result, Status
+from ddp_lab.runs.records import Check, Ending, Finding, Report, Result, Status
+
+# Wrong numbers and mismatched collectives are not among them: from a checkpoint they would only come again.
+_LOSSES = ("crash", "stall", "missing_collective", "transport_stall", "rendezvous_failure")
 
 
-def conclude(folder: RunFolder) -> Result:
+def conclude(folder: RunFolder, ending: Ending | None = None) -> Result:
+    job, evidence = Job.from_dict(folder.read_job()), read_evidence(folder, ending=ending)
+    result, attempts = _of_attempt(job, folder, evidence), earlier_attempts(folder)
+    if job.launcher.name == "command":
+        return _with_earlier_jobs(result, job, folder)
+    result = score(result, job, folder, evidence, earlier=[attempt.read_result() for attempt in attempts])
+    return with_lost_work(result, folder, attempts) if attempts else result
+
+
+def is_a_loss(finding: Finding) -> bool:
+    """Whether a restart may get over it."""
+    return finding.kind in _LOSSES and finding.cause != "no_group"
+
+
+def _with_earlier_jobs(result: Result, job: Job, run: RunFolder) -> Result:
+    """What the user's command ran before its last job: attempts that it restarted, and other jobs."""
+    folders = of_command(run)
+    programs = [world and world.program for world in map(RunFolder.read_world, folders)]
+    restarted, findings, notes = [], [], []
+    for index, folder in enumerate(folders[:-1]):
+        earlier = _of_attempt(job, folder, read_evidence(folder))
+        with suppress(OSError):
+            folder.write_result(earlier)
+        cause = next((finding for finding in earlier.findings if finding.severity == "error"), None)
+        if cause and is_a_loss(cause) and programs[index] in programs[index + 1 :]:
+            restarted.append(folder)
+            continue
+        place = f"attempts/{folder.path.name}"
+        size = counted(earlier.world_size, "rank")
+        notes.append(f"The command ran an earlier job on {size}, which {earlier.status}. It is in {place}.")
+        own = [finding for finding in earlier.findings if finding.kind != "oversubscribed"]
+        findings += [replace(finding, message=f"In {place}: {finding.message}") for finding in own]
+        if earlier.status == "failed" and result.status == "passed":
+            result = replace(result, status="failed")
+    findings = sorted([*findings, *result.findings], key=lambda finding: finding.severity != "error")
+    result = replace(result, findings=findings, notes=result.notes + notes)
+    return with_lost_work(result, run, restarted) if restarted else result
+
+
+def _of_attempt(job: Job, folder: RunFolder, evidence: Evidence) -> Result:
     from ddp_lab.analysis.summary import summarise  # NumPy starts threads, and ranks may yet be forked from here
 
     record_git_state(folder)
-    job, evidence = Job.from_dict(folder.read_job()), read_evidence(folder)
     reports = [rank.report for rank in evidence.ranks if rank.report]
     refusal = next((report for report in reports if report.refusal), None)
     findings = diagnose(evidence)
     has_error = any(finding.severity == "error" for finding in findings)
-    checks = _merge_checks(reports)
+    checks = _merge_checks(reports) + _coverage(evidence)
     env = next((rank.env for rank in evidence.ranks if rank.env), {})
 
     metrics = summarise([folder.rank(rank) for rank in range(len(evidence.ranks))])
@@ -33,7 +76,7 @@ def conclude(folder: RunFolder) -> Result:
         metrics |= report.metrics
         info |= report.info
     launcher_error = evidence.ending.launcher_error if evidence.ending and not has_error else None
-    result = Result(
+    return Result(
         status=_status(evidence, refusal, checks, has_error),
         workload=job.workload.name,
         world_size=len(evidence.ranks),
@@ -49,10 +92,8 @@ def conclude(folder: RunFolder) -> Result:
         checks=checks,
         findings=findings,
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)) + _gaps(evidence),
+        exit_status=evidence.ending.exit_status if evidence.ending else None,
     )
-    attempts = earlier_attempts(folder)
-    result = score(result, job, folder, evidence, earlier=[attempt.read_result() for attempt in attempts])
-    return with_lost_work(result, folder, attempts) if attempts else result
 
 
 def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check], has_error: bool) -> Status:
@@ -60,8 +101,12 @@ def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check],
         return refusal.refusal
     if evidence.ending and evidence.ending.reason == "interrupted":
         return "interrupted"
-    all_finished = all(rank.exit and rank.exit.code == 0 for rank in evidence.launched)
-    return "passed" if all_finished and not has_error and all(c.passed is not False for c in checks) else "failed"
+    ending, exits = evidence.ending, [rank.exit for rank in evidence.launched]
+    # Where a script's agent was out of reach or could not write, the launcher still knows how the job ended.
+    is_vouched_for = ending is not None and ending.reason == "finished" and not any(r.has_log for r in evidence.ranks)
+    all_finished = all(exit.code == 0 if exit else is_vouched_for for exit in exits)
+    has_failed = has_error or any(check.fails_job for check in checks) or bool(ending and ending.launcher_error)
+    return "passed" if all_finished and not has_failed else "failed"
 
 
 def _merge_checks(reports: Sequence[Report]) -> list[Check]:
@@ -74,13 +119,20 @@ def _merge_checks(reports: Sequence[Report]) -> list[Check]:
     return list(merged.values())
 
 
+def _coverage(evidence: Evidence) -> list[Check]:
+    unseen = [rank.rank for rank in evidence.ranks if not (rank.exit or rank.journal.records or rank.has_log)]
+    if unseen and len(unseen) < len(evidence.ranks):
+        return [Check("diagnosis", None, f"nothing was recorded of {ranks_phrase(unseen)}")]
+    return []
+
+
 def _gaps(evidence: Evidence) -> list[str]:
     """Say so where no finding is no good news."""
     broken = [rank.rank for rank in evidence.ranks if rank.journal.pulse and rank.journal.pulse.broken]
     if broken:
         return [
-            f"The recorder stopped early on {ranks_phrase(broken)}, so a fault may have been missed. Its log says why."
+            f"The recorder stopped early on {ranks_phrase(broken)}, so a fault may have been missed. See its output."
         ]
-    if all(rank.succeeded and rank.is_recorded and not rank.journal.all(Joining) for rank in evidence.ranks):
-        return ["No rank called init_process_group, so there was nothing to compare between them."]
+    if len(evidence.ranks) == 1 and evidence.ranks[0].succeeded and not evidence.ranks[0].journal.all(Joining):
+        return ["The script never called init_process_group, so no collective was checked."]
     return []

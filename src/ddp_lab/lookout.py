@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from ddp_lab.diagnosis.rules import assess
+from ddp_lab.diagnosis.rules import Fatality, assess
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.journal import bytes_written, list_journals
@@ -17,21 +17,24 @@ _BUSY_PAUSE_S = 1.2  # between looks while the ranks work
 _BUSY_SHARE, _IDLE_SHARE = 0.01, 0.2
 # A look reads what is new and this much before it. Most are shallow, and every so many is deep.
 _SHALLOW_BYTES, _DEEP_BYTES, _DEEP_EVERY = 2**12, 2**18, 50
+SETTLE_S = 0.5  # for the other ranks to meet the same failure, so that the first is not blamed for it
+Verdict = Literal["dead", "deadlock", "hung"]
 
 
 class Lookout:
     def __init__(self, folder: RunFolder, hang_timeout_s: float | None, on_finding: Callable[[Finding], None]) -> None:
         self._folder, self._hang_timeout_s, self._on_finding = folder, hang_timeout_s, on_finding
         self._marks: dict[object, object] = {}
-        self._written = self._read = 0
+        self._written = self._read = self._exits = 0
         self._progressed_at = self._looked_at = time.monotonic()
         self._next_glance = self._look_s = 0.0
-        self._looks = 0
+        self._looks, self._has_told = 0, False
         self._told: set[tuple[object, ...]] = set()
 
-    def verdict(self, *, now: bool = False) -> Literal["failed", "hung"] | None:
-        """Why to stop the job, if there is a reason. With `now`, something is known to have happened."""
-        moment = time.monotonic()
+    def verdict(self) -> Verdict | None:
+        """Why the job cannot go on, if there is a reason."""
+        moment, before, self._exits = time.monotonic(), self._exits, self._folder.count_exits()
+        now = self._exits > before
         if not now and moment < self._next_glance:
             return None
         self._glance()
@@ -45,10 +48,18 @@ class Lookout:
         )
         if not (now or is_overdue) and moment - self._looked_at < pause_s:
             return None
-        evidence, is_hopeless = self._look(deep=not is_busy)
-        if is_hopeless:
-            return "failed"
-        return "hung" if is_overdue and _shows_a_hang(evidence, self._hang_timeout_s or 0.0) else None
+        evidence, fatality = self._look(deep=not is_busy)
+        if fatality == "deadlock" and any(rank.crash or rank.died_at for rank in evidence.launched):
+            fatality = "dead"  # they wait for that rank
+        is_hung = is_overdue and _shows_a_hang(evidence, self._hang_timeout_s or 0.0)
+        return "hung" if is_hung and (fatality is None or self._has_told) else fatality
+
+    def tell(self) -> None:
+        """Report the root cause, once."""
+        if not self._has_told:
+            self._has_told = True
+            for finding in assess(read_evidence(self._folder, _DEEP_BYTES))[0][:1]:
+                self._on_finding(finding)
 
     def _glance(self) -> None:
         journals, before = list_journals(self._folder.path), self._written
@@ -60,15 +71,15 @@ class Lookout:
                 return
         self._progressed_at = time.monotonic()
 
-    def _look(self, deep: bool) -> tuple[Evidence, bool]:
+    def _look(self, deep: bool) -> tuple[Evidence, Fatality | None]:
         self._looks += 1
         started, new_bytes = time.process_time(), max(0, self._written - self._read)
         # A short job is read whole, since some findings need many steps.
         deep = deep or self._looks % _DEEP_EVERY == 0 or self._written < 2**15
         evidence = read_evidence(self._folder, new_bytes + (_DEEP_BYTES if deep else _SHALLOW_BYTES))
-        findings, is_hopeless = assess(evidence)
+        findings, fatality = assess(evidence)
         news = [finding for finding in findings if _key(finding) not in self._told and finding.kind != "oversubscribed"]
-        if not deep and (news or is_hopeless):  # the beginning of it may have been cut off
+        if not deep and (news or fatality):  # the beginning of it may have been cut off
             return self._look(deep=True)
         self._read, self._looked_at = self._written, time.monotonic()
         self._look_s = min(time.process_time() - started, 2 * self._look_s + 0.005)  # one deep look sets no pace
@@ -76,9 +87,9 @@ class Lookout:
             self._told.add(_key(finding))
             with suppress(OSError):
                 self._folder.add_sighting(Sighting(time.time(), finding))
-            if not is_hopeless:  # else the summary is about to say it
+            if not fatality:  # else the summary is about to say it
                 self._on_finding(finding)
-        return evidence, is_hopeless
+        return evidence, fatality
 
 
 def _key(finding: Finding) -> tuple[object, ...]:

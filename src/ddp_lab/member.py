@@ -1,7 +1,7 @@
-"""What a launcher across hosts starts for each rank: it calls the hub, is told the job, and keeps the rank."""
+"""What a launcher across hosts starts for each rank: it calls the hub, is told the job, and runs the rank."""
 
-import json
 import os
+import shutil
 import socket
 import sys
 from collections.abc import Callable, Mapping
@@ -14,18 +14,20 @@ from ddp_lab.backends import loopback
 from ddp_lab.backends.base import RUN_ID_VARIABLE
 from ddp_lab.errors import InvalidInput
 from ddp_lab.job import Job, add_import_paths
-from ddp_lab.keeper.courier import Courier
+from ddp_lab.keeper.agent import start_agent
+from ddp_lab.keeper.courier import AgentCourier, KeeperCourier
 from ddp_lab.keeper.process import keep
-from ddp_lab.launchers.base import PROGRAM_VARIABLE, boot_arguments, interpreter, with_job_variables
+from ddp_lab.launchers.base import boot_arguments, interpreter, with_job_variables
 from ddp_lab.launchers.seat import Seat, find_seat
 from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
 from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
 from ddp_lab.link.line import Line
 from ddp_lab.machine import usable_cores
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.folder import RankFiles, RunFolder
 from ddp_lab.runs.mirror import node_folder
 from ddp_lab.runs.records import Report
 from ddp_lab.secrets import Secrets, placeholders_in
+from ddp_lab.watch import Watch, script_environment
 
 
 def main() -> NoReturn:
@@ -58,13 +60,33 @@ def take_part(
         # A fresh interpreter, since the loader and Python read some of the job's variables at their start.
         try:
             python, environment = interpreter(job), _environment(job, seat, welcome, hub_address, line.near)
+            if welcome["is_program"]:
+                become_script(python, environment)
             os.execve(python, [python, *boot_arguments("ddp_lab.rank_process", folder.path)], environment)
         except InvalidInput as error:
             files.write(Report.of_refusal(InvalidInput(f"On {socket.gethostname()}: {error}")))
         return 2
 
-    courier = Courier(line, files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
-    return courier.finish(keep(start_rank, files, courier, echo=welcome["is_program"]))
+    def become_script(python: str, environment: dict[str, str]) -> NoReturn:
+        def connect(own_files: RankFiles) -> AgentCourier:
+            courier = AgentCourier(line, own_files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
+            courier.awaited = welcome["is_beside_rank_0"]
+            courier.start()
+            return courier
+
+        add_import_paths(job.origin.import_paths)
+        arguments, agent = job.workload.build().arguments(), start_agent(files, connect)
+        is_ours = job.launcher.name != "external"
+        watch = Watch(
+            str(folder.path), placed_by_lab=is_ours, awaited_agent=agent if welcome["is_beside_rank_0"] else None
+        )
+        environment = script_environment(environment, watch, as_torchrun=is_ours or seat.starter != "torchrun")
+        os.execve(python, [python, "-u", *arguments], environment)
+
+    if welcome["is_program"] and shutil.which(os.path.expanduser(job.python or sys.executable)):
+        return start_rank()
+    courier = KeeperCourier(line, files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
+    return courier.finish(keep(start_rank, files, courier))
 
 
 def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolder, bool]:
@@ -79,12 +101,14 @@ def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolde
 def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: str, near: str) -> dict[str, str]:
     own = {name: value for name, value in os.environ.items() if name not in (HUB_VARIABLE, KEY_VARIABLE)}
     environment = with_job_variables(own, job, seat.local_world_size, _cores_of(seat), welcome["is_program"])
-    environment[RUN_ID_VARIABLE] = welcome["run_id"]
-    if welcome["is_program"]:
-        add_import_paths(job.origin.import_paths)
-        environment[PROGRAM_VARIABLE] = json.dumps(job.workload.build().arguments())
+    if not welcome["is_program"]:
+        environment[RUN_ID_VARIABLE] = welcome["run_id"]
+    elif seat.starter == "torchrun" and job.launcher.name == "external":
+        return environment  # the script has all that it would have had
     if seat.starter == "torchrun":
-        environment = seat.variables() | environment
+        environment = seat.variables(guess=welcome["is_program"]) | environment
+        if "LOCAL_WORLD_SIZE" not in environment and not {**own, **job.env}.get("OMP_NUM_THREADS"):
+            del environment["OMP_NUM_THREADS"]  # its share is known only once the ranks have met
     elif seat.nodes == 1:
         environment = loopback.variables(welcome["master_port"], environment | seat.variables())
     else:

@@ -1,6 +1,9 @@
 """Short, readable lists and numbers for messages."""
 
+import functools
+import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
@@ -49,3 +52,10 @@ def step_line(metrics: Mapping[str, Any], total_steps: int | None) -> str:
         if f"memory_{kind}_mib" in metrics:
             parts.append(f"{metrics[f'memory_{kind}_mib']:,.0f} MiB {kind}")
     return "  ".join(parts) + ("  (warm-up)" if metrics.get("warmup") else "")
+
+
+@functools.cache  # so it is said once
+def warn(text: str) -> None:
+    """Past sys.stderr's buffer: a line that is stuck there would turn the exit status into 120."""
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"ddp_lab: {text}\n"))

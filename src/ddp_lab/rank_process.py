@@ -1,21 +1,16 @@
-"""The process below a keeper: one of the lab's ranks, or the user's script."""
+"""The process below a keeper: one of the lab's own ranks."""
 
 import gc
-import json
 import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from ddp_lab.launchers.base import PROGRAM_VARIABLE
 from ddp_lab.recorder.core import Recorder
-from ddp_lab.watch import become_script
 
 
 def work(path: Path) -> int:
     """Returns the exit status."""
-    if program := os.environ.pop(PROGRAM_VARIABLE, None):
-        become_script(json.loads(program), path)
     recorder = Recorder(path, int(os.environ["RANK"]), patient=True)
     gc.disable()  # imports make next to no garbage, so collecting would only slow them
     from ddp_lab.runner import run_rank  # torch is loaded in the rank, not in its keeper

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from ddp_lab.conclusion import is_a_loss
 from ddp_lab.errors import InvalidInput
 from ddp_lab.job import Job, locate
 from ddp_lab.launchers.base import Launch
@@ -12,11 +13,9 @@ from ddp_lab.runs.attempts import set_aside
 from ddp_lab.runs.checkpoints import newest_intact
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Finding, Result
-from ddp_lab.supervisor import noting_signals
+from ddp_lab.signals import noting_signals
 from ddp_lab.workload import TrainingWorkload
 
-# Wrong numbers and mismatched collectives are not among them: from a checkpoint they would only come again.
-_LOSSES = ("crash", "stall", "missing_collective", "transport_stall", "rendezvous_failure")
 _SCHEDULERS_LOSSES = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "OUT_OF_MEMORY")  # and no cancelling or time limit
 
 
@@ -70,4 +69,4 @@ def lost_rank(result: Result, folder: RunFolder) -> Finding | None:
     ending = folder.read_ending()
     if ending and ending.scheduler:
         return cause if any(state in ending.scheduler for state in _SCHEDULERS_LOSSES) else None
-    return cause if cause.kind in _LOSSES else None
+    return cause if is_a_loss(cause) else None

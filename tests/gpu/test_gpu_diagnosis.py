@@ -23,7 +23,7 @@ def test_every_fault_is_caught_on_four_nccl_ranks(lab):
 def test_a_script_on_nccl(lab, flaw, kinds):
     outcome = lab("watch", "hang_timeout_s=20", "--", FIXTURES / "scripts" / "on_gpu.py", flaw)
     findings = [finding for finding in outcome.result["findings"] if finding["kind"] != "oversubscribed"]
-    logs = (outcome.path / "log_rank0.txt").read_text() + outcome.output
+    logs = outcome.output
     assert [(finding["kind"], finding["ranks"]) for finding in findings] == [(kind, [1]) for kind in kinds], logs
     assert outcome.result["notes"] == [], logs
     assert flaw == "unused" or len(outcome.steps()) == 16

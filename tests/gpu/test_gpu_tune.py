@@ -25,10 +25,10 @@ def test_a_workload_is_tuned_on_nccl(lab):
         assert sizes == predicted[run.json("job.json")["bucket_cap_mb"]]
 
 
-def test_a_script_is_probed_and_stopped_on_nccl(lab):
+def test_a_script_is_probed_and_stopped_on_nccl(lab, capfd):
     outcome = lab("tune", "steps=5", "--repeats", 0, "--", FIXTURES / "scripts" / "on_gpu.py", "none").passed()
     print(outcome.output)
     probe = Outcome(0, "", outcome.path / "probe")
     assert [len(probe.steps(rank)) for rank in range(2)] == [8, 8]
     assert (probe.result["backend"], probe.result["notes"], outcome.json("tuning.json")["notes"]) == ("nccl", [], [])
-    assert "destroy_process_group() was not called" not in (probe.path / "log_rank0.txt").read_text()
+    assert "destroy_process_group() was not called" not in capfd.readouterr().err

@@ -9,7 +9,7 @@ import pytest
 from ddp_lab.cli.external import recognise
 from ddp_lab.launchers.meeting import first_of_nodelist
 from ddp_lab.launchers.seat import Seat, find_seat
-from harness import SEAT, Outcome, start, wait_for
+from harness import SEAT, TINY_REDUCER, Outcome, start, wait_for
 
 BY_HAND = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
 TORCHRUN = BY_HAND | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
@@ -58,10 +58,10 @@ def test_first_of_nodelist():
     assert list(map(first_of_nodelist, lists)) == ["n1", "a", "gpu07", "r1n01"]
 
 
-def by_hand(rank, port, *arguments):
+def by_hand(rank, port, *arguments, verb=("watch",)):
     variables = {"RANK": rank, "WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     variables["TORCHELASTIC_RESTART_COUNT"] = rank  # as when a node joins an elastic job
-    return start("watch", *arguments, env=os.environ | {name: str(value) for name, value in variables.items()})
+    return start(*verb, *arguments, env=os.environ | {name: str(value) for name, value in variables.items()})
 
 
 @pytest.fixture
@@ -70,18 +70,19 @@ def port():
         yield listener.getsockname()[1]
 
 
-def test_rank_0s_folder_and_config_count_and_all_exit_alike(tmp_path, port):
+def test_rank_0s_folder_and_config_count_and_each_script_keeps_its_status(tmp_path, port):
     own = [(f"hydra.run.dir={tmp_path}/{rank}", f"env.WORD=of {rank}", "env.MY_TOKEN=a-long-secret") for rank in (0, 1)]
     processes = [by_hand(rank, port, *own[rank], "--", SEAT, "fail") for rank in (1, 0)]
     runs = [Outcome(0, "", tmp_path / "0").ended(process) for process in processes]
-    assert ([run.code for run in runs], os.listdir(tmp_path)) == ([1, 1], ["0"])
+    assert ([run.code for run in runs], os.listdir(tmp_path)) == ([1, 0], ["0"])
     assert {(seat["WORD"], seat["token"][::-1]) for seat in runs[0].seats()} == {("of 0", "a-long-secret")}
     assert runs[0].first_finding("kind", "ranks") == ("crash", [1])
 
 
 def test_the_rank_that_is_there_names_the_one_that_is_not(tmp_path, port):
     processes = [
-        by_hand(rank, port + rank, f"hydra.run.dir={tmp_path}/{rank}", "timeout_s=1", "--", SEAT) for rank in (0, 1)
+        by_hand(rank, port + rank, f"hydra.run.dir={tmp_path}/{rank}", "timeout_s=1", *TINY_REDUCER, verb=())
+        for rank in (0, 1)
     ]
     for rank, process in enumerate(processes):
         run = Outcome(0, "", tmp_path / str(rank)).ended(process)
@@ -100,7 +101,7 @@ def test_a_refusal_is_said_once(lab, mpich, overrides, message):
 def test_ctrl_c_on_the_users_mpirun_still_gives_a_result(lab, open_mpi):
     process, run = lab.start("watch", "--", SEAT, "linger", prefix=(open_mpi, "-n", "2", "--oversubscribe"))
     try:
-        wait_for(lambda: run.log(0) and run.log(1))
+        wait_for(lambda: run.said(0) and run.said(1))
     finally:
         process.send_signal(signal.SIGINT)
     run.ended(process)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ddp_lab.launchers.mpirun import _may_leave_this_host
-from harness import SEAT, wait_for
+from harness import SEAT, TINY_REDUCER, wait_for
 
 AWKWARD = ["a b", "it's", '"$HOME"', "${local_rank}", "$$", "; exit 3", ""]
 TOKEN = "0123456789abcdef"
@@ -37,10 +37,10 @@ def test_a_failure_under_mpirun_is_the_ranks_own(lab, mpirun):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_no_rank_outlives_the_parent_of_mpirun(lab, open_mpi, number):
-    process, run = lab.start("watch", "launcher=mpirun", f"mpirun.program={open_mpi}", "--", SEAT, "linger")
+def test_none_of_the_labs_ranks_outlives_the_parent_of_mpirun(lab, open_mpi, number):
+    process, run = lab.start(*TINY_REDUCER, "steps=1000000", "launcher=mpirun", f"mpirun.program={open_mpi}")
     try:
-        wait_for(lambda: run.log(0) and run.log(1))
+        wait_for(lambda: run.steps(0) and run.steps(1))
         family = psutil.Process(process.pid).children(recursive=True)
     finally:
         process.send_signal(number)
@@ -51,9 +51,9 @@ def test_no_rank_outlives_the_parent_of_mpirun(lab, open_mpi, number):
 
 
 def test_a_killed_keeper_counts_as_its_ranks_death(lab, open_mpi):
-    process, run = lab.start("watch", "launcher=mpirun", f"mpirun.program={open_mpi}", "--", SEAT, "linger")
-    wait_for(lambda: run.log(0) and run.log(1))
-    os.kill(psutil.Process(run.seats()[1]["pid"]).ppid(), signal.SIGKILL)
+    process, run = lab.start(*TINY_REDUCER, "steps=1000000", "launcher=mpirun", f"mpirun.program={open_mpi}")
+    wait_for(lambda: run.steps(0) and run.steps(1))
+    os.kill(psutil.Process(run.json("env_rank1.json")["pid"]).ppid(), signal.SIGKILL)
     assert run.ended(process, 30).first_finding("kind", "ranks") == ("crash", [1])
 
 
@@ -63,13 +63,13 @@ def test_mpiruns_own_complaint_is_shown(lab, open_mpi):
     assert "--no-such-flag" in run.output
 
 
-def test_accelerate_takes_a_config_and_arguments_and_one_rank(lab, tmp_path):
+def test_accelerate_takes_a_config_and_arguments_and_one_rank(lab, tmp_path, capfd):
     (tmp_path / "my.yaml").write_text("distributed_type: NO\nmixed_precision: bf16\nnum_processes: 8\n")
     (tmp_path / "show.py").write_text("import os; print(*map(os.getenv, __import__('sys').argv[1:]))")
     settings = (f"accelerate.config_file={tmp_path}/my.yaml", "accelerate.args=['--dynamo_mode=max-autotune']")
     names = ("WORLD_SIZE", "ACCELERATE_MIXED_PRECISION", "ACCELERATE_DYNAMO_MODE")
     run = lab("watch", "launcher=accelerate", "world_size=1", *settings, "--", tmp_path / "show.py", *names)
-    assert run.passed().log(0).split() == ["1", "bf16", "max-autotune"]
+    assert run.passed() and "1 bf16 max-autotune" in capfd.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -106,10 +106,9 @@ def test_a_missing_slurm_is_named(lab, monkeypatch):
     assert "sbatch is not installed" in outcome.result["error"]
 
 
-def test_a_supervisor_that_is_suspended_costs_no_rank_its_life(lab, open_mpi, tmp_path):
-    (tmp_path / "unequal.py").write_text("import os, time\nprint('up')\ntime.sleep(9 - 7 * int(os.environ['RANK']))")
-    process, run = lab.start("watch", "launcher=mpirun", f"mpirun.program={open_mpi}", "--", tmp_path / "unequal.py")
-    wait_for(lambda: run.log(0) and run.log(1))
+def test_a_supervisor_that_is_suspended_costs_no_rank_its_life(lab, open_mpi):
+    process, run = lab.start("watch", "launcher=mpirun", f"mpirun.program={open_mpi}", "--", SEAT, "stagger")
+    wait_for(lambda: run.said(0) and run.said(1))
     process.send_signal(signal.SIGSTOP)
     try:
         wait_for((run.path / "exit_rank0.json").exists, 30)

@@ -47,7 +47,7 @@ def test_an_overlay_reaches_sbatch_and_the_ranks_whatever_defaults_the_user_expo
 def test_a_hang_on_two_nodes_is_diagnosed(lab):
     run = lab("watch", "launcher=slurm", "nodes=2", "hang_timeout_s=5", "--", SUMS, 9, "stall")
     assert (run.code, *run.first_finding("kind", "ranks")) == (1, "stall", [1])
-    assert "sum 2" in run.log(0)
+    assert "sum 2" in run.said(0)
 
 
 def test_a_sweep_waits_in_the_queue_together_and_that_is_no_hang(lab):
@@ -64,7 +64,7 @@ def test_ctrl_c_cancels_the_running_job_and_the_queued_ones(lab):
     arguments = (*TWO_NODES, "slurm.options.exclusive=true", "repeat=0,1,2", "-m", "--", SEAT, "linger")
     process, sweep = lab.start(*arguments, env=os.environ | {"SCANCEL_PARTITION": "other"})
     try:
-        wait_for(lambda: len(queue()) == 3 and sweep.jobs[0].log(3))
+        wait_for(lambda: len(queue()) == 3 and sweep.jobs[0].said(3))
     finally:
         process.send_signal(signal.SIGINT)
     assert (sweep.ended(process).code, queue()) == (130, [])

@@ -80,7 +80,7 @@ def test_a_cut_link_is_a_transport_stall(hosts, disks, is_shared):
         prefix = hosts.on(rank, disks if rank and not is_shared else ())
         processes.append(start("watch", *arguments, "--", SUMS, 10**6, prefix=prefix, env=os.environ | variables))
     try:
-        wait_for(lambda: "sum 2" in run.log(1))
+        wait_for(lambda: "sum 2" in run.said(1))
     finally:
         hosts.cut()
     assert [run.ended(process, 60).code for process in processes] == [1, 1]

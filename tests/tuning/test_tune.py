@@ -52,8 +52,7 @@ def test_the_probe_sees_each_reduction_of_a_step(lab, keys, passes, hooked):
 def test_a_script_is_probed_where_it_is_stopped_however_short_it_is(lab):
     outcome = lab("tune", *WARM, "--best", 1, "--repeats", 1, "--", FIXTURES / "scripts" / "two_wrappers.py").passed()
     assert "The script has only 6 updates" in outcome.output
-    log = (outcome.path / "probe" / "log_rank1.txt").read_text()
-    assert "cleaned up" in log and "trained to the end" not in log
+    assert (outcome.path / "probe" / "said_rank1.txt").read_text() == "started\n"
     probe, tuning = outcome.json("probe/probe_rank0.json"), outcome.json("tuning.json")
     assert [backward["step"] for backward in probe["backwards"]] == [3, 4, 5]
     assert tuning["sizes"][0]["bucket_bytes"] == [2**19, 2**19, 2**10]  # the script's own choice is the default

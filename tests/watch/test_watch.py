@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from harness import FIXTURES, WARM, call
+from harness import FIXTURES, ROOT, WARM, call
 
 SCRIPTS = FIXTURES / "scripts"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
@@ -18,8 +18,7 @@ def alarms(outcome):
 
 
 def checksums(outcome):
-    logs = "".join(path.read_text() for path in sorted(outcome.path.glob("log_rank*.txt")))
-    return [line for line in logs.splitlines() if line.startswith("checksum")]
+    return [outcome.said(rank) for rank in range(3)]
 
 
 def reports(stdout):
@@ -38,7 +37,7 @@ def test_a_script_is_started_as_torchrun_would(lab, launcher, command):
     stdout, stderr = process.communicate(timeout=120)
     assert process.returncode == 0, stderr
     assert reports(stdout) == reports(bare.stdout) and len(reports(stdout)) == 2
-    assert "to stderr from 1" in stderr and "to stderr from 1" in (run.path / "log_rank1.txt").read_text()
+    assert "to stderr from 1" in stderr
     assert [(step["step"], step["warmup"], step["samples"]) for step in run.steps()][:2] == [
         (0, True, 3),
         (1, False, 3),
@@ -47,7 +46,7 @@ def test_a_script_is_started_as_torchrun_would(lab, launcher, command):
     assert not any("s3cr" in path.read_text() for path in (run.path / "job.json", *run.path.glob(".hydra/*")))
 
 
-def test_a_sweep_of_ddp_keys_in_an_environment_with_only_torch(lab, tmp_path):
+def test_a_sweep_of_ddp_keys_in_an_environment_with_only_torch(lab, tmp_path, capfd):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "theirs"], check=True)
     (site,) = (tmp_path / "theirs").glob("lib/*/site-packages")
     needs = (
@@ -68,9 +67,8 @@ def test_a_sweep_of_ddp_keys_in_an_environment_with_only_torch(lab, tmp_path):
     (site / "sitecustomize.py").write_text("import os; os.environ['STEPS'] = '7'")
     keys = (f"python={tmp_path}/theirs/bin/python", "bucket_cap_mb=null,0.5", "comm_hook=fp16", "env.PYTHONPATH=null")
     jobs = lab("watch", *keys, "-m", "--", SCRIPTS / "surroundings.py").passed().jobs
-    logs = [(job.path / "log_rank0.txt").read_text() for job in jobs]
-    found = [json.loads(next(line for line in log.splitlines() if line.startswith("{"))) for log in logs]
-    assert [report["bucket_bytes"] for report in found] == [100 * 2**20, 2**19]
+    found = [json.loads(line) for line in capfd.readouterr().out.splitlines()]
+    assert [report["bucket_bytes"] for report in found] == [100 * 2**20] * 2 + [2**19] * 2
     assert found[0]["prefix"] == f"{tmp_path}/theirs" and len(jobs[0].steps()) == 7 and alarms(jobs[0]) == []
     assert '"float16"' in next(jobs[0].path.glob("journal/rank0.*.0.jsonl")).read_text()
 
@@ -109,19 +107,37 @@ def test_a_script_is_followed_into_the_ranks_that_it_spawns(lab, method, flaw, e
     assert (outcome.code, outcome.result["world_size"], len(outcome.steps(2))) == ((1, 3, 3) if expected else (0, 3, 6))
 
 
-def test_steps_ends_a_script_early_and_lets_it_clean_up(lab):
+def test_only_one_copy_of_a_script_that_spawns_trains_and_its_ranks_get_no_variables_of_the_labs(lab, tmp_path):
+    for method in ("torch", "plain"):
+        (marks := tmp_path / method).mkdir()
+        outcome = lab("watch", *WARM, "world_size=3", "--", SCRIPTS / "self_starter.py", method, marks).passed()
+        assert (outcome.result["world_size"], alarms(outcome)) == (2, [])
+        assert sorted(path.read_text() for path in marks.iterdir()) == ["0 {}", "1 {}", "parent"]
+
+
+def test_a_script_that_only_mentions_spawning_gets_all_its_ranks(lab, tmp_path):
+    text = (ROOT / "examples" / "train.py").read_text()
+    (tmp_path / "train.py").write_text(f"import numpy\nnumpy.random.SeedSequence(0).spawn(8)\n{text}")
+    outcome = lab("watch", *WARM, "--", tmp_path / "train.py")
+    assert (outcome.code, outcome.result["world_size"], *outcome.first_finding("kind")) == (1, 2, "collective_mismatch")
+
+
+def test_steps_ends_a_script_early_and_runs_no_more_of_it(lab, tmp_path):
     outcome = lab("watch", "steps=2", "--", SCRIPTS / "two_wrappers.py").passed()
     assert alarms(outcome) == []
     assert [[step["warmup"] for step in outcome.steps(rank)] for rank in range(2)] == [[True, False, False]] * 2
-    log = (outcome.path / "log_rank1.txt").read_text()
-    assert "cleaned up" in log and "trained to the end" not in log
-    spawned = lab("watch", *WARM, "steps=1", "--", SCRIPTS / "spawner.py", "fork", "exception").passed()
-    assert (alarms(spawned), len(spawned.steps(2))) == ([], 2)
+    assert outcome.said(0) == outcome.said(1) == "started\n"
+    (marks := tmp_path / "marks").mkdir()
+    spawned = lab("watch", *WARM, "steps=1", "--", SCRIPTS / "self_starter.py", "torch", marks).passed()
+    assert (alarms(spawned), len(spawned.steps(1)), list(marks.iterdir())) == ([], 2, [])
 
 
-def test_a_script_without_a_process_group_is_not_called_healthy_in_silence(lab, tmp_path):
+def test_ranks_that_form_no_group_do_not_pass(lab, tmp_path):
     (tmp_path / "plain.py").write_text("print('hello')")
-    assert "No rank called init_process_group" in lab("watch", "--", tmp_path / "plain.py").passed().result["notes"][0]
+    outcome = lab("watch", "--", tmp_path / "plain.py")
+    assert (outcome.code, *outcome.first_finding("kind", "cause")) == (1, "rendezvous_failure", "no_group")
+    alone = lab("watch", "world_size=1", "--", tmp_path / "plain.py").passed()
+    assert "never called init_process_group" in alone.result["notes"][0]
     (tmp_path / "plain.py").write_text("import absent")
     first = lab("watch", "--", tmp_path / "plain.py").result["findings"][0]
     assert (first["ranks"], first["message"][:17]) == ([], "Every rank failed")
@@ -130,9 +146,12 @@ def test_a_script_without_a_process_group_is_not_called_healthy_in_silence(lab, 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ([], "watch needs a script after --"),
+        ([], "watch needs a script or a command after --"),
         (["--", "absent.py"], "absent.py does not exist"),
-        (["--", "python", "train.py"], "Leave out python"),
+        (["--", "no-such-launcher", "train.py"], "no-such-launcher does not exist"),
+        (["world_size=4", "--", "true"], "world_size= has no effect on true"),
+        (["max_restarts=1", "--", "true"], "max_restarts=1 has no effect on true"),
+        (["workload.command=true", "--", os.devnull], "needs one script, module or command"),
         (["grad_accum=2", "--", os.devnull], "grad_accum=2 has no effect on a script"),
         (["probe_buckets=true", "--", os.devnull], "Add steps=N"),
         (["steps=2", "workload.stop_after_steps=false", "--", os.devnull], "without workload.stop_after_steps"),

@@ -14,9 +14,11 @@ from ddp_lab.cli.execution import claim_output, execute, exit_status
 from ddp_lab.cli.external import join, typed_value
 from ddp_lab.cli.plan import Plan, plan
 from ddp_lab.errors import InvalidInput
+from ddp_lab.launchers.base import interpreter, with_job_variables
 from ddp_lab.launchers.linked import start_limit_s
 from ddp_lab.launchers.seat import Seat
 from ddp_lab.link.hub import Hub
+from ddp_lab.phrases import warn
 from ddp_lab.runs.folder import JOB_FILE
 from ddp_lab.runs.records import Contact, Ending
 from ddp_lab.secrets import Secrets
@@ -41,7 +43,7 @@ def run_as_rank(seat: Seat, composer: Composer, overrides: Sequence[str], *, is_
         return secrets.carriers()
 
     def without_rank_0(waited_s: float, advice: str) -> int | None:
-        limit_s = start_limit_s(planned().job.hang_timeout_s, planned().job.timeout_s)
+        limit_s = start_limit_s(planned().job.timeout_s)
         if waited_s < limit_s:
             return None
         if seat.local_rank == 0 or seat.rank == 1:  # one rank speaks for its node
@@ -50,7 +52,15 @@ def run_as_rank(seat: Seat, composer: Composer, overrides: Sequence[str], *, is_
             time.sleep(2)  # the launcher ends that one when this one fails
         return 1
 
-    return join(seat, supervise, without_rank_0, find_secrets)
+    def go_alone(reason: str) -> None:
+        """Under torchrun's variables, a script needs nothing from the lab."""
+        job, program = planned().job, planned().program
+        if program is not None and seat.starter == "torchrun":
+            warn(f"Rank {seat.rank} runs unwatched. {reason}")
+            python = interpreter(job)
+            os.execve(python, [python, "-u", *program], with_job_variables(os.environ, job, 1, None, is_program=True))
+
+    return join(seat, supervise, without_rank_0, find_secrets, go_alone=go_alone)
 
 
 def _plan(seat: Seat, composer: Composer, overrides: Sequence[str], is_sweep: bool) -> Plan:

@@ -45,7 +45,7 @@ def main(run_dir: str | None = None) -> None:
         return exit_status([finish(Prepared(launch, refusal), Display(stderr=program is not None))])
 
     def without_rank_0(waited_s: float, advice: str) -> int | None:
-        if waited_s < start_limit_s(job.hang_timeout_s, job.timeout_s):
+        if waited_s < start_limit_s(job.timeout_s):
             return None
         print(f"error: rendezvous_failure: rank {seat.rank} heard nothing of rank 0. {advice}", file=sys.stderr)
         return 1

@@ -8,6 +8,7 @@ from ddp_lab.diagnosis import gaps
 from ddp_lab.diagnosis.rules import diagnose
 from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import ranks_phrase
+from ddp_lab.runs.attempts import of_command
 from ddp_lab.runs.evidence import read_evidence
 from ddp_lab.runs.files import to_json
 from ddp_lab.runs.folder import find_runs
@@ -27,11 +28,13 @@ def main(arguments: Sequence[str]) -> int:
     if others and not all(run_id_of(folder) and run_id_of(folder) == run_id_of(first) for folder in others):
         given = " ".join(options.folders)
         raise InvalidInput(f"{given} holds {len(folders)} runs. Give one of them, such as {first.path}.")
-    evidence = read_evidence(first, others=others)
+    attempts = of_command(first)
+    evidence = read_evidence(attempts[-1] if attempts else first, others=others)
     result = next(filter(None, (folder.read_result() for folder in folders)), None)
     lost = gaps.lost_journals(evidence)
     # The job's own conclusion had at least as much to go on, unless other nodes' folders have been added since.
-    findings = result.findings if result and lost and not others else diagnose(evidence)
+    # It also speaks for a command's earlier jobs.
+    findings = result.findings if result and (lost or attempts[1:]) and not others else diagnose(evidence)
     if not gaps.has_error(findings) and (failure := gaps.unexplained_failure(evidence, result)):
         findings = [failure, *findings]
     unrecorded = [rank.rank for rank in evidence.ranks if not rank.is_recorded]

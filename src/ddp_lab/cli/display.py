@@ -32,7 +32,6 @@ class Display(Terminal):
     @contextmanager
     def progress(self, launch: Launch) -> Iterator[Callable[[], None]]:
         """Yields a function to call often: one live line on a terminal, and a plain line now and then elsewhere."""
-        self._shown = []
         if launch.program:  # the terminal is the script's
             yield lambda: None
             return
@@ -104,9 +103,11 @@ class Display(Terminal):
                 "green",
             )
         self.line(f"Run folder: {short_path(folder.path)}\n", "dim")
+        self._shown = []
 
     def check(self, check: Check, indent: str = "") -> None:
-        self.print(Text.assemble(indent, _MARKS[check.passed], f" {check.name}: {check.detail}"))
+        mark = ("KNOWN BUG", "red") if check.known_bug else _MARKS[check.passed]
+        self.print(Text.assemble(indent, mark, f" {check.name}: {check.detail}"))
 
     def finding(self, finding: Finding) -> None:
         style = f"bold {COLOURS.get(finding.severity, 'yellow')}"

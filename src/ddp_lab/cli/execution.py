@@ -1,6 +1,8 @@
 """Runs one planned job in its folder, alone or as part of a sweep."""
 
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,12 @@ from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.follower import follow
 from ddp_lab.launchers.base import Exporter, Launch, Scheduler, Ticket
 from ddp_lab.link.hub import Hub
+from ddp_lab.phrases import warn
 from ddp_lab.restarts import obstacle, with_restarts
 from ddp_lab.runs.claim import claim
+from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Finding, Result
+from ddp_lab.script_supervisor import supervise_script
 from ddp_lab.supervisor import refuse, supervise
 
 
@@ -27,6 +32,20 @@ def claim_output(config: DictConfig, kind: str, mark: str) -> Path:
     # A folder named after the time was not chosen for its exact name, and two can start in one second.
     by_time = "${now:" in str(unresolved["dir"])
     return claim(Path(str(config.hydra[kind].dir)).expanduser(), mark, key=f"hydra.{kind}.dir", may_rename=by_time)
+
+
+def join_another_node(plan: Plan) -> Launch | None:
+    """Where each node runs `watch` with the same command and folder, only the first one supervises."""
+    folder = RunFolder(Path(str(plan.config.hydra.run.dir)).expanduser().absolute())
+    deadline = time.monotonic() + 5  # the first may be writing its job
+    while plan.job.launcher.name == "command" and folder.read_ending() is None and time.monotonic() < deadline:
+        with suppress(InvalidInput):
+            if folder.read_job()["workload"].get("command") != plan.job.workload.arguments["command"]:
+                break
+            warn(f"Another ddp-lab watches {folder.path}. This command's ranks are recorded there.")
+            return Launch(plan.job, folder, {}, program=plan.program)
+        time.sleep(0.05)
+    return None
 
 
 @dataclass(frozen=True)
@@ -65,6 +84,8 @@ def finish(job: Prepared, display: Display, behind: Sequence[Ticket] = ()) -> Re
     elif job.ticket is not None:
         attempts = _queued_attempts(job, display, behind)
         result = with_restarts(launch, lambda: next(attempts), on_restart)
+    elif launch.program is not None:
+        result = with_restarts(launch, lambda: supervise_script(launch, display.finding), on_restart)
     else:
         with display.progress(launch) as on_tick:
             result = with_restarts(launch, lambda: supervise(launch, on_tick, display.finding), on_restart)
@@ -105,6 +126,8 @@ def export(plan: Plan, path: Path, display: Display) -> Result | None:
 
 
 def exit_status(results: Sequence[Result]) -> int:
+    if len(results) == 1 and results[0].exit_status:  # of the user's own command
+        return results[0].exit_status
     statuses = {result.status for result in results}
     if "interrupted" in statuses:
         return 130

@@ -1,6 +1,7 @@
 """Joins ranks that the user's own launcher started. Rank 0 starts the supervisor beside itself."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -17,8 +18,10 @@ from ddp_lab.link.hub import Hub
 from ddp_lab.link.line import Line
 from ddp_lab.member import take_part
 from ddp_lab.secrets import Secrets
+from ddp_lab.signals import WARNINGS
 
 _PATIENCE_S = 10.0  # before a rank asks how long the job would have it wait
+_SCRIPT_PATIENCE_S = 60.0
 _STRAGGLERS_S = 5.0  # for ranks that arrive after the job was refused
 
 
@@ -42,28 +45,36 @@ def join(
     without_rank_0: Callable[[float, str], int | None],
     find_secrets: Callable[[], Mapping[str, str]] = dict,
     note_folder: Path | None = None,
+    go_alone: Callable[[str], None] = lambda reason: None,
 ) -> int:
     """Returns the job's exit status, on every rank.
 
     `supervise` runs once, in a process of its own. While that does not answer, `without_rank_0` gets the seconds
-    waited and some advice, and returns an exit status to give up with.
+    waited and some advice, and returns an exit status to give up with. Before a rank gives up, `go_alone` gets the
+    reason, and may run it without a supervisor.
     """
     meeting = Meeting(seat, os.environ, note_folder or Path.cwd())
     if seat.rank == 0:
         with meeting.listen() as listener:
             sys.stdout.flush()
-            if os.fork() == 0:
-                _be_supervisor(Hub(listener, meeting.key, seat.world_size), meeting, supervise)
+            if (between := os.fork()) == 0:  # twice, so that a script has no child that it does not know of
+                if os.fork() == 0:
+                    _be_supervisor(Hub(listener, meeting.key, seat.world_size), meeting, supervise)
+                os._exit(0)
+            os.waitpid(between, 0)
 
     def greet_rank_0(hello: Hello) -> tuple[Line, str]:
         started = time.monotonic()
         try:
             while not (found := meeting.greet(hello)):
                 waited_s = time.monotonic() - started
+                if waited_s >= _SCRIPT_PATIENCE_S:
+                    go_alone(f"Nothing was heard of rank 0's supervisor. {meeting.advice()}")
                 if waited_s >= _PATIENCE_S and (status := without_rank_0(waited_s, meeting.advice())) is not None:
                     raise Dismissed(status)
                 time.sleep(min(1.0, 0.02 + waited_s / 10))
         except Unsupported as error:
+            go_alone(str(error))
             print(f"error: {error}", file=sys.stderr)
             raise Dismissed(2) from None
         finally:
@@ -82,6 +93,8 @@ def _be_supervisor(hub: Hub, meeting: Meeting, supervise: Callable[[Hub], int]) 
     status = 1
     try:
         os.setsid()  # it must outlive the ranks, which their launcher may kill by process group
+        for number in WARNINGS:  # a scheduler sends them to every process
+            signal.signal(number, signal.SIG_IGN)
         meeting.publish()
         threading.Thread(target=_clear_once_all_have_come, args=(hub, meeting), daemon=True).start()
         status = supervise(hub)

@@ -9,14 +9,15 @@ from ddp_lab.cli import usage
 from ddp_lab.cli.as_rank import run_as_rank
 from ddp_lab.cli.composer import Composer, parse_flags
 from ddp_lab.cli.display import Display
-from ddp_lab.cli.execution import claim_output, execute, exit_status, export
+from ddp_lab.cli.execution import claim_output, execute, exit_status, export, join_another_node
 from ddp_lab.cli.external import recognise
 from ddp_lab.cli.overrides import normalise
 from ddp_lab.cli.plan import plan
 from ddp_lab.cli.sweep import Sweep
 from ddp_lab.cli.sweep_summary import conclude_sweep
-from ddp_lab.errors import ConfigError
+from ddp_lab.errors import ConfigError, InvalidInput
 from ddp_lab.launchers.base import Exporter
+from ddp_lab.launchers.command import become_command
 from ddp_lab.runs.folder import JOB_FILE
 
 
@@ -53,6 +54,11 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     if job_plan.refusal is not None:
         raise job_plan.refusal
     with composer.explaining_errors():
-        path = claim_output(config, "run", JOB_FILE)
+        try:
+            path = claim_output(config, "run", JOB_FILE)
+        except InvalidInput:
+            if launch := join_another_node(job_plan):
+                become_command(launch)
+            raise
     result = (export if isinstance(job_plan.launcher, Exporter) else execute)(job_plan, path, display)
     return exit_status([result]) if result else 0

@@ -29,7 +29,7 @@ from ddp_lab.runs.claim import claim
 from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE
 from ddp_lab.runs.records import Result
 from ddp_lab.secrets import Secrets
-from ddp_lab.supervisor import noting_signals
+from ddp_lab.signals import noting_signals
 
 
 class Sweep:

@@ -1,5 +1,6 @@
 """Lines and tables on the terminal. Users' text is always wrapped in Text, so that rich reads no markup in it."""
 
+import atexit
 import os
 import re
 from collections.abc import Sequence
@@ -21,6 +22,13 @@ class _Console(Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True  # nobody reads on, but the job's results are still wanted
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        try:
+            super().print(*objects, **options)
+        except OSError:  # as on a full disk. What is left in the buffer would fail the exit too.
+            self.quiet = True
+            atexit.register(self.on_broken_pipe)
 
 
 class Terminal:

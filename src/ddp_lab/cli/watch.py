@@ -1,9 +1,8 @@
-"""ddp-lab watch [KEY=VALUE ...] -- train.py [ARGS]"""
+"""ddp-lab watch [KEY=VALUE ...] -- train.py [ARGS], or -- COMMAND [ARGS]"""
 
 import os
-import re
+import shutil
 from collections.abc import Sequence
-from pathlib import Path
 
 from ddp_lab.cli import run
 from ddp_lab.cli.overrides import literal, quoted
@@ -20,21 +19,20 @@ def main(arguments: Sequence[str]) -> int:
 
 def script_overrides(verb: str, ours: Sequence[str], command: Sequence[str]) -> tuple[list[str], dict[str, object]]:
     """The arguments that run `command` as the workload, and the values to set after them."""
-    usage = f"Use: ddp-lab {verb} [KEY=VALUE ...] -- train.py [ARGS], or -- -m MODULE [ARGS]"
+    usage = f"Use: ddp-lab {verb} [KEY=VALUE ...] -- train.py [ARGS], -- -m MODULE [ARGS] or -- COMMAND [ARGS]"
     ours = ["workload=script", *ours]
-    program = os.path.basename(command[0]) if command else ""
-    if re.fullmatch(r"python[\d.]*|torchrun|accelerate|mpirun|srun", program):
-        raise InvalidInput(
-            f"Leave out {command[0]}: the lab starts the ranks. Choose with python= and launcher=. {usage}"
-        )
     if len(command) > 1 and command[0] == "-m":
         ours, script_arguments = [*ours, f"workload.module={command[1]}"], command[2:]
+    elif command and not command[0].startswith("-") and _is_a_program(command[0]):
+        for key in ("world_size", "nodes", "launcher", "python"):
+            if is_typed(key, ours):
+                raise InvalidInput(f"{key}= has no effect on {command[0]}, which starts the ranks itself. Remove it.")
+        ours += [f"workload.command={quoted(literal(command[0]))}", "launcher=command"]
+        script_arguments = command[1:]
     elif command and not command[0].startswith("-"):
         ours, script_arguments = [*ours, f"workload.script={quoted(literal(command[0]))}"], command[1:]
-        if _spawns_ranks(Path(command[0])) and not is_typed("world_size", ours):
-            ours.append("world_size=1")
     else:
-        raise InvalidInput(f"{verb} needs a script after --. {usage}")
+        raise InvalidInput(f"{verb} needs a script or a command after --. {usage}")
     values: dict[str, object] = {}
     if script_arguments:
         # Not as an override: those are shown and saved as one text, in which a secret would be hard to find.
@@ -48,10 +46,8 @@ def is_typed(key: str, overrides: Sequence[str]) -> bool:
     return any(text.lstrip("+").startswith(f"{key}=") for text in overrides)
 
 
-def _spawns_ranks(script: Path) -> bool:
-    """Two copies of such a script would each start a whole world."""
-    try:
-        source = script.read_text(errors="replace")
-    except OSError:
+def _is_a_program(word: str) -> bool:
+    """As opposed to what Python runs: a file with its suffix, a folder, or a file that cannot be executed."""
+    if word.endswith((".py", ".pyc", ".pyz")):
         return False
-    return bool(re.search(r"^[^#\n]*\b(spawn|start_processes)\(", source, re.MULTILINE))
+    return word.endswith((".sh", ".bash")) or shutil.which(word) is not None or not os.path.exists(word)

@@ -2,16 +2,18 @@
 
 from ddp_lab.diagnosis.wording import singled_out
 from ddp_lab.phrases import name_some, ranks_phrase
+from ddp_lab.runs.events import Joining
 from ddp_lab.runs.evidence import Evidence
 from ddp_lab.runs.records import Finding
 
 _IDLE_S = 10.0
+_JOIN = "Call init_process_group on every rank. On CPUs, Accelerate does so only with Accelerator(cpu=True)."
 
 
 def never_started(evidence: Evidence) -> Finding | None:
     contact = evidence.contact
     if contact is None or not contact.absent:
-        return None
+        return _no_group(evidence)
     ranks = singled_out(contact.absent, len(evidence.ranks))
     where = f" on {name_some(contact.absent_hosts)}" if contact.absent_hosts else ""
     return Finding(
@@ -19,12 +21,31 @@ def never_started(evidence: Evidence) -> Finding | None:
         "error",
         f"The process group never formed: {f'{ranks_phrase(ranks)} never' if ranks else 'no rank'} started{where}.",
         "Check that every node is up, runs the same command, and can reach the first one. "
-        "If a node is only slow to start, raise hang_timeout_s.",
+        "If a node is only slow to start, raise timeout_s.",
         ranks,
         contact.absent_hosts,
         cause="never_started",
         evidence=contact.detail,
     )
+
+
+def _no_group(evidence: Evidence) -> Finding | None:
+    """Every process has ended well, and none ever called init_process_group."""
+    ending, ranks = evidence.ending, evidence.ranks
+    if ending and ending.exit_status == 0 and ending.reason == "finished" and not ranks:
+        return Finding(
+            "rendezvous_failure",
+            "error",
+            "No rank was recorded, so nothing was checked: no process below the command formed a process group. "
+            "If several trained, each did so alone.",
+            f"{_JOIN} If the script does that, keep PYTHONPATH and DDP_LAB_WATCH on the way to it: a container, ssh "
+            "and `env -i` drop them.",
+            cause="no_group",
+        )
+    if len(ranks) > 1 and all(rank.succeeded and rank.is_recorded and not rank.journal.all(Joining) for rank in ranks):
+        message = f"No rank called init_process_group, so each of the {len(ranks)} ran alone."
+        return Finding("rendezvous_failure", "error", message, _JOIN, cause="no_group")
+    return None
 
 
 def out_of_reach(evidence: Evidence) -> Finding | None:

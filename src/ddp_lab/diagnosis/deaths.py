@@ -8,7 +8,7 @@ from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.wording import at_line, at_step, fold, singled_out, subject
 from ddp_lab.runs.events import StepEnd
 from ddp_lab.runs.evidence import RankEvidence
-from ddp_lab.runs.records import Finding
+from ddp_lab.runs.records import Exit, Finding
 
 _OUT_OF_MEMORY = re.compile(
     r"^(OutOfMemoryError|MemoryError|_?ArrayMemoryError)|can't allocate memory|CUDA (error: )?out of memory"
@@ -72,7 +72,7 @@ def _has_failed(scene: Scene, rank: RankEvidence) -> bool:
 def _manner(rank: RankEvidence) -> tuple[str, str | None]:
     if rank.crash:
         return rank.crash.error.partition(":")[0], rank.crash.where
-    return _exit_phrase(rank.exit.code if rank.exit else 0), None
+    return _exit_phrase(rank.exit) if rank.exit else "exited", None
 
 
 _Account = tuple[str | None, tuple[str, str], str, str | None, list[str]]  # where, wording, advice, cause, evidence
@@ -84,9 +84,9 @@ def _from_exception(rank: RankEvidence) -> _Account:
     headline, traceback = error.splitlines()[0][:300], rank.crash.traceback.rstrip().splitlines()
     if _OUT_OF_MEMORY.search(error):
         return where, ("ran out of memory", f": {headline}"), _LESS_MEMORY, "out_of_memory", traceback
-    advice = f"Mend the error above; the rank's whole output is in log_rank{rank.rank}.txt."
+    advice = f"Mend the error above. {_output_of(rank)} may say more."
     if "EADDRINUSE" in error and rank.is_joining:
-        advice = "Another process has that port. If the script starts its own ranks, watch it with world_size=1."
+        advice = "Another process has that port. Give this job a free one."
     return where, ("failed", f": {headline}"), advice, "exception", traceback
 
 
@@ -99,13 +99,19 @@ def _from_exit(rank: RankEvidence) -> _Account:
         details.append(f"it had {last.memory_mib:,.0f} MiB resident after step {last.step}")
     if rank.exit.out_of_memory:
         return where, ("ran out of memory", ": the kernel killed it."), _LESS_MEMORY, "out_of_memory", details
-    advice = f"Read the end of log_rank{rank.rank}.txt."
+    advice = f"{_output_of(rank)} may say why."
     if rank.exit.code == -signal.SIGKILL:
         advice = "Find who sent it: the scheduler's log and `dmesg` on that host are the places to look."
-    return where, (_exit_phrase(rank.exit.code), "."), advice, "signal" if rank.exit.code < 0 else "exit", details
+    return where, (_exit_phrase(rank.exit), "."), advice, "signal" if rank.exit.code < 0 else "exit", details
 
 
-def _exit_phrase(code: int) -> str:
-    if code >= 0:
+def _exit_phrase(exit: Exit) -> str:
+    if exit.is_guess:
+        return "was killed by a signal"
+    if (code := exit.code) >= 0:
         return f"exited with status {code}"
     return f"was killed by {signal.Signals(-code).name if -code in set(signal.Signals) else f'signal {-code}'}"
+
+
+def _output_of(rank: RankEvidence) -> str:
+    return f"The end of log_rank{rank.rank}.txt" if rank.has_log else f"The end of rank {rank.rank}'s output"

@@ -1,4 +1,4 @@
-"""Ties a keeper to a supervisor that may be on another host: sends it the rank's files, and obeys it."""
+"""Ties a keeper or an agent to a supervisor that may be on another host: sends it the rank's files, and obeys it."""
 
 import os
 import select
@@ -7,6 +7,7 @@ import threading
 import time
 from contextlib import suppress
 
+from ddp_lab.keeper.agent import Orders
 from ddp_lab.keeper.process import Tether
 from ddp_lab.link.line import Line
 from ddp_lab.runs.folder import RankFiles, RunFolder
@@ -18,32 +19,20 @@ _SILENT_S = 5.0  # without an answer from the supervisor
 _LINGER_S = 60.0  # the same, for a rank that has succeeded
 
 
-class Courier(Tether):
+class Courier:
     def __init__(self, line: Line, files: RankFiles, *, shares_folder: bool, hang_timeout_s: float | None) -> None:
         self._line, self._files, self._shares_folder, self._hang_timeout_s = line, files, shares_folder, hang_timeout_s
         self._changes, self._heard_at = Changes(files), time.monotonic()
         self._nudged, self._nudge = os.pipe()
         self._was_ordered = self._was_signalled = self._has_exited = self._is_cut = False
         self._status: int | None = None
+        self._signals: list[int] = []  # all that the supervisor has passed on
         self._dismissed = threading.Event()
 
     def start(self) -> None:
         # Sending blocks on a dead link, so it has a thread of its own.
         for work in (self._send, self._listen):
             threading.Thread(target=work, daemon=True).start()
-
-    def is_cut(self) -> bool:
-        if self._is_unanswered() and not self._was_ordered and self._is_stuck():
-            with suppress(OSError):
-                if not self._shares_folder:
-                    RunFolder(self._files.folder).write_ending(Ending(time.time(), "hung"))
-            self._stop()
-        return self._is_cut
-
-    def signalled(self) -> None:
-        if not self._was_ordered:
-            self._was_signalled = True
-            os.write(self._nudge, b".")
 
     def finish(self, code: int) -> int:
         """Send the rest, and wait to be told the job's exit status. Without an answer, the rank's `code` decides.
@@ -59,17 +48,25 @@ class Courier(Tether):
     def _is_unanswered(self, limit_s: float = _SILENT_S) -> bool:
         return time.monotonic() - self._heard_at > limit_s
 
-    def _is_stuck(self) -> bool:
+    def _hangs_unseen(self) -> bool:
         """A job may be healthy though its supervisor is out of reach, so silence alone stops nothing."""
+        if self._was_ordered or not self._is_unanswered():
+            return False
+        folder = RunFolder(self._files.folder)
         if self._shares_folder:
-            return RunFolder(self._files.folder).read_ending() is not None
+            return (ending := folder.read_ending()) is not None and self._obeys(ending)
         pulse, limit_s = self._files.read_pulse(), self._hang_timeout_s
-        return limit_s is not None and pulse is not None and not pulse.patient and pulse.idle_s >= limit_s
+        if limit_s is None or pulse is None or pulse.patient or pulse.idle_s < limit_s:
+            return False
+        with suppress(OSError):
+            folder.write_ending(Ending(time.time(), "hung"))
+        return True
+
+    def _obeys(self, ending: Ending) -> bool:
+        return True
 
     def _stop(self) -> None:
-        if not self._was_ordered:
-            self._was_ordered = True
-            os.kill(os.getpid(), signal.SIGTERM)
+        self._was_ordered = True
 
     def _send(self) -> None:
         told_exit = False
@@ -93,6 +90,7 @@ class Courier(Tether):
             while self._status is None:
                 state = self._line.receive()[0]
                 self._heard_at, self._status = time.monotonic(), state["status"]
+                self._signals = state["signals"]
                 if state["stop"]:
                     self._stop()
         except EOFError:  # the supervisor is gone
@@ -100,3 +98,39 @@ class Courier(Tether):
         except OSError:
             return
         self._dismissed.set()
+
+
+class KeeperCourier(Courier, Tether):
+    """One of the lab's own ranks ends with its supervisor."""
+
+    def is_cut(self) -> bool:
+        if self._hangs_unseen() or self._status is not None:
+            self._stop()
+        return self._is_cut
+
+    def signalled(self) -> None:
+        if not self._was_ordered:
+            self._was_signalled = True
+            os.write(self._nudge, b".")
+
+    def _stop(self) -> None:
+        if not self._was_ordered:
+            self._was_ordered = True
+            os.kill(os.getpid(), signal.SIGTERM)
+
+
+class AgentCourier(Courier, Orders):
+    """A script outlives its supervisor."""
+
+    _passed_on = 0
+
+    def signals(self) -> list[int]:
+        new = self._signals[self._passed_on :]
+        self._passed_on += len(new)
+        return new
+
+    def must_stop(self) -> bool:
+        return self._was_ordered or (not self._is_cut and self._hangs_unseen())
+
+    def _obeys(self, ending: Ending) -> bool:
+        return ending.reason == "hung"

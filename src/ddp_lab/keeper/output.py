@@ -1,10 +1,7 @@
-"""Carries a rank's output to its log, and a script's also to where it would have gone."""
+"""Carries the output of one of the lab's own ranks to its log."""
 
-import fcntl
 import os
 import select
-import termios
-import tty
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,30 +13,18 @@ _LONGEST_LINE = 2**20
 class Stream:
     """Logs whole lines, so that a secret is never split between two writes. A full disk loses lines only."""
 
-    def __init__(self, log: Path, echo: int | None) -> None:
-        self._log, self._echo, self._pending = log, echo, b""
+    def __init__(self, log: Path) -> None:
+        self._log, self._pending = log, b""
         self._scrub = Secrets(os.environ).scrub
-        if echo is not None and os.isatty(echo):  # so that progress bars and colours behave as without the lab
-            self.ours, self.theirs = os.openpty()
-            tty.setraw(self.theirs)
-            fcntl.ioctl(self.theirs, termios.TIOCSWINSZ, fcntl.ioctl(echo, termios.TIOCGWINSZ, bytes(8)))
-        else:
-            self.ours, self.theirs = os.pipe()
+        self.ours, self.theirs = os.pipe()
         self._append(b"")
 
     def fileno(self) -> int:
         return self.ours
 
     def pump(self) -> bool:
-        """Pass on what has arrived. Returns False at the end of the stream."""
-        try:
-            data = os.read(self.ours, 2**16)
-        except OSError:  # how a terminal says that it is closed
-            return False
-        unsent = data
-        with suppress(OSError):
-            while unsent and self._echo is not None:
-                unsent = unsent[os.write(self._echo, unsent) :]
+        """Log what has arrived. Returns False at the end of the stream."""
+        data = os.read(self.ours, 2**16)
         self._pending += data
         end = max(self._pending.rfind(b"\n"), self._pending.rfind(b"\r")) + 1
         self.flush(end if len(self._pending) < _LONGEST_LINE else None)

@@ -1,8 +1,7 @@
-"""Starts a rank, stays with it, and writes down how it ended."""
+"""Starts one of the lab's own ranks, stays with it, and writes down how it ended."""
 
 import fcntl
 import os
-import re
 import select
 import signal
 import sys
@@ -10,17 +9,15 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
+from ddp_lab import processes
 from ddp_lab.keeper import GRACE_S
 from ddp_lab.keeper.output import Stream
+from ddp_lab.keeper.vitals import Vitals
 from ddp_lab.runs.folder import RankFiles
-from ddp_lab.runs.journal import STACK_SIGNAL, JournalFiles
-from ddp_lab.runs.records import Exit
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ROUND_S = 0.5
-_SILENT_S = 1.5  # without a heartbeat
 
 
 class Tether:
@@ -33,29 +30,29 @@ class Tether:
         """The rank was forked, so threads may be started."""
 
     def is_cut(self) -> bool:
-        return self._supervisor_pid is not None and not _is_alive(self._supervisor_pid)
+        return self._supervisor_pid is not None and not processes.is_alive(self._supervisor_pid)
 
     def signalled(self) -> None:
         """The keeper was told to stop."""
 
 
-def keep(work: Callable[[], int], files: RankFiles, tether: Tether, *, echo: bool) -> int:
+def keep(work: Callable[[], int], files: RankFiles, tether: Tether) -> int:
     """Run `work` in a child process, and return that's exit status: negative for a signal."""
-    streams = [Stream(files.log, 1), Stream(files.log, 2)] if echo else [Stream(files.log, None)]
+    stream = Stream(files.log)
     files.reserve_exit()
     their_lifeline, lifeline = os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until there is a child to pass them to
     pid = os.fork()
     if pid == 0:
         os.close(lifeline)
-        _become_rank(work, streams, their_lifeline)
-    for descriptor in (their_lifeline, *(stream.theirs for stream in streams)):
+        _become_rank(work, stream, their_lifeline)
+    for descriptor in (their_lifeline, stream.theirs):
         os.close(descriptor)
     tether.start()
-    return _Keeper(pid, files, tether).watch(streams)
+    return _Keeper(pid, files, tether).watch(stream)
 
 
-def _become_rank(work: Callable[[], int], streams: list[Stream], lifeline: int) -> None:
+def _become_rank(work: Callable[[], int], stream: Stream, lifeline: int) -> None:
     status = 1
     try:
         # When the keeper ends, however it does, the kernel kills this process group: a stopped rank
@@ -68,11 +65,10 @@ def _become_rank(work: Callable[[], int], streams: list[Stream], lifeline: int) 
         if select.select([lifeline], [], [], 0)[0]:
             return
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
-        os.dup2(streams[0].theirs, 1)
-        os.dup2(streams[-1].theirs, 2)
-        for stream in streams:
-            os.close(stream.ours)
-            os.close(stream.theirs)
+        os.dup2(stream.theirs, 1)
+        os.dup2(stream.theirs, 2)
+        os.close(stream.ours)
+        os.close(stream.theirs)
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
         status = work()
     except BaseException:
@@ -88,14 +84,12 @@ def _become_rank(work: Callable[[], int], streams: list[Stream], lifeline: int) 
 class _Keeper:
     def __init__(self, pid: int, files: RankFiles, tether: Tether) -> None:
         self._pid, self._files, self._tether = pid, files, tether
-        self._journal = JournalFiles(files.folder, files.rank, pid)
+        self._vitals = Vitals(pid, files)
         self._stopped_at: float | None = None
         self._kill_at = float("inf")
         self._next_round = 0.0
-        self._memory_kills = [_memory_kills()] * 2  # of the last rounds: a large process takes a while to die
-        self._pulse: tuple[int, float] = (0, float("inf"))  # its last change, and when that was noticed
 
-    def watch(self, streams: list[Stream]) -> int:
+    def watch(self, stream: Stream) -> int:
         woken, wake = os.pipe2(os.O_NONBLOCK)
         signal.set_wakeup_fd(wake)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -103,7 +97,7 @@ class _Keeper:
             signal.signal(number, self._stop)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
 
-        sources: list[Stream | int] = [woken, *streams]
+        sources: list[Stream | int] = [woken, stream]
         while (code := self._exit_code()) is None:
             ready = select.select(sources, [], [], _ROUND_S)[0]
             for source in ready:
@@ -111,27 +105,21 @@ class _Keeper:
                     os.read(source, 256)
                 elif not source.pump():
                     sources.remove(source)
-            for stream in () if ready else streams:
+            if not ready:
                 stream.flush()
             if time.monotonic() >= self._next_round:
                 self._round()
 
-        out_of_memory = code == -signal.SIGKILL and _memory_kills() > self._memory_kills[0]
-        record = Exit(time.time(), code, self._stopped_at, out_of_memory)
+        record = self._vitals.exit(code, self._stopped_at)
         self._signal(signal.SIGKILL)  # whatever the rank left behind
-        for stream in streams:
-            stream.finish()
+        stream.finish()
         with suppress(OSError):
             self._files.write(record)
         return code
 
     def _exit_code(self) -> int | None:
-        pid, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
-        if pid and (os.WIFEXITED(status) or os.WIFSIGNALED(status)):
-            return os.waitstatus_to_exitcode(status)
-        if pid and self._stopped_at is None:
-            self._journal.mark_paused(os.WIFSTOPPED(status))
-        return None
+        pid, status = os.waitpid(self._pid, os.WNOHANG)
+        return os.waitstatus_to_exitcode(status) if pid else None
 
     def _round(self) -> None:
         now = time.monotonic()
@@ -140,15 +128,8 @@ class _Keeper:
             self._stopped_at, self._kill_at = self._stopped_at or time.time(), now
         if now >= self._kill_at:
             self._signal(signal.SIGKILL)
-        if _is_alive(self._pid, exiting_counts=False):
-            self._memory_kills = [*self._memory_kills[1:], _memory_kills()]
-        with suppress(OSError):
-            changed = self._journal.pulse.stat().st_mtime_ns
-            if changed != self._pulse[0]:
-                self._pulse = changed, now
-            elif now - self._pulse[1] >= _SILENT_S and self._stopped_at is None:
-                self._pulse = changed, float("inf")  # once for each silence
-                os.kill(self._pid, STACK_SIGNAL)
+        if self._stopped_at is None:
+            self._vitals.look()
 
     def _stop(self, number: int, _frame: object) -> None:
         if self._stopped_at is None:
@@ -158,22 +139,4 @@ class _Keeper:
         self._signal(signal.SIGCONT)
 
     def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._pid, number)
-
-
-def _is_alive(pid: int, exiting_counts: bool = True) -> bool:
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    is_exiting = int(fields[6]) & 0x4  # the kernel's PF_EXITING
-    return fields[0] != "Z" and (exiting_counts or not is_exiting)
-
-
-def _memory_kills() -> int:
-    """How many processes the kernel has killed for memory on this host, within a cgroup's limit or not."""
-    with suppress(OSError):
-        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.MULTILINE):
-            return int(count[1])
-    return 0
+        processes.send(-self._pid, number)

@@ -44,7 +44,7 @@ class Accelerate(Launcher):
         if job.device == "cpu" or not any(map(os.path.exists, _GPU_DEVICES)):
             environment.setdefault("ACCELERATE_USE_CPU", "true")  # else each rank believes that it is alone
         command = [interpreter(job), "-m", "accelerate.commands.launch", *options, *job.accelerate.args, *entry]
-        return ProgramRanks("accelerate", command, environment, None if launch.program else launch.folder.launcher_log)
+        return ProgramRanks("accelerate", command, environment, launch)
 
 
 def _config(job: Job) -> dict[str, object]:

@@ -35,7 +35,7 @@ class Launch:
     folder: RunFolder
     secrets: Mapping[str, str]  # variables that carry what job.json must not hold
     preload: tuple[str, ...] = ()
-    program: tuple[str, ...] | None = None  # the interpreter's arguments, where a rank is a user's own script
+    program: tuple[str, ...] | None = None  # a user's own script, as the interpreter's arguments, or command
     hub: Hub | None = None  # where the ranks have been started already, and call this
 
     def environment(self) -> dict[str, str]:
@@ -58,13 +58,10 @@ def with_job_variables(
 ) -> dict[str, str]:
     """Without `cores`, a rank gets an equal share of this process's."""
     merged: dict[str, str | None] = {**base, **job.env}
-    chosen = merged.get("OMP_NUM_THREADS")
-    if is_program:
-        merged["OMP_NUM_THREADS"] = chosen or ("1" if ranks_on_host > 1 else None)  # as torchrun does
-        if job.device == "cpu":
-            merged["CUDA_VISIBLE_DEVICES"] = ""
-    else:
-        merged["OMP_NUM_THREADS"] = chosen or str(cores or threads_per_rank(ranks_on_host))
+    if not is_program:
+        merged["OMP_NUM_THREADS"] = merged.get("OMP_NUM_THREADS") or str(cores or threads_per_rank(ranks_on_host))
+    elif job.device == "cpu":
+        merged["CUDA_VISIBLE_DEVICES"] = ""
     return {name: value for name, value in merged.items() if value is not None}
 
 
@@ -80,8 +77,12 @@ class Ranks(ABC):
         """Ask the ranks to end."""
 
     @abstractmethod
+    def send_signal(self, number: int) -> None:
+        """Pass a signal on to a script's ranks. It is called from that signal's handler."""
+
+    @abstractmethod
     def close(self) -> None:
-        """Kill whatever is left, and free what the job held."""
+        """Free what the job held. Of the lab's own ranks, kill what is left."""
 
     def error(self) -> str | None:
         """What went wrong with the launcher itself, once the processes have ended."""

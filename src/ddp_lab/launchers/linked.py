@@ -13,9 +13,11 @@ from ddp_lab.launchers.base import Launch, Ranks
 from ddp_lab.launchers.program import ProgramRanks
 from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
 from ddp_lab.link.hub import Caller, Hub
-from ddp_lab.runs.records import Contact, Exit
+from ddp_lab.runs.records import Contact, Exit, Exiting
+from ddp_lab.signals import INTERRUPTS
 
 _SILENT_S = 3.0  # three of a keeper's rounds
+_GONE_S = 30.0  # without any rank's heartbeat
 _LEAST_START_S, _MOST_START_S = 10.0, 600.0
 
 
@@ -28,10 +30,9 @@ class Starter:
     host: str | None = None
 
 
-def start_limit_s(hang_timeout_s: float | None, timeout_s: float | None) -> float:
-    """How long to wait for a node to start. No torch is imported in that time."""
-    limits = [limit for limit in (hang_timeout_s, timeout_s) if limit is not None]
-    return max(_LEAST_START_S, min(limits, default=_MOST_START_S))
+def start_limit_s(timeout_s: float | None) -> float:
+    """How long to wait for a node to start: as long as torch would. A prolog of some minutes is no hang."""
+    return max(_LEAST_START_S, timeout_s or _MOST_START_S)
 
 
 def open_hub(world_size: int, *, loopback: bool) -> tuple[Hub, dict[str, str]]:
@@ -47,9 +48,9 @@ class LinkedRanks(Ranks):
 
     def __init__(self, launch: Launch, hub: Hub, starters: Sequence[Starter] = ()) -> None:
         self._folder, self._hub, self._starters = launch.folder, hub, starters
-        self._start_limit_s = start_limit_s(launch.job.hang_timeout_s, launch.job.timeout_s)
+        self._start_limit_s = start_limit_s(launch.job.timeout_s)
         self._started_at = self._checked_at = time.monotonic()
-        self._is_stopping = False
+        self._is_stopping, self._is_program = False, launch.program is not None
         self._pulses: dict[str, float] = {}
         self._contact = Contact(secrets.token_hex(8))
         self._folder.write_contact(self._contact)
@@ -58,6 +59,7 @@ class LinkedRanks(Ranks):
             "folder": str(self._folder.path),
             "job": self._folder.read_job(),
             "is_program": launch.program is not None,
+            "is_beside_rank_0": not starters,
             "cwd": str(Path.cwd()) if starters else None,
         }
         hub.offer(self._folder, welcome)
@@ -65,7 +67,8 @@ class LinkedRanks(Ranks):
     def wait(self, timeout_s: float) -> bool:
         have_ended = self._hub.wait(self._have_ended, timeout_s)
         have_ended |= bool(self._starters) and all(starter.program.wait(0) for starter in self._starters)
-        self._note_killed_keepers()
+        if not self._is_program:
+            self._note_killed_keepers()
         if not self._is_stopping and (have_ended or time.monotonic() - self._checked_at >= 0.5):
             self._checked_at = time.monotonic()
             contact = replace(self._with_absent(), lost=self._lost())
@@ -77,10 +80,15 @@ class LinkedRanks(Ranks):
 
     def terminate(self) -> None:
         self._is_stopping = True
-        self._hub.stop()
+        self._hub.stop(at_release=self._is_program and not self._starters)
+
+    def send_signal(self, number: int) -> None:
+        if self._starters:  # else the user's launcher has signalled the ranks as it saw fit
+            self._is_stopping |= number in INTERRUPTS
+            self._hub.pass_on(number)
 
     def close(self) -> None:
-        if self._starters:
+        if self._starters and (self._is_stopping or not self._is_program or self.wait(0)):
             self._hub.release(0)
             deadline = time.monotonic() + (3 if self._hub.keepers else 0)
             for starter in self._starters:
@@ -89,7 +97,7 @@ class LinkedRanks(Ranks):
             self._hub.close()
             for starter in self._starters:
                 starter.program.wait(max(0.0, deadline + 2 - time.monotonic()))
-                starter.program.close()
+                starter.program.kill()
 
     def error(self) -> str | None:
         return next(filter(None, (starter.program.error() for starter in self._starters)), None)
@@ -102,9 +110,20 @@ class LinkedRanks(Ranks):
         keepers = self._hub.keepers
         if self._is_stopping:
             keepers = [keeper for keeper in keepers if keeper.shares_folder is not None]
-        elif len(keepers) < self._hub.world_size:
+        elif len(keepers) < self._hub.world_size and not self._runs_without_some():
             return False
-        return all(keeper.has_exited or keeper.has_hung_up for keeper in keepers)
+        return all(keeper.has_exited or (keeper.has_hung_up and self._is_gone(keeper)) for keeper in keepers)
+
+    def _is_gone(self, keeper: Caller) -> bool:
+        """A script outlives its agent. Then only its starter, or its own last word, says that it has ended."""
+        if not self._is_program or self._is_stopping:
+            return True
+        files = self._folder.rank(keeper.ranks[0])
+        return not self._starters and (files.read(Exiting) is not None or self._folder.heartbeat_age_s() >= _GONE_S)
+
+    def _runs_without_some(self) -> bool:
+        """A script's rank that cannot reach the supervisor runs unwatched, and the group forms all the same."""
+        return self._is_program and not self._starters and bool(self._folder.rank(0).read_env().get("backend"))
 
     def _note_killed_keepers(self) -> None:
         """When a keeper is killed, the kernel kills its rank."""
@@ -118,7 +137,7 @@ class LinkedRanks(Ranks):
         callers = [caller for caller in self._hub.callers if not (caller.is_node and caller.has_hung_up)]
         absent = set(range(self._hub.world_size)).difference(*(caller.ranks for caller in callers))
         failed = [starter for starter in self._starters if absent & set(starter.ranks) and starter.program.wait(0)]
-        if self._contact.absent or not absent:
+        if self._contact.absent or not absent or self._runs_without_some():
             return self._contact
         if failed:
             absent &= {rank for starter in failed for rank in starter.ranks}
@@ -140,7 +159,7 @@ class LinkedRanks(Ranks):
 
 
 def _is_silent(keeper: Caller) -> bool:
-    is_running = keeper.shares_folder is not None and not keeper.has_exited
+    is_running = keeper.shares_folder is not None and not (keeper.has_exited or keeper.has_hung_up)
     return is_running and time.monotonic() - keeper.heard_at >= _SILENT_S
 
 

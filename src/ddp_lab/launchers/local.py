@@ -8,14 +8,18 @@ import subprocess
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
+from ddp_lab import processes
 from ddp_lab.backends import loopback
 from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
 from ddp_lab.launchers.seat import Seat
 from ddp_lab.network import reserve_port
 from ddp_lab.runs.records import Exit
+from ddp_lab.signals import WARNINGS
 
+_AGENT_S = 0.1  # for an agent to write down its rank's end, with what only it knows
 _MAX_SERVERS = 4  # each holds a few hundred MiB
 # Read when they are needed, unlike variables that the loader or an import reads.
 _READ_LATE = ("NCCL_", "GLOO_", "OMP_NUM_THREADS", "DDP_LAB_")
@@ -83,6 +87,7 @@ class _LocalRanks(Ranks):
         self._running: dict[int, int | None] = dict.fromkeys(range(world_size))  # rank: pid, once forked
         self._error: str | None = None
         self._stopped_at: float | None = None
+        self._is_program, self._failures = launch.program is not None, dict[int, int]()
         self._reservation = reserve_port(loopback=True)
 
         environment = launch.environment()
@@ -97,30 +102,45 @@ class _LocalRanks(Ranks):
             try:
                 event, rank, value = self._server.connection.recv()
             except (EOFError, OSError):
-                event, rank, value = (
-                    "error",
-                    None,
-                    f"Its server exited with status {self._server.process.wait()}.",
-                )
+                if self._is_program and None not in self._running.values():
+                    return self._wait_without_server(deadline)
+                event, rank, value = "error", None, f"Its server exited with status {self._server.process.wait()}."
             if event == "forked":
                 self._running[rank] = value
             elif event == "exited":
-                del self._running[rank]
-                if self._folder.rank(rank).read(Exit) is None:  # the rank's keeper was killed itself
-                    with suppress(OSError):
-                        self._folder.rank(rank).write(Exit(time.time(), value, self._stopped_at))
+                self._exited(rank, value)
             else:
                 self._error = f"The local launcher could not start the ranks. {value}"
                 self._abandon()
+        return not self._running
+
+    def _exited(self, rank: int, code: int) -> None:
+        del self._running[rank]
+        if code:
+            self._failures[rank] = code
+        files, deadline = self._folder.rank(rank), time.monotonic() + _AGENT_S * self._is_program
+        while (known := files.read(Exit)) is None and time.monotonic() < deadline:
+            time.sleep(0.005)
+        if known is None or known.code != code or known.is_guess:  # its keeper or agent was killed, or could not see
+            files.write(replace(known or Exit(time.time(), code, self._stopped_at), code=code, is_guess=False))
+
+    def _wait_without_server(self, deadline: float) -> bool:
+        time.sleep(max(0.0, deadline - time.monotonic()))
+        self._running = {rank: pid for rank, pid in self._running.items() if pid and processes.is_alive(pid)}
         return not self._running
 
     def terminate(self) -> None:
         self._stopped_at = time.time()
         if None in self._running.values():  # the server is still importing
             self._abandon()
-        for pid in filter(None, self._running.values()):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGTERM)
+        self.send_signal(signal.SIGTERM)
+        if self._is_program:
+            self.send_signal(signal.SIGCONT)
+
+    def send_signal(self, number: int) -> None:
+        """A script has a process group of its own. As under torchrun, what ends it goes to all of that."""
+        for pid in filter(None, list(self._running.values())):
+            processes.send(-pid if self._is_program and number not in WARNINGS else pid, number)
 
     def close(self) -> None:
         if self._running:
@@ -128,9 +148,10 @@ class _LocalRanks(Ranks):
         self._reservation.close()
 
     def error(self) -> str | None:
-        return self._error
+        failures = [f"Rank {rank} exited with status {code}." for rank, code in self._failures.items()]
+        return self._error or (failures[0] if failures and self._is_program else None)
 
     def _abandon(self) -> None:
-        """End the server, and with it the ranks. The next job starts another."""
+        """End the server, and with it the lab's own ranks. The next job starts another."""
         self._server.close()
         self._running.clear()

@@ -55,7 +55,7 @@ class Mpirun(Launcher):
             options = ["-n", str(job.world_size), "-ppn", str(job.world_size // job.nodes)]
             options += [*(["-f"] if hostfile else []), *hostfile, *job.mpirun.args]
         command = [program, *options, remote_interpreter(job), *boot_arguments("ddp_lab.member")]
-        ranks = ProgramRanks("mpirun", command, environment, None if launch.program else launch.folder.launcher_log)
+        ranks = ProgramRanks("mpirun", command, environment, launch)
         return LinkedRanks(launch, hub, [Starter(ranks, range(job.world_size))])
 
 

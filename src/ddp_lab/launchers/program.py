@@ -7,18 +7,28 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from ddp_lab.launchers.base import Ranks
+from ddp_lab import processes
+from ddp_lab.launchers.base import Launch, Ranks
+from ddp_lab.runs.journal import list_journals
+from ddp_lab.signals import INTERRUPTS
 
 _LAST_LINES = 8
 
 
 class ProgramRanks(Ranks):
-    """Without a `log` the program's output passes through. `script` is its input."""
+    """`script` is the program's input. Its output goes to `log`, or for a user's script where the lab's goes."""
 
     def __init__(
-        self, name: str, command: Sequence[str], environment: Mapping[str, str], log: Path | None, script: str = ""
+        self,
+        name: str,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        launch: Launch,
+        log: Path | None = None,
+        script: str = "",
     ) -> None:
-        self._name, self._log = name, log
+        log = None if launch.program else log or launch.folder.launcher_log
+        self._name, self._log, self._folder = name, log, launch.folder
         with log.open("ab") if log else nullcontext() as output:
             # In a session of its own, so that Ctrl-C reaches only the supervisor.
             self._process = subprocess.Popen(
@@ -42,7 +52,21 @@ class ProgramRanks(Ranks):
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGTERM)
 
+    def send_signal(self, number: int) -> None:
+        """torchrun passes an interrupt on, but any other signal would end torchrun alone."""
+        if number not in INTERRUPTS:
+            for pid in processes.below(
+                self._process.pid, among=[files.pid for files in list_journals(self._folder.path)]
+            ):
+                processes.send(pid, number)
+        if number in (*INTERRUPTS, signal.SIGKILL) and self._process.returncode is None:
+            processes.send(-self._process.pid, number)
+
     def close(self) -> None:
+        if self._log is not None:
+            self.kill()
+
+    def kill(self) -> None:
         if self._process.poll() is None:
             os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()

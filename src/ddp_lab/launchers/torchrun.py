@@ -46,10 +46,7 @@ class Torchrun(Launcher):
         # Port 0 takes a free one. The address spares a look-up of this host's name.
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         command = [interpreter(job), *self._arguments(job), *meeting, *elastic("ddp_lab.rank", launch.folder.path)]
-        # A script's output passes through torchrun's.
-        return ProgramRanks(
-            "torchrun", command, launch.environment(), None if launch.program else launch.folder.launcher_log
-        )
+        return ProgramRanks("torchrun", command, launch.environment(), launch)
 
     def _arguments(self, job: Job) -> list[str]:
         return [
@@ -76,8 +73,9 @@ class Torchrun(Launcher):
             exports = [f"export {name}={shlex.quote(value)}" for name, value in carried(environment).items()]
             script = "\n".join([*exports, f"exec {shlex.join(command)}\n"])
             shell = ["sh"] if is_this_host(host) else [*job.torchrun.remote_shell, host, "sh"]
-            log = None if launch.program else launch.folder.node_log(node)
-            program = ProgramRanks(f"{shell[0]} for {host}", shell, environment, log, script)
+            program = ProgramRanks(
+                f"{shell[0]} for {host}", shell, environment, launch, launch.folder.node_log(node), script
+            )
             starters.append(Starter(program, range(node * share, (node + 1) * share), host))
         return LinkedRanks(launch, hub, starters)
 

@@ -24,15 +24,18 @@ def main(node: str, ranks_on_node: str, *arguments: str) -> None:
         f"--master-port={welcome['master_port']}",
     ]
     torchrun = subprocess.Popen([sys.executable, *arguments, *meeting, *elastic("ddp_lab.member")])
-    threading.Thread(target=_end_with_the_job, args=(line, torchrun), daemon=True).start()
+    threading.Thread(target=_end_with_the_job, args=(line, torchrun, welcome["is_program"]), daemon=True).start()
     sys.exit(torchrun.wait())
 
 
-def _end_with_the_job(line: Line, torchrun: "subprocess.Popen[bytes]") -> None:
+def _end_with_the_job(line: Line, torchrun: "subprocess.Popen[bytes]", is_program: bool) -> None:
     """Ending ssh ends nothing on the other side, and torchrun would wait for a missing node for minutes."""
-    with suppress(EOFError, OSError):
+    try:
         while line.receive()[0]["status"] is None:
             pass
+    except (EOFError, OSError):
+        if is_program:  # it outlives its supervisor
+            return
     for end in (torchrun.terminate, torchrun.kill):
         with suppress(subprocess.TimeoutExpired):
             torchrun.wait(2)

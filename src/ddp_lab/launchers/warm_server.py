@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
+from ddp_lab.launchers.base import PROGRAM_VARIABLE
+
 
 def main(descriptor: str, entry_module: str) -> None:
     connection = Connection(int(descriptor))
@@ -27,10 +29,10 @@ def main(descriptor: str, entry_module: str) -> None:
                 if ranks:
                     connection.send(("error", None, f"{sys.executable}: {type(error).__name__}: {error}"))
                 continue
-            children: dict[int, tuple[int, int]] = {}
+            children = {}
             for rank, variables in enumerate(ranks):
-                pid, alive = _fork(entry, folder, environment | variables, [connection.fileno(), *children])
-                children[alive] = rank, pid
+                pid = _fork(entry, folder, environment | variables, connection)
+                children[pid] = rank
                 connection.send(("forked", rank, pid))
             _reap(connection, children)
     os.killpg(0, signal.SIGKILL)
@@ -49,19 +51,13 @@ def _preload(modules: Iterable[str], paths: Iterable[str]) -> None:
         sys.path[:] = own_paths
 
 
-def _fork(
-    entry: Callable[[str], None], folder: str, environment: dict[str, str], inherited: list[int]
-) -> tuple[int, int]:
-    """Returns the child's pid, and a descriptor that becomes readable when the child ends."""
-    alive, held = os.pipe()
-    pid = os.fork()
-    if pid:
-        os.close(held)
-        return pid, alive
+def _fork(entry: Callable[[str], None], folder: str, environment: dict[str, str], connection: Connection) -> int:
+    if pid := os.fork():
+        return pid
     try:
-        for descriptor in (*inherited, alive):
-            os.close(descriptor)
-        os.register_at_fork(after_in_child=_closer(held))
+        if PROGRAM_VARIABLE in environment:  # a script must outlive this server
+            os.setsid()
+        connection.close()
         os.environ.clear()
         os.environ.update(environment)
         entry(folder)
@@ -70,17 +66,19 @@ def _fork(
     os._exit(1)
 
 
-def _closer(descriptor: int) -> Callable[[], None]:
-    """Closes `descriptor` on the first call only: later the number may belong to another file."""
-    open_descriptors = [descriptor]
-    return lambda: os.close(open_descriptors.pop()) if open_descriptors else None
-
-
-def _reap(connection: Connection, children: dict[int, tuple[int, int]]) -> None:
+def _reap(connection: Connection, children: dict[int, int]) -> None:
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     while children:
-        for ready in wait([connection, *children]):
-            if not isinstance(ready, int):
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid in children:
+            connection.send(("exited", children.pop(pid), os.waitstatus_to_exitcode(status)))
+        elif pid == 0:
+            if connection in wait([connection, woken]):
                 raise EOFError  # the parent sends nothing during a job
-            os.close(ready)
-            rank, pid = children.pop(ready)
-            connection.send(("exited", rank, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+            os.read(woken, 256)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)
+    os.close(woken)
+    os.close(wake)

@@ -35,7 +35,8 @@ class Hub:
         self._callers: dict[tuple[bool, int], Caller] = {}
         self._masters: dict[bool, tuple[str | None, int | None]] = {}  # where the first node and rank 0 listen
         self._offer: tuple[RunFolder, Mapping[str, Any]] | None = None
-        self._stopping = False
+        self._stopping = self._stops_at_release = False
+        self._signals: list[int] = []
         self._status: int | None = None
         self.was_signalled = False
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -64,13 +65,18 @@ class Hub:
         with self._changed:
             return self._changed.wait_for(condition, timeout_s)
 
-    def stop(self) -> None:
-        self._stopping = True
+    def stop(self, *, at_release: bool = False) -> None:
+        self._stopping, self._stops_at_release = not at_release, True
         self._announce()
+
+    def pass_on(self, number: int) -> None:
+        """Have each agent send its script this signal."""
+        self._signals.append(number)
+        threading.Thread(target=self._announce, daemon=True).start()  # a signal's handler must not take a lock
 
     def release(self, status: int) -> None:
         """Let the keepers exit with `status`. Until then they stay, lest their launcher end the job too soon."""
-        self._stopping, self._status = True, status
+        self._stopping, self._status = self._stops_at_release, status
         self._announce()
 
     def close(self) -> None:
@@ -87,7 +93,7 @@ class Hub:
             self._tell(caller)
 
     def _tell(self, caller: Caller) -> None:
-        caller.line.send("state", stop=self._stopping, status=self._status)
+        caller.line.send("state", stop=self._stopping, status=self._status, signals=self._signals)
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -124,8 +130,11 @@ class Hub:
         return caller
 
     def _welcome(self, caller: Caller) -> None:
-        self.wait(lambda: self._stopping or (self._offer is not None and caller.is_node in self._masters), None)
-        if self._stopping or self._offer is None:
+        def is_too_late() -> bool:
+            return self._stopping or self._status is not None
+
+        self.wait(lambda: is_too_late() or (self._offer is not None and caller.is_node in self._masters), None)
+        if is_too_late() or self._offer is None:
             self._tell(caller)
         else:
             address, port = self._masters[caller.is_node]

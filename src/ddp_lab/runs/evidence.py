@@ -1,23 +1,26 @@
 """All that a run folder says about how its ranks fared. The job's config is no part of it."""
 
 import gc
+import math
 import re
 import signal
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from ddp_lab.errors import InvalidInput
 from ddp_lab.runs.events import Crash, Joined, Joining, Left, Process, StepEnd
 from ddp_lab.runs.files import read_json
-from ddp_lab.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.runs.folder import JOB_FILE, RankFiles, RunFolder
 from ddp_lab.runs.journal import Journal, JournalFiles, list_journals, read_journal
-from ddp_lab.runs.records import Check, Contact, Ending, Exit, Report, Sighting
+from ddp_lab.runs.records import Check, Contact, Ending, Exit, Exiting, Report, Sighting
 
 # How much of each journal's end is read. What lies before was looked at while the job ran.
-_BUDGET_BYTES, _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 64 * 2**20, 64 * 2**10, 8 * 2**20
+_BUDGET_BYTES, _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 32 * 2**20, 64 * 2**10, 8 * 2**20
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_AT_ONCE_S = 0.5  # ranks that are killed within this of each other share a cause, such as a lack of memory
 
 
 @dataclass
@@ -28,6 +31,7 @@ class RankEvidence:
     report: Report | None = None
     exit: Exit | None = None
     is_out_of_reach: bool = False  # what it has done since its last heartbeat here is not known
+    has_log: bool = False  # a script's output goes where it would have gone
 
     @property
     def host(self) -> str | None:
@@ -46,7 +50,7 @@ class RankEvidence:
     def is_recorded(self) -> bool:
         """Whether the absence of a record means anything."""
         pulse = self.journal.pulse
-        return self.journal.last(Process) is not None and not (pulse and pulse.broken)
+        return self.journal.last(Process) is not None and not self.journal.torn and not (pulse and pulse.broken)
 
     @property
     def is_joining(self) -> bool:
@@ -97,13 +101,16 @@ class Evidence:
 
 
 def read_evidence(
-    folder: RunFolder, window_bytes: int = _MOST_WINDOW_BYTES, others: Sequence[RunFolder] = ()
+    folder: RunFolder,
+    window_bytes: int = _MOST_WINDOW_BYTES,
+    others: Sequence[RunFolder] = (),
+    ending: Ending | None = None,
 ) -> Evidence:
-    """`others` are the folders that the same job left on other nodes."""
+    """`others` are the folders that the same job left on other nodes. `ending` stands in for the folder's own."""
     was_enabled = gc.isenabled()
     gc.disable()  # a million new records would set off collections that find nothing
     try:
-        return _read([folder, *others], window_bytes)
+        return _read([folder, *others], window_bytes, ending)
     finally:
         if was_enabled:
             gc.enable()
@@ -117,11 +124,11 @@ def _newest_copies(folders: Sequence[RunFolder]) -> dict[JournalFiles, list[int]
     return {files: listing[files] for files in {(files.rank, files.pid): files for files in by_age}.values()}
 
 
-def _read(folders: Sequence[RunFolder], window_bytes: int) -> Evidence:
+def _read(folders: Sequence[RunFolder], window_bytes: int, ending: Ending | None) -> Evidence:
     folder = next((folder for folder in folders if folder.read_contact()), folders[0])  # the supervisor's
     listing, contact = _newest_copies(folders), folder.read_contact()
     homes = {files.rank: RunFolder(files.folder) for files in listing}
-    ending = next(filter(None, (each.read_ending() for each in (folder, *folders))), None)
+    ending = ending or next(filter(None, (each.read_ending() for each in (folder, *folders))), None)
     window_bytes = min(window_bytes, _MOST_WINDOW_BYTES, max(_LEAST_WINDOW_BYTES, _BUDGET_BYTES // (len(listing) or 1)))
     own: dict[int, Journal] = {}
     spawned: dict[int, list[Journal]] = defaultdict(list)
@@ -137,17 +144,22 @@ def _read(folders: Sequence[RunFolder], window_bytes: int) -> Evidence:
         files, journal = homes.get(rank, folder).rank(rank), journal or Journal()
         lost_at = contact.lost.get(str(rank)) if contact and exit is None else None
         is_out_of_reach = lost_at is not None and (journal.pulse is None or journal.pulse.time <= lost_at)
+        exit = _as_stopped(exit, journal, ending, first_failure)
         if exit and exit.stopped_at is not None:
             journal.forget_after(exit.stopped_at)  # what being stopped caused is no evidence
-        return RankEvidence(rank, journal, files.read_env(), files.read(Report), exit, is_out_of_reach)
+        return RankEvidence(
+            rank, journal, files.read_env(), files.read(Report), exit, is_out_of_reach, files.log.exists()
+        )
 
     try:
-        world = range(folder.read_job()["world_size"])
+        world = range(_world_size(folder))
     except InvalidInput:
         if not own or read_json(folder.path / JOB_FILE):
             raise
         world = range(max(own) + 1)  # job.json is torn or missing
-    launched = [rank_evidence(rank, own.get(rank), homes.get(rank, folder).rank(rank).read(Exit)) for rank in world]
+    exits = [_exit_of(homes.get(rank, folder).rank(rank), ending) for rank in world]
+    first_failure = min((exit.time for exit in exits if exit and exit.code), default=math.inf)
+    launched = [rank_evidence(rank, own.get(rank), exits[rank]) for rank in world]
     if not spawned or any(rank.journal.last(Joining) for rank in launched):
         return Evidence(launched, ending, folder.read_sightings(), contact=contact)
 
@@ -158,8 +170,43 @@ def _read(folders: Sequence[RunFolder], window_bytes: int) -> Evidence:
     return Evidence(ranks, ending, folder.read_sightings(), launched, contact)
 
 
+def _world_size(folder: RunFolder) -> int:
+    """A command's ranks tell it themselves."""
+    if found := folder.read_world():
+        return found.size
+    job = folder.read_job()
+    return 0 if job.get("launcher", {}).get("_name_") == "command" else job["world_size"]
+
+
+def _exit_of(files: RankFiles, ending: Ending | None) -> Exit | None:
+    """Where a script's agent was killed, the script's own word stands in once the job is over."""
+    if (exit := files.read(Exit)) or ending is None:
+        return exit
+    word = files.read(Exiting)
+    return Exit(word.time, word.code) if word else None
+
+
+def _as_stopped(exit: Exit | None, journal: Journal, ending: Ending | None, first_failure: float) -> Exit | None:
+    """Nobody tells a script's agent who signalled its rank. So that is worked out from the order of things."""
+    if exit is None or exit.stopped_at is not None:
+        return exit
+    crash = journal.last(Crash)
+    by_ctrl_c = crash is not None and crash.error.startswith("KeyboardInterrupt")
+    if ending and ending.reason == "interrupted" and (by_ctrl_c or -exit.code in _INTERRUPTS):
+        return replace(exit, stopped_at=min(ending.time, crash.time - 1e-3 if crash and by_ctrl_c else exit.time))
+    if ending and ending.reason != "finished" and exit.time > ending.time:
+        return replace(exit, stopped_at=ending.time)
+    # A launcher ends the other ranks after the first failure, also if that rank had not joined and so is unknown.
+    is_joining = len(journal.all(Joining)) > len(journal.all(Joined))
+    if -exit.code in (signal.SIGTERM, signal.SIGKILL) and exit.time > first_failure + _AT_ONCE_S * (
+        exit.code == -signal.SIGKILL
+    ):
+        return replace(exit, stopped_at=exit.time)
+    return replace(exit, stopped_at=exit.time) if exit.code == -signal.SIGTERM and is_joining else exit
+
+
 def _spawned_exit(rank: int, spawner: RankEvidence) -> Exit | None:
-    """Such a rank has no keeper. But torch.multiprocessing names the one that died in its exception."""
+    """Such a rank has no agent. But torch.multiprocessing names the one that died in its exception."""
     crash = spawner.crash
     died = crash and re.search(rf"process {rank} terminated with (?:signal (\w+)|exit code (\d+))", crash.error)
     if crash and died:

@@ -2,11 +2,11 @@
 
 import csv
 import dataclasses
-import functools
 import json
+import math
 import os
 import re
-import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ddp_lab.errors import InvalidInput
+from ddp_lab.phrases import warn
 from ddp_lab.runs.events import Pulse
 from ddp_lab.runs.files import (
     Tail,
@@ -27,13 +28,26 @@ from ddp_lab.runs.files import (
     write_json,
 )
 from ddp_lab.runs.journal import list_journals
-from ddp_lab.runs.records import FORMAT_VERSION, Contact, Ending, Exit, Firing, Report, Result, Sighting, restore
+from ddp_lab.runs.records import (
+    FORMAT_VERSION,
+    Contact,
+    Ending,
+    Exit,
+    Exiting,
+    Firing,
+    Report,
+    Result,
+    Sighting,
+    World,
+    restore,
+)
 from ddp_lab.secrets import Secrets
 
 T = TypeVar("T")
 JOB_FILE = "job.json"
 SWEEP_FILE = "multirun.yaml"
-_RANK_RECORDS: dict[type, str] = {Report: "report", Firing: "fault", Exit: "exit"}
+WORLD_FILE = "world.json"
+_RANK_RECORDS: dict[type, str] = {Report: "report", Firing: "fault", Exit: "exit", Exiting: "exiting"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +75,7 @@ class RankFiles:
         (self.folder / "traces").mkdir(exist_ok=True)
         return self.folder / "traces" / f"trace_rank{self.rank}.json"
 
-    def write(self, record: Report | Firing | Exit) -> None:
+    def write(self, record: Report | Firing | Exit | Exiting) -> None:
         self.write_json(_RANK_RECORDS[type(record)], record)
 
     def read(self, kind: type[T]) -> T | None:
@@ -182,6 +196,19 @@ class RunFolder:
     def read_contact(self) -> Contact | None:
         return _read_record(Contact, self.path / "contact.json")
 
+    def read_world(self) -> World | None:
+        return _read_record(World, self.path / WORLD_FILE)
+
+    def has_ended_early(self, world_size: int) -> bool:
+        """Whether all ranks of a script have run the job's steps."""
+        return all((word := self.rank(rank).read(Exiting)) and word.is_early for rank in range(world_size))
+
+    def heartbeat_age_s(self) -> float:
+        """Of the newest one, by the file system's clock against this host's."""
+        with suppress(OSError, ValueError):
+            return time.time() - max(files.pulse.stat().st_mtime for files in list_journals(self.path))
+        return math.inf
+
     def refresh(self) -> None:
         """Make NFS forget that a file was missing here, or that the folder itself was."""
         for folder in (self.path.parent, self.path):
@@ -240,12 +267,8 @@ def _surviving_a_full_disk(folder: Path) -> Iterator[None]:
         _warn_of_gaps(folder, error.strerror)
 
 
-@functools.cache  # so it warns once
 def _warn_of_gaps(folder: Path, reason: str | None) -> None:
-    with suppress(OSError):
-        print(
-            f"ddp_lab: cannot write to {folder} ({reason}). The job goes on, with gaps in its files.", file=sys.stderr
-        )
+    warn(f"cannot write to {folder} ({reason}). The job goes on, with gaps in its files.")
 
 
 def _natural_order(path: Path) -> str:

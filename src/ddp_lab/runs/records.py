@@ -19,6 +19,11 @@ class Check:
     passed: bool | None  # None: it could not run here
     detail: str
     step: int | None = None
+    known_bug: bool = False  # it failed just as a library is known to
+
+    @property
+    def fails_job(self) -> bool:
+        return self.passed is False and not self.known_bug
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,7 @@ class Result:
     notes: list[str] = field(default_factory=list)
     drill: dict[str, Any] | None = None
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    exit_status: int | None = None  # of the user's own command
     format_version: int = FORMAT_VERSION
 
 
@@ -99,6 +105,25 @@ class Exit:
     code: int  # negative: ended by that signal
     stopped_at: float | None = None  # when the supervisor or the launcher told it to stop
     out_of_memory: bool = False  # the kernel killed a process for memory just then
+    is_guess: bool = False  # it ended without a word, and its status could not be read
+
+
+@dataclass(frozen=True)
+class Exiting:
+    """exiting_rank{r}.json: the status that a script is about to exit with, by its own word."""
+
+    time: float
+    code: int
+    is_early: bool = False  # the lab ends it after the job's steps
+
+
+@dataclass(frozen=True)
+class World:
+    """world.json: one of the jobs that the user's own command has started, as its first rank saw it."""
+
+    size: int
+    address: str  # where its ranks meet
+    program: str  # a hash of that rank's command line
 
 
 @dataclass(frozen=True)
@@ -110,6 +135,7 @@ class Ending:
     wall_s: float = 0.0
     launcher_error: str | None = None
     scheduler: str | None = None  # how and why the scheduler ended the job, if it did
+    exit_status: int | None = None  # of the user's own command
 
 
 @dataclass(frozen=True)

@@ -10,33 +10,58 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ddp_lab.watch import RUN_VARIABLE
+from ddp_lab.watch import Watch
 
 if TYPE_CHECKING:
     from ddp_lab.recorder.core import Recorder
+    from ddp_lab.runs.folder import RankFiles
+    from ddp_lab.runs.records import World
+
+_LINGER_S = 10.0
 
 
 class Watched:
     """This process. It has a recorder if it was launched as a rank, or once it joins a group as one."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
         self.recorder: Recorder | None = None
         self.before_end: Callable[[], None] = lambda: None
+        self.has_joined = False  # it, or a process that it was forked from
+        self.status = 0  # that it will exit with, as far as can be seen from inside
+        self._own: tuple[int, RankFiles] | None = None  # the pid that has an agent, and its files
 
-    def become_rank(self, rank: int, *, launched: bool) -> Recorder:
+    @property
+    def is_launched(self) -> bool:
+        return self.watch.pid == os.getpid()
+
+    def become_rank(self, rank: int, world: World | None = None) -> Recorder:
+        """Under a command, `world` tells this job from the command's other ones."""
         from ddp_lab.recorder.core import Recorder
+        from ddp_lab.runs.attempts import claim_rank
+        from ddp_lab.runs.folder import RunFolder
 
-        self.recorder = Recorder(self.folder, rank, launched=launched)
+        folder, is_spawned = RunFolder(Path(self.watch.folder)), self.watch.pid not in (None, os.getpid())
+        if self.watch.pid is None and world is not None:
+            folder = claim_rank(folder, world, rank)
+            _start_agent(folder.path, rank)
+        self.files = folder.rank(rank)
+        self._own = None if is_spawned else (os.getpid(), self.files)
+        self.recorder = Recorder(folder.path, rank, launched=not is_spawned)
         return self.recorder
 
     def crashed(self, error: BaseException | None, *, fatal: bool = True) -> None:
-        if self.recorder is not None and isinstance(error, Exception | KeyboardInterrupt):
+        if not isinstance(error, Exception | KeyboardInterrupt):
+            return
+        if fatal and self.recorder is None and self.watch.pid is None and not self.has_joined:
+            self._become_the_rank_that_never_came()
+        if self.recorder is not None:
             self.recorder.safely(functools.partial(self.recorder.crashed, fatal=fatal), error)
 
     def ended(self) -> None:
@@ -46,21 +71,67 @@ class Watched:
             recorder.close()
             time.sleep(0.02)  # a gloo thread that still wants the GIL when Python exits aborts the process
             self.recorder = None
+        self.exiting(self.status)
+
+    def exiting(self, status: int) -> None:
+        """Say how this process ends, since its agent may not be able to see that."""
+        own, self._own = self._own, None
+        if own is None or own[0] != os.getpid():
+            return
+        from ddp_lab import processes
+        from ddp_lab.runs.records import Exiting
+
+        own[1].write(Exiting(time.time(), status))
+        if agent := self.watch.awaited_agent:
+            # A scheduler kills all that is left once the ranks have gone, and with it the supervisor beside them.
+            with suppress(BaseException):
+                sys.stdout.flush()
+            with suppress(BaseException):
+                deadline = time.monotonic() + _LINGER_S
+                while processes.is_alive(agent) and time.monotonic() < deadline:
+                    time.sleep(0.02)
+
+    def _become_the_rank_that_never_came(self) -> None:
+        """A process that torchrun started has failed before init_process_group, where the others wait for it."""
+        with suppress(Exception):
+            from ddp_lab.watch.world import world_of_torchrun
+
+            if found := world_of_torchrun():
+                self.become_rank(*found)
 
 
 def start() -> None:
-    launched_pid, _, folder = os.environ[RUN_VARIABLE].partition(":")
-    watched = Watched(Path(folder))
-    if int(launched_pid) == os.getpid():
-        watched.become_rank(int(os.environ["RANK"]), launched=True)
+    if (watch := Watch.find()) is None:
+        return
+    watched = Watched(watch)
+    if watch.pid is not None:
+        from ddp_lab.watch import spawning
+
+        spawning.track_given_variables()
+        if watched.is_launched:
+            watched.become_rank(watch.rank)
+            spawning.leave_when_told(watch, lambda: watched.has_joined)
     os.register_at_fork(after_in_child=lambda: setattr(watched, "recorder", None))
     atexit.register(watched.ended)
-    _see_exceptions(watched)
+    _see_exits(watched)
     if "torch" in sys.modules:  # by the environment's own sitecustomize
         _torch_imported(watched)
     else:
         # Importing torch now would come before the script sets the variables that torch reads.
         sys.meta_path.insert(0, _AfterImport("torch", lambda: _torch_imported(watched)))
+
+
+def _start_agent(folder: Path, rank: int) -> None:
+    """Through a shell that ends at once, so that the script has no child that it does not know of."""
+    import subprocess
+
+    boot = Path(__file__).parent.with_name("boot.py")
+    agent = [sys.executable, "-I", "-S", str(boot), "ddp_lab.keeper.agent", str(folder), str(rank), str(os.getpid())]
+    quiet = subprocess.DEVNULL
+    with suppress(OSError):
+        subprocess.run(
+            ["/bin/sh", "-c", '"$@" &', "sh", *agent], stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True
+        )
 
 
 def _torch_imported(watched: Watched) -> None:
@@ -75,26 +146,39 @@ def _torch_imported(watched: Watched) -> None:
             watched.recorder.journal.give_up(reason)
 
 
-def _see_exceptions(watched: Watched) -> None:
-    show, leave = sys.excepthook, sys.exit
+def _see_exits(watched: Watched) -> None:
+    show, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
 
     def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        watched.status = 1
         watched.crashed(error)
         show(kind, error, traceback)
 
     # Hydra, click and torch.multiprocessing catch an exception, print it, and exit.
     @functools.wraps(leave)
     def exit(status: Any = None, /) -> NoReturn:
+        watched.status = _exit_status(status)
         if status:
             watched.crashed(sys.exc_info()[1], fatal=False)
         leave(status)
 
-    def uncaught() -> None:  # for when the script has put an excepthook of its own in the place of ours
-        if sys.excepthook is not excepthook:
-            watched.crashed(getattr(sys, "last_value", None))
+    @functools.wraps(leave_at_once)
+    def exit_at_once(status: int) -> NoReturn:
+        with suppress(BaseException):
+            watched.exiting(_exit_status(status))
+        leave_at_once(status)
 
-    sys.excepthook, sys.exit = excepthook, exit
+    def uncaught() -> None:  # for when the script has put an excepthook of its own in the place of ours
+        if sys.excepthook is not excepthook and (error := getattr(sys, "last_value", None)):
+            watched.status = 1
+            watched.crashed(error)
+
+    sys.excepthook, sys.exit, os._exit = excepthook, exit, exit_at_once
     atexit.register(uncaught)
+
+
+def _exit_status(given: object) -> int:
+    return given % 256 if isinstance(given, int) else int(given is not None)
 
 
 def _see_child_processes_end(watched: Watched) -> None:
@@ -108,7 +192,9 @@ def _see_child_processes_end(watched: Watched) -> None:
         try:
             run(process)
         except BaseException as error:
-            watched.crashed(error.__context__ if isinstance(error, SystemExit) and error.code else error)
+            watched.status = _exit_status(error.code) if isinstance(error, SystemExit) else 1
+            if watched.recorder is not None:
+                watched.crashed(error.__context__ if isinstance(error, SystemExit) and error.code else error)
             raise
         finally:
             watched.ended()

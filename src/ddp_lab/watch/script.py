@@ -2,14 +2,15 @@
 
 import functools
 import inspect
+import multiprocessing
 import os
 import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
-from urllib.parse import parse_qs, urlparse
 
 import torch
 import torch.distributed as dist
@@ -24,14 +25,17 @@ from ddp_lab.comm_hooks import make_comm_hook
 from ddp_lab.errors import Unsupported
 from ddp_lab.frames import calling_line
 from ddp_lab.job import Job
+from ddp_lab.launchers.seat import find_seat
 from ddp_lab.probe.hooks import BucketProbe
 from ddp_lab.recorder import taps
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.runs.events import GroupMade, NewGroup, StepEnd
 from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Report
+from ddp_lab.runs.records import Report, World
+from ddp_lab.watch import spawning
 from ddp_lab.watch.process import Watched
 from ddp_lab.watch.stopper import Stopper
+from ddp_lab.watch.world import address_in, describe_world, find_world
 
 
 def attach(watched: Watched) -> None:
@@ -42,8 +46,10 @@ def attach(watched: Watched) -> None:
     if script.job.ddp_arguments or script.job.comm_hook is not None:
         DistributedDataParallel.__init__ = _around(DistributedDataParallel.__init__, script.wrap_in_ddp)  # type: ignore[method-assign]
     taps.attach(None)
+    if watched.watch.given:
+        spawning.see_torch_spawn(lambda: watched.has_joined)
     if watched.recorder is not None:
-        script.observe(Place.from_environ(os.environ))
+        script.observe(watched.watch.rank, int(os.environ.get("WORLD_SIZE", 1)))
 
 
 def _around(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
@@ -71,52 +77,69 @@ def _replace(name: str, handler: Callable[..., Any]) -> None:
 
 class _Script:
     def __init__(self, watched: Watched) -> None:
-        self._watched, self._folder = watched, RunFolder(watched.folder)
-        self.job = Job.from_dict(self._folder.read_job())
+        self._watched = watched
+        self.job = Job.from_dict(RunFolder(Path(watched.watch.folder)).read_job())
         self._observer: Observer | None = None
         self._probe: BucketProbe | None = None
         self._backend: str | None = None
 
-    def observe(self, place: Place) -> None:
+    def observe(self, rank: int, world_size: int) -> None:
         assert self._watched.recorder is not None
-        self._place, self._files = place, self._folder.rank(place.rank)
+        self._place, self._files = _place(rank, world_size), self._watched.files
         self._add_step: Callable[[str], None] | None = None
         if self.job.workload.arguments.get("stop_after_steps"):
             self._probe = BucketProbe(self._files) if self.job.probe_buckets else None
-            self._observer = Stopper(self._watched.recorder, self._write_step, self.job, self._probe)
+            self._observer = Stopper(self._watched, self._write_step, self.job, self._probe)
         else:
             self._observer = Observer(self._watched.recorder, self._write_step)
         self._watched.before_end = self._observer.drain
         taps.attach(self._observer)
 
     def init_process_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        place, method = _place_in(arguments), arguments.get("init_method") or "env://"
-        if place is None or arguments.get("backend") == "fake" or dist.is_initialized():
+        if arguments.get("backend") == "fake" or dist.is_initialized():
             return call()
-        recorder = self._watched.recorder
-        if recorder is None:
-            recorder = self._watched.become_rank(place.rank, launched=False)
-            self.observe(place)
         if self.job.timeout_s is not None:
             arguments["timeout"] = timedelta(seconds=self.job.timeout_s)
-        if "nccl" in str(arguments.get("backend") or "nccl") and dist.is_nccl_available():
-            # A scheduler, or the user's own wrapper, may show each rank only the GPU that is its own.
-            may_be_bound = self.job.launcher.name in ("slurm", "external", "mpirun") and not _has_one_gpu()
-            gpus = torch.cuda.device_count()
-            if place.local_world_size > gpus > (1 if may_be_bound else 0):
-                pose_as_a_host(place)
-
-        from_environment = method.startswith("env://") and arguments.get("store") is None
-        address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}" if from_environment else method
-        recorder.joining(place.world_size, address.partition("?")[0])
-        if from_environment:
-            with suppress(OSError):  # torch will meet the same obstacle, and say so in its own words
-                meet_on_loopback(place.rank, arguments.get("timeout") or timedelta(minutes=30))
+        self._watched.has_joined = True
+        if self._watched.recorder is None and multiprocessing.parent_process() is not None:
+            spawning.take_back_given_variables(but=_read_by(arguments))
+        if found := find_world(arguments):
+            self._joining(*found, arguments)
         result = call()
-        recorder.joined()
-        self._backend = dist.get_backend()
-        recorder.safely(self._describe)
+        if found is None and dist.is_initialized():  # MPI tells the rank
+            self._joining(dist.get_rank(), describe_world(dist.get_world_size(), "mpi"), {"init_method": "mpi"})
+        if recorder := self._watched.recorder:
+            recorder.joined()
+            self._backend = dist.get_backend()
+            recorder.safely(self._describe)
         return result
+
+    def _joining(self, rank: int, world: World, arguments: dict[str, Any]) -> None:
+        watched = self._watched
+        if spawning.is_surplus(watched.watch, rank, world.address):
+            spawning.dismiss(watched.watch)
+            os._exit(0)
+        if watched.recorder is None:
+            with suppress(Exception):  # as when the run folder is gone
+                watched.become_rank(rank, world)
+                self.observe(rank, world.size)
+        if watched.is_launched and watched.watch.placed_by_lab and self._shares_a_gpu(arguments):
+            pose_as_a_host(self._place)
+        if recorder := watched.recorder:
+            recorder.joining(world.size, address_in(arguments))
+            recorder.safely(self._describe)  # settings that differ between ranks can hang this very call
+        if (arguments.get("init_method") or "env://").startswith("env://") and arguments.get("store") is None:
+            with suppress(OSError):  # torch will meet the same obstacle, and say so in its own words
+                meet_on_loopback(rank, arguments.get("timeout") or timedelta(minutes=30))
+
+    def _shares_a_gpu(self, arguments: dict[str, Any]) -> bool:
+        """Whether the lab has put more ranks on this host than it has GPUs."""
+        if "nccl" not in str(arguments.get("backend") or "nccl") or not dist.is_nccl_available():
+            return False
+        # A scheduler, or the script itself, may show each rank only the GPU that is its own.
+        visible = torch.cuda.device_count()
+        may_be_bound = self.job.launcher.name in ("slurm", "mpirun") or _has_chosen_its_gpu()
+        return self._place.local_world_size > visible > (1 if may_be_bound and not _has_one_gpu() else 0)
 
     def destroy_process_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         recorder, observer = self._watched.recorder, self._observer
@@ -182,16 +205,20 @@ def _has_one_gpu() -> bool:
     return False
 
 
-def _place_in(arguments: dict[str, Any]) -> Place | None:
-    """Where init_process_group will find the rank and the world size: its arguments, its URL, or the variables."""
-    query = parse_qs(urlparse(arguments.get("init_method") or "").query)
+def _has_chosen_its_gpu() -> bool:
+    at_start = Path("/proc/self/environ").read_bytes().split(b"\0")
+    visible = os.environb.get(b"CUDA_VISIBLE_DEVICES")
+    return visible is not None and b"CUDA_VISIBLE_DEVICES=" + visible not in at_start
 
-    def find(name: str) -> int:
-        given = arguments.get(name, -1)
-        return int(given if given not in (None, -1) else query.get(name, [os.environ.get(name.upper(), "")])[0])
 
-    try:
-        rank, world_size = find("rank"), find("world_size")
-    except (TypeError, ValueError):
-        return None
+def _place(rank: int, world_size: int) -> Place:
+    """Ranks whose launcher says nothing of their host were spawned on one."""
+    seat = find_seat(os.environ)
+    if seat is not None and (seat.rank, seat.world_size) == (rank, world_size):
+        return Place(rank, world_size, seat.local_rank, seat.local_world_size)
     return Place(rank, world_size, rank, world_size)
+
+
+def _read_by(arguments: dict[str, Any]) -> list[str]:
+    """The variables that this call of init_process_group counts on."""
+    return [name.upper() for name in ("rank", "world_size") if arguments.get(name, -1) in (None, -1)]

@@ -1,8 +1,14 @@
 """Ends a watched script after the job's `steps`."""
 
-import atexit
+import multiprocessing
+import os
+import signal
+import sys
+import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -10,35 +16,45 @@ import torch.distributed as dist
 from ddp_lab.hooks import Step
 from ddp_lab.job import Job
 from ddp_lab.probe.hooks import BucketProbe
-from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.runs.events import StepEnd
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.records import Exiting
+from ddp_lab.watch import spawning
+from ddp_lab.watch.process import Watched
+
+_PATIENCE_S = 60.0  # for the other ranks, and for what started them to be gone
 
 
 class Stopper(Observer):
-    """Raises SystemExit(0) from the last update, so the script's `finally` blocks and exit handlers still run."""
+    """Exits from inside the last update. No `finally` block or exit handler runs, since one may save a checkpoint."""
 
     def __init__(
-        self, recorder: Recorder, on_step: Callable[[StepEnd, int, bool], None], job: Job, probe: BucketProbe | None
+        self, watched: Watched, on_step: Callable[[StepEnd, int, bool], None], job: Job, probe: BucketProbe | None
     ) -> None:
-        super().__init__(recorder, on_step)
-        self._job, self._probe = job, probe
+        assert watched.recorder is not None
+        super().__init__(watched.recorder, on_step)
+        self._watched, self._job, self._probe = watched, job, probe
 
     def end_step(self, skipped: bool = False) -> None:
         index, job = self.recorder.step, self._job
-        if index >= job.total_steps:  # the script caught the exit, and trains on
-            raise SystemExit(0)
         super().end_step(skipped)
         if self._probe is not None:
             self._probe.step_end(Step(index, index - job.warmup_steps if index >= job.warmup_steps else None), {})
-        if index + 1 == job.total_steps:
-            try:
-                self._finish()
-            except Exception as error:  # else the recorder would swallow it, and the script train on
-                self.recorder.crashed(error)
-                traceback.print_exc()
-                raise SystemExit(1) from None
-            raise SystemExit(0)
+        if index + 1 >= job.total_steps:
+            self._exit()
+
+    def _exit(self) -> NoReturn:
+        status = 1
+        try:
+            self._finish()
+            self._leave()
+            status = 0
+        except Exception as error:
+            self.recorder.crashed(error)
+            traceback.print_exc()
+        finally:
+            os._exit(status)
 
     def _finish(self) -> None:
         on_gpu = self.device.gpu is not None
@@ -51,10 +67,35 @@ class Stopper(Observer):
             with torch.cuda.device(self.device.gpu):
                 dist.barrier()
                 torch.cuda.synchronize()
-            atexit.register(_leave_group)
         self.drain()
+        self.recorder.left()
+        self.recorder.close()
+
+    def _leave(self) -> None:
+        """What has started this rank must be gone first, or it would go on as if the training were complete."""
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(Exception):
+                stream.flush()
+        with suppress(ValueError):  # on another thread
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGCHLD):
+                signal.signal(number, signal.SIG_IGN)
+        for child in multiprocessing.active_children():
+            if child.daemon:  # such as a DataLoader's worker
+                child.terminate()
+        watched, size = self._watched, dist.get_world_size() if dist.is_initialized() else 1
+        if watched.is_launched:
+            return
+        folder = RunFolder(watched.files.folder)
+        watched.files.write(Exiting(time.time(), 0, is_early=True))
+        if watched.watch.pid is None:  # the supervisor ends the command
+            _wait_until(lambda: folder.read_ending() is not None, folder)
+        else:
+            _wait_until(lambda: folder.has_ended_early(size) or spawning.has_left(watched.watch), folder)
+            spawning.dismiss(watched.watch)
 
 
-def _leave_group() -> None:
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def _wait_until(condition: Callable[[], bool], folder: RunFolder) -> None:
+    deadline = time.monotonic() + _PATIENCE_S
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+        folder.refresh()

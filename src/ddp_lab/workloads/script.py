@@ -1,6 +1,7 @@
-"""workload=script: a user's unmodified script. `ddp-lab watch` is its short form."""
+"""workload=script: a user's unmodified script or command. `ddp-lab watch` is its short form."""
 
 import os
+import shutil
 from dataclasses import dataclass
 
 from ddp_lab.errors import InvalidInput, NotFound
@@ -15,14 +16,19 @@ _LOOP_KEYS = ("grad_accum", "no_sync", "max_grad_norm", "seed", "compile", "veri
 class Script(Program):
     script: str | None = setting(None, "The file to run.")
     module: str | None = setting(None, "Or the module to run, as with python -m.")
+    command: str | None = setting(None, "Or the program that starts the ranks, with launcher=command.")
     args: list[str] = setting([], "Its arguments.")
     stop_after_steps: bool = setting(
         False, "End it after warmup_steps + steps updates. watch sets this if given steps."
     )
 
     def check(self, job: Job) -> None:
-        if (self.script is None) == (self.module is None):
-            raise InvalidInput("workload=script needs one script or module. Use: ddp-lab watch -- train.py [ARGS]")
+        if [self.script, self.module, self.command].count(None) != 2:
+            raise InvalidInput(
+                "workload=script needs one script, module or command. Use: ddp-lab watch -- train.py [ARGS]"
+            )
+        if self.command is not None:
+            _check_command(self.command, job)
         if self.script is not None and not os.path.exists(self.script):
             raise NotFound(f"workload.script={self.script} does not exist (looked for {os.path.abspath(self.script)}).")
         # A cluster's overlay may set these for other workloads, so only typing one is a mistake.
@@ -36,4 +42,20 @@ class Script(Program):
             raise InvalidInput("probe_buckets=true measures a script where it is stopped. Add steps=N.")
 
     def arguments(self) -> list[str]:
+        if self.command is not None:
+            return [self.command, *self.args]
         return [self.script, *self.args] if self.script is not None else ["-m", str(self.module), *self.args]
+
+
+def _check_command(command: str, job: Job) -> None:
+    if job.launcher.name != "command":
+        raise InvalidInput(f"workload.command={command} starts the ranks itself. Add launcher=command.")
+    if job.max_restarts:
+        raise InvalidInput(f"max_restarts={job.max_restarts} has no effect on {command}. Leave restarts to that.")
+    if shutil.which(command, path=job.env.get("PATH")):
+        return
+    if not os.path.isfile(command):
+        raise NotFound(f"{command} does not exist, as a file or on the PATH.")
+    if os.access(command, os.X_OK):
+        raise InvalidInput(f"{command} is not on the PATH. Write ./{command}.")
+    raise InvalidInput(f"{command} is not executable. Use `chmod +x {command}`, or put its shell in front of it.")

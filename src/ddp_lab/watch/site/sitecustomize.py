@@ -1,5 +1,6 @@
-"""Imported at the start of a watched script's interpreter, and of any that it starts. It hides its own traces."""
+"""Imported at the start of a watched interpreter, and of any that it starts. It hides its own traces."""
 
+import contextlib
 import importlib.util
 import os
 import runpy
@@ -17,8 +18,8 @@ def _start() -> None:
     else:
         importlib.import_module("sitecustomize")
 
-    # The script may start tools in any other Python.
-    if "DDP_LAB_WATCH" in os.environ and sys.version_info >= (3, 10):
+    # A job may start tools in any other Python, and they must run as if nobody watched.
+    with contextlib.suppress(Exception):
         runpy.run_path(os.path.join(here, os.pardir, os.pardir, "boot.py"))["load_package"]()
         importlib.import_module("ddp_lab.watch.process").start()
 

@@ -1,0 +1,211 @@
+"""A user's script or command, in the parent: start it, pass signals on, look, conclude.
+
+The job needs nothing from here. Whatever fails in this process, the job is left to run, and its ranks are stopped only
+for a proved deadlock, at the user's hang_timeout_s, or where the lab is their launcher and one of them has died.
+"""
+
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.keeper import SCRIPT_GRACE_S
+from ddp_lab.launchers.base import Launch, Ranks
+from ddp_lab.launchers.command import CommandRanks
+from ddp_lab.lookout import SETTLE_S, Lookout, Verdict
+from ddp_lab.phrases import warn
+from ddp_lab.runs import attempts
+from ddp_lab.runs.events import Process
+from ddp_lab.runs.evidence import read_evidence
+from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.records import Check, Ending, Exit, Finding, Reason, Result
+from ddp_lab.signals import INTERRUPTS, Interrupts, noting_signals, passing_signals_on
+from ddp_lab.supervisor import record_conclusion, refuse, start_ranks
+
+_TICK_S = 0.4
+_QUIET_S = 3.0  # without a heartbeat, after which a rank that outlives its command is taken for gone
+
+
+def supervise_script(launch: Launch, on_finding: Callable[[Finding], None]) -> Result:
+    with noting_signals() as interrupts, _following(launch.folder) as folder:
+        started = time.monotonic()
+        try:
+            ranks = start_ranks(launch)
+        except (InvalidInput, Unsupported) as error:
+            return refuse(launch, error)
+        folder.reserve_conclusion()
+        watch = _Watch(launch, folder, interrupts, on_finding, started)
+        with passing_signals_on(ranks.send_signal, interrupts), closing(ranks):
+            if isinstance(ranks, CommandRanks):
+                watch.command(ranks)
+            elif launch.hub is None:
+                watch.own_ranks(ranks)
+            else:
+                watch.ranks_of_another_launcher(ranks)
+        return _conclude(replace(launch, folder=RunFolder(folder.path.resolve())), watch.ending)
+
+
+class _Watch:
+    def __init__(
+        self,
+        launch: Launch,
+        folder: RunFolder,
+        interrupts: Interrupts,
+        on_finding: Callable[[Finding], None],
+        started: float,
+    ) -> None:
+        self._launch, self._folder, self._interrupts = launch, folder, interrupts
+        self._on_finding, self._started = on_finding, started
+        self._lookouts: dict[RunFolder, Lookout] = {}
+        self.ending = Ending(time.time(), "finished")
+
+    def own_ranks(self, ranks: Ranks) -> None:
+        """As torchrun would: the first failure or interrupt ends all ranks, which get time to save."""
+        verdict = None
+        while not (ranks.wait(_TICK_S) or self._interrupts or (verdict := self._verdict(self._folder))):
+            pass
+        if verdict in ("dead", "deadlock"):
+            ranks.wait(SETTLE_S)
+        self._end(verdict, None if verdict or self._interrupts else ranks.error())
+        if verdict:
+            ranks.terminate()
+        if not ranks.wait(1) and verdict:
+            self._tell(self._folder)
+        if not ranks.wait(SCRIPT_GRACE_S - 1):
+            ranks.send_signal(signal.SIGKILL)
+            ranks.wait(2)
+        self._await(lambda: self._folder.count_exits() >= self._launch.job.world_size)
+
+    def ranks_of_another_launcher(self, ranks: Ranks) -> None:
+        """This process may be killed once the ranks are gone. So it concludes first, and has them stopped after."""
+        verdict = None
+        while not (ranks.wait(_TICK_S) or (not self._interrupts and (verdict := self._verdict(self._folder)))):
+            pass
+        if verdict in ("dead", "deadlock"):
+            ranks.wait(SETTLE_S)
+        exits = [self._folder.rank(rank).read(Exit) for rank in range(self._launch.job.world_size)]
+        if all(exit and -exit.code in INTERRUPTS for exit in exits) and not self._interrupts:  # by their launcher
+            self._interrupts.append(min(exit.time for exit in exits if exit))
+        if verdict and (verdict != "dead" or self._launch.job.launcher.name != "external"):
+            ranks.terminate()
+        self._end(verdict)
+
+    def command(self, command: CommandRanks) -> None:
+        """A dead rank is reported and left to the user's launcher. The command itself is never stopped."""
+        settled: set[RunFolder] = set()
+        while not command.wait(_TICK_S) or (command.status == 0 and self._outlive_their_command()):
+            with suppress(OSError):
+                for folder in attempts.of_command(self._folder):
+                    if folder not in settled and not self._interrupts and self._settle(folder, command):
+                        settled.add(folder)
+                if self._launch.job.workload.arguments.get("stop_after_steps") and self._end_early(command):
+                    return
+        self._await_exits()
+        self._end(None, command.error(), command.status)
+
+    def _settle(self, folder: RunFolder, command: CommandRanks) -> bool:
+        """Look at one of the command's jobs, and say whether there is no more to do about it."""
+        is_over = attempts.is_over(folder)
+        verdict = self._verdict(folder)
+        if verdict and not is_over:
+            command.wait(SETTLE_S)
+        if verdict in ("deadlock", "hung") and not is_over:
+            folder.write_ending(Ending(time.time(), _REASONS[verdict]))  # the ranks' agents obey it
+        if verdict:
+            self._tell(folder)
+        return is_over or verdict in ("deadlock", "hung")
+
+    def _end_early(self, command: CommandRanks) -> bool:
+        for folder in attempts.of_command(self._folder):
+            if (world := folder.read_world()) and folder.has_ended_early(world.size):
+                found = [rank.journal.last(Process) for rank in read_evidence(folder, 0).ranks]
+                command.kill_launchers([each.pid for each in found if each and each.host == socket.gethostname()])
+                command.wait(2)
+                folder.write_ending(Ending(time.time(), "finished"))  # the ranks wait for it
+                self._await_exits()
+                self._end(None, None, 0)
+                return True
+        return False
+
+    def _outlive_their_command(self) -> bool:
+        """Whether it has left ranks in the background."""
+        with suppress(OSError):
+            running = [folder for folder in attempts.of_command(self._folder) if not attempts.is_over(folder)]
+            if not self._interrupts and any(folder.heartbeat_age_s() < _QUIET_S for folder in running):
+                time.sleep(_TICK_S)
+                return True
+        return False
+
+    def _await_exits(self) -> None:
+        self._await(lambda: all(map(attempts.is_over, attempts.of_command(self._folder))))
+
+    def _await(self, have_exited: Callable[[], bool]) -> None:
+        """An agent writes down its rank's end just after the launcher has seen it."""
+        deadline = time.monotonic() + 1
+        with suppress(OSError):
+            while not have_exited() and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def _verdict(self, folder: RunFolder) -> Verdict | None:
+        if folder not in self._lookouts:
+            self._lookouts[folder] = Lookout(folder, self._launch.job.hang_timeout_s, self._on_finding)
+        try:
+            return self._lookouts[folder].verdict()
+        except Exception as error:
+            warn(f"{self._launch.folder.path} cannot be read ({type(error).__name__}). The job goes on, unwatched.")
+            return None
+
+    def _tell(self, folder: RunFolder) -> None:
+        """Say why the job fails now, since its ranks may take long to leave."""
+        with suppress(Exception):
+            self._lookouts[folder].tell()
+
+    def _end(self, verdict: Verdict | None, error: str | None = None, status: int | None = None) -> None:
+        reason = "interrupted" if self._interrupts else _REASONS[verdict]
+        moment = self._interrupts[0] if self._interrupts else time.time()
+        self.ending = Ending(moment, reason, time.monotonic() - self._started, error, exit_status=status)
+        with suppress(OSError):
+            if status is not None:
+                attempts.put_last_on_top(self._folder)
+                if (stop := self._folder.read_ending()) and not self._interrupts:
+                    self.ending = replace(self.ending, time=stop.time, reason=stop.reason)
+            self._folder.write_ending(self.ending)
+
+
+_REASONS: dict[Verdict | None, Reason] = {None: "finished", "dead": "failed", "deadlock": "failed", "hung": "hung"}
+
+
+@contextmanager
+def _following(folder: RunFolder) -> Iterator[RunFolder]:
+    """The same folder wherever it is moved, and never another that takes its name."""
+    descriptor = os.open(folder.path, os.O_RDONLY)
+    try:
+        yield RunFolder(Path(f"/proc/self/fd/{descriptor}"))
+    finally:
+        os.close(descriptor)
+
+
+def _conclude(launch: Launch, ending: Ending) -> Result:
+    """Without its folder, the job is judged by how it ended."""
+    try:
+        return record_conclusion(launch, ending)
+    except (InvalidInput, OSError):
+        job = launch.job
+        has_passed = ending.reason == "finished" and ending.launcher_error is None
+        return Result(
+            "interrupted" if ending.reason == "interrupted" else "passed" if has_passed else "failed",
+            job.workload.name,
+            job.world_size,
+            job.backend.name,
+            job.launcher.name,
+            job.precision.name,
+            job.name,
+            error=ending.launcher_error,
+            checks=[Check("diagnosis", None, "the run folder was removed while the job ran")],
+            exit_status=ending.exit_status,
+        )
