@@ -4,14 +4,12 @@ The job needs nothing from here. Whatever fails in this process, the job is left
 for a proved deadlock, at the user's hang_timeout_s, or where the lab is their launcher and one of them has died.
 """
 
-import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
 
 from ddp_lab.errors import InvalidInput, Unsupported
 from ddp_lab.keeper import SCRIPT_GRACE_S
@@ -32,10 +30,10 @@ _QUIET_S = 3.0  # without a heartbeat, after which a rank that outlives its comm
 
 
 def supervise_script(launch: Launch, on_finding: Callable[[Finding], None]) -> Result:
-    with noting_signals() as interrupts, _following(launch.folder) as folder:
+    with noting_signals() as interrupts, launch.folder.pinned() as folder:
         started = time.monotonic()
         try:
-            ranks = start_ranks(launch)
+            ranks = start_ranks(replace(launch, pinned_folder=folder))
         except (InvalidInput, Unsupported) as error:
             return refuse(launch, error)
         folder.reserve_conclusion()
@@ -178,16 +176,6 @@ class _Watch:
 
 
 _REASONS: dict[Verdict | None, Reason] = {None: "finished", "dead": "failed", "deadlock": "failed", "hung": "hung"}
-
-
-@contextmanager
-def _following(folder: RunFolder) -> Iterator[RunFolder]:
-    """The same folder wherever it is moved, and never another that takes its name."""
-    descriptor = os.open(folder.path, os.O_RDONLY)
-    try:
-        yield RunFolder(Path(f"/proc/self/fd/{descriptor}"))
-    finally:
-        os.close(descriptor)
 
 
 def _conclude(launch: Launch, ending: Ending) -> Result:

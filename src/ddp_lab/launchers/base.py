@@ -37,6 +37,7 @@ class Launch:
     preload: tuple[str, ...] = ()
     program: tuple[str, ...] | None = None  # a user's own script, as the interpreter's arguments, or command
     hub: Hub | None = None  # where the ranks have been started already, and call this
+    pinned_folder: RunFolder | None = None  # a script's job goes on when its folder is moved
 
     def environment(self) -> dict[str, str]:
         """The variables that all ranks on this host share, before the launcher adds its own."""

@@ -47,7 +47,7 @@ class LinkedRanks(Ranks):
     """Without `starters` the user's own launcher has started them, and the hub's owner releases them."""
 
     def __init__(self, launch: Launch, hub: Hub, starters: Sequence[Starter] = ()) -> None:
-        self._folder, self._hub, self._starters = launch.folder, hub, starters
+        self._folder, self._hub, self._starters = launch.pinned_folder or launch.folder, hub, starters
         self._start_limit_s = start_limit_s(launch.job.timeout_s)
         self._started_at = self._checked_at = time.monotonic()
         self._is_stopping, self._is_program = False, launch.program is not None
@@ -56,7 +56,7 @@ class LinkedRanks(Ranks):
         self._folder.write_contact(self._contact)
         welcome = {
             "run_id": self._contact.run_id,
-            "folder": str(self._folder.path),
+            "folder": str(launch.folder.path),
             "job": self._folder.read_job(),
             "is_program": launch.program is not None,
             "is_beside_rank_0": not starters,

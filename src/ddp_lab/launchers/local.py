@@ -83,7 +83,7 @@ def _close_servers() -> None:
 
 class _LocalRanks(Ranks):
     def __init__(self, launch: Launch) -> None:
-        self._folder, world_size = launch.folder, launch.job.world_size
+        self._folder, world_size = launch.pinned_folder or launch.folder, launch.job.world_size
         self._running: dict[int, int | None] = dict.fromkeys(range(world_size))  # rank: pid, once forked
         self._error: str | None = None
         self._stopped_at: float | None = None

@@ -140,6 +140,15 @@ class RunFolder:
     def rank(self, rank: int) -> RankFiles:
         return RankFiles(self.path, rank)
 
+    @contextmanager
+    def pinned(self) -> Iterator["RunFolder"]:
+        """For this process: the same folder wherever it is moved, and never another that takes its name."""
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            yield RunFolder(Path(f"/proc/self/fd/{descriptor}"))
+        finally:
+            os.close(descriptor)
+
     @property
     def launcher_log(self) -> Path:
         return self.path / "log_launcher.txt"
@@ -268,7 +277,7 @@ def _surviving_a_full_disk(folder: Path) -> Iterator[None]:
 
 
 def _warn_of_gaps(folder: Path, reason: str | None) -> None:
-    warn(f"cannot write to {folder} ({reason}). The job goes on, with gaps in its files.")
+    warn(f"cannot write to {os.path.realpath(folder)} ({reason}). The job goes on, with gaps in its files.")
 
 
 def _natural_order(path: Path) -> str:

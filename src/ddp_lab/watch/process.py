@@ -10,7 +10,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -35,6 +35,7 @@ class Watched:
         self.before_end: Callable[[], None] = lambda: None
         self.has_joined = False  # it, or a process that it was forked from
         self.status = 0  # that it will exit with, as far as can be seen from inside
+        self._for_life = ExitStack()
         self._own: tuple[int, RankFiles] | None = None  # the pid that has an agent, and its files
 
     @property
@@ -51,6 +52,7 @@ class Watched:
         if self.watch.pid is None and world is not None:
             folder = claim_rank(folder, world, rank)
             _start_agent(folder.path, rank)
+        folder = self._for_life.enter_context(folder.pinned())
         self.files = folder.rank(rank)
         self._own = None if is_spawned else (os.getpid(), self.files)
         self.recorder = Recorder(folder.path, rank, launched=not is_spawned)
