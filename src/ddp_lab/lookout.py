@@ -8,6 +8,7 @@ from typing import Literal
 from ddp_lab.diagnosis.rules import Fatality, assess
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
+from ddp_lab.runs.git_state import record_git_state
 from ddp_lab.runs.journal import bytes_written, list_journals
 from ddp_lab.runs.records import Finding, Sighting
 
@@ -62,6 +63,8 @@ class Lookout:
                 self._on_finding(finding)
 
     def _glance(self) -> None:
+        with suppress(OSError):
+            record_git_state(self._folder)  # now, since the checkout may move on during a long job
         journals, before = list_journals(self._folder.path), self._written
         self._written = max((bytes_written(files, segments) for files, segments in journals.items()), default=0)
         if self._written == before:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import ddp_lab
 from ddp_lab.errors import Unsupported
+from ddp_lab.network import SETTING_PREFIXES
 from ddp_lab.secret_patterns import is_secret_name
 from ddp_lab.secrets import Secrets
 from ddp_lab.source_hashes import describe_code
@@ -39,7 +40,7 @@ _RECORDED_NAMES = {
     "RANK",
     "WORLD_SIZE",
 }
-_RECORDED_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "PYTORCH_", "UCX_", "FI_", "MPI4PY_")
+_RECORDED_PREFIXES = (*SETTING_PREFIXES, "PYTORCH_")
 # Their versions are recorded, if the job has imported them.
 _LIBRARIES = (
     *("torch", "torchvision", "torchaudio", "torchao", "torchdata", "triton", "numpy", "mpi4py"),

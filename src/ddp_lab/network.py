@@ -5,6 +5,7 @@ import socket
 import struct
 from contextlib import suppress
 
+SETTING_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "UCX_", "FI_", "MPI4PY_")  # of communication
 LOOPBACK = "127.0.0.1"
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 

@@ -1,5 +1,6 @@
 """Runs one planned job in its folder, alone or as part of a sweep."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ from ddp_lab.runs.claim import claim
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Finding, Result
 from ddp_lab.script_supervisor import supervise_script
+from ddp_lab.secrets import Secrets
 from ddp_lab.supervisor import refuse, supervise
 
 
@@ -43,7 +45,9 @@ def join_another_node(plan: Plan) -> Launch | None:
             if folder.read_job()["workload"].get("command") != plan.job.workload.arguments["command"]:
                 break
             warn(f"Another ddp-lab watches {folder.path}. This command's ranks are recorded there.")
-            return Launch(plan.job, folder, {}, program=plan.program)
+            secrets = Secrets(os.environ)
+            secrets.hide(plan.job.to_dict())
+            return Launch(plan.job, folder, secrets.carriers(), program=plan.program)
         time.sleep(0.05)
     return None
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 
 from ddp_lab.diagnosis.wording import fold, minority
+from ddp_lab.network import SETTING_PREFIXES
 from ddp_lab.phrases import name_some, ranks_phrase
 from ddp_lab.runs.evidence import Evidence
 from ddp_lab.runs.records import Finding
 
 _ByRank = Mapping[int, str]
-_COMMUNICATION = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "UCX_", "FI_", "MPI4PY_")
 # These name a host's own hardware or files, or choose what a rank logs. No peer depends on them.
 _OWN = re.compile(
     r"_(HOSTID|HOSTNAME|IFNAME|IFACE|HCA|NETDEVS?|DEVICES?|DEVICE_(NAME|ID)|GID_INDEX|ADDR(ESS|_RANGE)?|AFFINITY)$"
@@ -49,7 +49,7 @@ def _settings(evidence: Evidence) -> dict[str, _ByRank]:
     return {
         name: {rank: str(own.get(name) or _UNSET) for rank, own in variables.items()}
         for name in sorted(names)
-        if name.startswith(_COMMUNICATION) and not _OWN.search(name)
+        if name.startswith(SETTING_PREFIXES) and not _OWN.search(name)
     }
 
 

@@ -164,5 +164,6 @@ def _is_silent(keeper: Caller) -> bool:
 
 
 def carried(environment: dict[str, str]) -> dict[str, str]:
-    """The variables that must reach other hosts by the launcher's own, private way."""
-    return {name: value for name, value in environment.items() if name.startswith("DDP_LAB_")}
+    """What the launcher must take to other hosts: the lab's variables, and how ranks communicate."""
+    prefixes = ("DDP_LAB_", *network.SETTING_PREFIXES)
+    return {name: value for name, value in environment.items() if name.startswith(prefixes) and name != "NCCL_HOSTID"}

@@ -130,6 +130,15 @@ def _read(folders: Sequence[RunFolder], window_bytes: int, ending: Ending | None
     homes = {files.rank: RunFolder(files.folder) for files in listing}
     ending = ending or next(filter(None, (each.read_ending() for each in (folder, *folders))), None)
     window_bytes = min(window_bytes, _MOST_WINDOW_BYTES, max(_LEAST_WINDOW_BYTES, _BUDGET_BYTES // (len(listing) or 1)))
+    try:
+        world = range(_world_size(folder))
+    except InvalidInput:
+        if not listing or read_json(folder.path / JOB_FILE):
+            raise
+        world = range(max(homes) + 1)  # job.json is torn or missing
+    # Before the journals, or a rank that ends in between would seem to have left its last collective out.
+    exits = [_exit_of(homes.get(rank, folder).rank(rank), ending) for rank in world]
+    first_failure = min((exit.time for exit in exits if exit and exit.code), default=math.inf)
     own: dict[int, Journal] = {}
     spawned: dict[int, list[Journal]] = defaultdict(list)
     for files, segments in listing.items():
@@ -151,14 +160,6 @@ def _read(folders: Sequence[RunFolder], window_bytes: int, ending: Ending | None
             rank, journal, files.read_env(), files.read(Report), exit, is_out_of_reach, files.log.exists()
         )
 
-    try:
-        world = range(_world_size(folder))
-    except InvalidInput:
-        if not own or read_json(folder.path / JOB_FILE):
-            raise
-        world = range(max(own) + 1)  # job.json is torn or missing
-    exits = [_exit_of(homes.get(rank, folder).rank(rank), ending) for rank in world]
-    first_failure = min((exit.time for exit in exits if exit and exit.code), default=math.inf)
     launched = [rank_evidence(rank, own.get(rank), exits[rank]) for rank in world]
     if not spawned or any(rank.journal.last(Joining) for rank in launched):
         return Evidence(launched, ending, folder.read_sightings(), contact=contact)
