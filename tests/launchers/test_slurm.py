@@ -1,11 +1,13 @@
 import os
 import signal
+import socket
 import subprocess
+import sys
 import time
 
 import pytest
 
-from harness import SEAT, SPECIMENS, SUMS, call, wait_for
+from harness import ROOT, SEAT, SPECIMENS, SUMS, call, wait_for
 
 pytestmark = pytest.mark.usefixtures("slurm")
 TWO_NODES = ("watch", "launcher=slurm", "nodes=2", "world_size=4")
@@ -102,3 +104,20 @@ def test_the_users_own_srun_may_fill_nodes_unequally_and_one_task_is_no_world(la
     assert [run.json(f"env_rank{rank}.json")["local_rank"] for rank in range(3)] == [0, 1, 0]
     process, run = lab.start("watch", "--", SEAT, prefix=("srun", "-n1"))
     assert (run.ended(process).passed().result["launcher"], len(run.seats())) == ("local", 2)
+
+
+def test_the_users_own_srun_is_watched_on_both_nodes(lab, slurm, tmp_path):
+    text = (ROOT / "examples" / "train.py").read_text()
+    variables = "import os; os.environ.update(RANK=os.environ['SLURM_PROCID'], WORLD_SIZE=os.environ['SLURM_NTASKS'])"
+    (tmp_path / "train.py").write_text(text.replace("\n\n", f"\n{variables}\n", 1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(listener.getsockname()[1])}
+    process, run = lab.start(
+        "watch", "--", "srun", "-N2", "-n3", sys.executable, tmp_path / "train.py", env=os.environ | group
+    )
+    assert (run.ended(process).result["world_size"], *run.first_finding("kind", "ranks")) == (
+        3,
+        "collective_mismatch",
+        [0],
+    )
+    assert run.code > 0 and "train.py:10" in run.output

@@ -39,8 +39,10 @@ def across(hosts, remote_shell, second=None):
 def test_collectives_measures_the_link_and_all_files_come_home(hosts, disks, remote_shell):
     hosts.limit(megabits_per_s=80)
     sizes = ("workload=collectives", "workload.op=all_reduce", "workload.min_bytes=1M", "workload.max_bytes=2M")
-    process, run = Lab(disks[0]).start(*across(hosts, remote_shell), *sizes, "steps=3", prefix=hosts.on(0))
+    options = {"prefix": hosts.on(0), "env": os.environ | {"NCCL_ALGO": "Tree"}}
+    process, run = Lab(disks[0]).start(*across(hosts, remote_shell), *sizes, "steps=3", **options)
     run.ended(process).passed()
+    assert [run.json(f"env_rank{rank}.json")["variables"].get("NCCL_ALGO") for rank in (0, 1)] == ["Tree"] * 2
     assert 0.005 < run.result["tables"]["collectives"][-1]["busbw_gbps"] <= 0.0102  # 80 Mbit/s are 0.01 GB/s
     assert [run.json(f"env_rank{rank}.json")["host"] for rank in (0, 1)] == list(hosts.names)
     kept = disks[1] / run.path.name

@@ -28,6 +28,7 @@ class Orders:
     """What an agent is told. By default nothing: whoever started the rank signals it."""
 
     awaited = False  # the rank waits at its end until the agent is done
+    lag_s = 0.0  # how much sooner another rank's agent may have had the same order
 
     def signals(self) -> list[int]:
         """Those to pass on that have arrived since the last call."""
@@ -43,6 +44,8 @@ class Orders:
 
 class _FromTheFolder(Orders):
     """The user's own command has started the rank, so only the run folder reaches it."""
+
+    lag_s = _ROUND_S + 0.2
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
@@ -109,12 +112,12 @@ def _stay_with(pid: int, files: RankFiles, orders: Orders) -> None:
         for number in orders.signals():
             processes.send(pid, number)
         if stopped_at is None and orders.must_stop():
-            stopped_at = time.time()
+            stopped_at = time.time() - orders.lag_s
             processes.send(pid, signal.SIGTERM)
             processes.send(pid, signal.SIGCONT)
         if stopped_at is None:
             vitals.look()
-        elif time.time() - stopped_at >= SCRIPT_GRACE_S:
+        elif time.time() - stopped_at >= SCRIPT_GRACE_S + orders.lag_s:
             processes.send(pid, signal.SIGKILL)
     own_word = files.read(Exiting)
     code = rank.code if rank.code is not None else own_word.code if own_word else None
