@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_lab.secrets import Secrets, is_secret_name
-from harness import SPECIMENS, WARM, call
+from harness import SPECIMENS, TINY_REDUCER, WARM, call
 
 HUB_TOKEN = "hf_" + "aB3" * 12
 NAMES = """HF_TOKEN WANDB_API_KEY AWS_SECRET_ACCESS_KEY PGPASSWORD hf-token secret_key openai-key hfToken apiKey apikey
@@ -137,7 +137,7 @@ def test_the_labs_own_keys_words_and_numbers_stay(word):
 def test_a_result_keeps_its_keys_whatever_the_environment_holds(lab, monkeypatch):
     monkeypatch.setenv("SORT_KEY", "parameter_count")
     monkeypatch.setenv("API_KEY", "parameter_count")
-    outcome = lab("workload=mlp", "steps=1").passed()
+    outcome = lab(*TINY_REDUCER, "steps=1").passed()
     assert "parameter_count" in outcome.result["metrics"] | outcome.result["info"]
     assert "<secret" not in json.dumps([outcome.result, outcome.json("job.json")])
 

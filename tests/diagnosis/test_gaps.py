@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from harness import FIXTURES, call
+from harness import FIXTURES, TINY_REDUCER, call
 
 FAULTS = ("exception", "stall", "exit_early", "wrong_shape", "corrupt_weights")
 DAMAGES = {
@@ -24,7 +24,14 @@ PARTS = ("*", "facts.jsonl", "0.jsonl")
 def failed(module_lab):
     """Rank 1 of 3 is at fault in each."""
     sweep = module_lab(
-        "world_size=3", f"fault={','.join(FAULTS)}", "fault.rank=1", "fault.step=3", "steps=6", "hang_timeout_s=2", "-m"
+        *TINY_REDUCER,
+        "world_size=3",
+        f"fault={','.join(FAULTS)}",
+        "fault.rank=1",
+        "fault.step=3",
+        "steps=6",
+        "hang_timeout_s=2",
+        "-m",
     )
     return dict(zip(FAULTS, (job.path for job in sweep.passed().jobs), strict=True))
 
@@ -69,7 +76,7 @@ def test_the_same_holds_for_a_released_format(name, damage, tmp_path):
 
 
 def test_a_failed_check_is_no_pass_and_a_torn_journal_fails_no_healthy_run(lab, tmp_path):
-    healthy = lab("steps=2").passed()
+    healthy = lab(*TINY_REDUCER, "steps=2").passed()
     unmet = shutil.copytree(healthy.path, tmp_path / "unmet")
     check = {"name": "busbw", "passed": False, "detail": "too slow"}
     (unmet / "result.json").write_text(json.dumps(healthy.result | {"status": "failed", "checks": [check]}))

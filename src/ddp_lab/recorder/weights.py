@@ -89,9 +89,9 @@ class Weights:
             self._averages = True
             self._recorder.journal.fact(Averaging(self._recorder.step))
 
-    def after_first_backward(self, tensors: list[torch.Tensor], call: Call | None = None) -> None:
+    def after_first_backward(self, tensors: list[torch.Tensor], call: Call) -> None:
         """They are all-reduced in the first step, which shows the gradients that the script reduces itself."""
-        for tensor in filter(is_plain, tensors) if call else ():
+        for tensor in filter(is_plain, tensors):
             addresses = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
             self._all_reduced.setdefault(tensor.untyped_storage(), []).append((addresses, call.form.group, call.seq))
 
