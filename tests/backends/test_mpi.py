@@ -33,7 +33,7 @@ def test_every_collective_is_right_on_mpich_and_is_recorded(lab):
     issues = journal.all(Issue)
     assert {issue.op for issue in issues} == {
         *("all_reduce", "reduce", "broadcast", "gather", "scatter", "barrier", "send", "recv"),
-        *("all_gather", "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor"),
+        *("gather_into_tensor", "all_gather", "all_gather_into_tensor", "reduce_scatter", "reduce_scatter_tensor"),
         *("all_to_all", "all_to_all_single", "all_to_all_single_uneven"),
     }
     assert issues[0][3:7] == ("all_reduce", "7x11", "float32", "sum") and "mpi_conformance.py:" in issues[0].where

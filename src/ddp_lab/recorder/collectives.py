@@ -56,7 +56,8 @@ class Signature:
     """Where one operator keeps what the journal needs, among its arguments."""
 
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
-        self.op, self.tensors = OPERATORS[name] if name in OPERATORS else (f"c10d.{name}", None)
+        self.tensors: int | None
+        self.op, self.tensors = OPERATORS.get(name, (f"c10d.{name}", None))
         known = arguments if name in OPERATORS else ()  # of any other operator, nothing is assumed
         position = {argument: index for index, argument in enumerate(known)}.get
         self.group = arguments.index("process_group")
