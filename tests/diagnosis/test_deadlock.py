@@ -65,7 +65,7 @@ def test_a_wait_inside_torchs_cpp_code_counts(lab, scene):
 def test_a_mismatch_that_would_complete_is_not_stopped_while_a_rank_is_late(lab):
     outcome = watch(lab, "late_for_wrong_values")
     assert [(finding["kind"], finding["ranks"]) for finding in errors(outcome)] == [("collective_mismatch", [1])]
-    assert "the end" in outcome.log(0)
+    assert RunFolder(outcome.path).read_ending().reason == "finished"
 
 
 def test_two_threads_that_race_on_one_group_blame_no_rank_but_the_line_that_set_the_thread_to_work(lab):
