@@ -107,7 +107,7 @@ def test_the_torch_runtime(lab, tmp_path):
         run.ended(pod).passed()
     assert (run.result["launcher"], (run.path / ".hydra" / "config.yaml").exists()) == ("kubeflow", True)
     assert [(seat["GROUP_RANK"], seat["args"]) for seat in run.seats()] == [(node, ARGUMENTS) for node in "0011"]
-    assert ['"RANK": "3"' in (run.path / f"log_node{node}.txt").read_text() for node in "01"] == [False, True]
+    assert ["PASSED" in (run.path / f"log_node{node}.txt").read_text() for node in "01"] == [True, False]
 
 
 def test_the_mpi_runtime_with_a_secret(lab, tmp_path, open_mpi):
