@@ -2,6 +2,7 @@ import json
 import re
 import shlex
 import string
+import sys
 
 import pytest
 from hypothesis import given
@@ -156,6 +157,19 @@ def test_a_scripts_arguments_reach_it_and_no_file(lab, tmp_path):
     assert (lab("watch", *kubeflow, "--", script, *words).passed().path / "trainjob.yaml").exists()
     files = [path for path in run.path.parent.rglob("*") if path.is_file() and path != seen]
     assert [path for path in files if b"leak0" in path.read_bytes()] == []
+
+
+def test_a_secret_within_a_commands_line_of_shell(lab, tmp_path):
+    script, seen = tmp_path / "train.py", tmp_path / "seen.txt"
+    script.write_text(
+        "import pathlib, sys, torch.distributed as dist\n"
+        "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\n"
+        f"pathlib.Path({str(seen)!r}).write_text(sys.argv[2])\nraise ValueError('refused ' + sys.argv[2])\n"
+    )
+    run = lab("watch", "--", "bash", "-c", f"{sys.executable} {script} --api-key 'leak/0 of mine' --lr 0.1")
+    assert seen.read_text() == "leak/0 of mine"
+    assert run.result["findings"][0]["message"].endswith("ValueError: refused <secret api_key>")
+    assert [path for path in run.path.rglob("*") if path.is_file() and b"leak/0" in path.read_bytes()] == []
 
 
 def test_an_error_does_not_quote_a_secret():

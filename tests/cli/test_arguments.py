@@ -63,7 +63,7 @@ def test_a_sweep_adds_to_the_arguments_after_the_dashes(lab, tmp_path):
 
 @pytest.mark.parametrize(
     ("override", "message"),
-    [("workload.args=foo", "workload.args=foo is no list")],
+    [("workload.args=foo", "workload.args=foo is no list"), ("workload.script=other.py", "named after --")],
 )
 def test_what_would_be_dropped_is_refused(override, message):
     code, output = call("watch", override, "--", __file__, "--data", "foo")

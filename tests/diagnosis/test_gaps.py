@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import signal
 
 import pytest
 
@@ -84,3 +85,13 @@ def test_a_failed_check_is_no_pass_and_a_torn_journal_fails_no_healthy_run(lab, 
     assert code == 1 and "unexplained_failure: The run failed: the check busbw failed: too slow" in output
     for number, damage in enumerate(DAMAGES):
         assert errors_of(damaged(healthy.path, tmp_path / f"copy{number}", 1, damage)) == (0, [])
+
+
+def test_a_rank_that_gloo_aborts_is_not_blamed_when_the_odd_ranks_journal_is_lost(failed, tmp_path):
+    copy = damaged(failed["wrong_shape"], tmp_path / "run", 1, "missing", without=("result.json", "findings.jsonl"))
+    for rank in range(3):
+        end = json.loads((copy / f"exit_rank{rank}.json").read_text())
+        end |= {"code": -signal.SIGABRT, "stopped_at": None} if rank == 0 else {"stopped_at": end["time"]}
+        (copy / f"exit_rank{rank}.json").write_text(json.dumps(end))
+    code, errors = errors_of(copy)
+    assert (code, [(error["cause"], error["ranks"]) for error in errors]) == (1, [("lost_journal", [])])

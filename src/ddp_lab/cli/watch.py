@@ -20,9 +20,12 @@ def main(arguments: Sequence[str]) -> int:
 def script_overrides(verb: str, ours: Sequence[str], command: Sequence[str]) -> tuple[list[str], dict[str, object]]:
     """The arguments that run `command` as the workload, and the values to set after them."""
     usage = f"Use: ddp-lab {verb} [KEY=VALUE ...] -- train.py [ARGS], -- -m MODULE [ARGS] or -- COMMAND [ARGS]"
+    for key in ("workload.script", "workload.module", "workload.command"):
+        if command and is_typed(key, ours):
+            raise InvalidInput(f"{key}= would be ignored, since what to run is named after --. Remove it.")
     ours = ["workload=script", *ours]
     if len(command) > 1 and command[0] == "-m":
-        ours, script_arguments = [*ours, f"workload.module={command[1]}"], command[2:]
+        ours, script_arguments = [*ours, f"workload.module={quoted(literal(command[1]))}"], command[2:]
     elif command and not command[0].startswith("-") and _is_a_program(command[0]):
         for key in ("world_size", "nodes", "launcher", "python"):
             if is_typed(key, ours):
@@ -36,6 +39,7 @@ def script_overrides(verb: str, ours: Sequence[str], command: Sequence[str]) -> 
     values: dict[str, object] = {}
     if script_arguments:
         # Not as an override: those are shown and saved as one text, in which a secret would be hard to find.
+        # A workload.args that was typed too is added to these.
         values["workload.args"] = [literal(text) for text in script_arguments]
     if is_typed("steps", ours) and not is_typed("workload.stop_after_steps", ours):
         values["workload.stop_after_steps"] = True

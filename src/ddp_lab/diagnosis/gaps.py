@@ -97,8 +97,11 @@ def _rests_on_a_gap(finding: Finding, evidence: Evidence, lost: list[int]) -> bo
     if finding.kind == "crash" and finding.cause != "scheduler":
         blamed = [evidence.ranks[rank] for rank in finding.ranks] or evidence.ranks
         dead = [rank for rank in blamed if rank.died_at is not None]
-        # Ranks that lost their peer are blamed when nobody else can be. Here that peer's journal may be the lost one.
-        return bool(dead) and all(map(Scene.failed_to_communicate, dead))
+        # Ranks that a collective failed are blamed when nobody else can be. Here a lost journal may hold the reason,
+        # such as the other size on which gloo aborts a rank.
+        waits = Scene(evidence).waits
+        aborted = {rank.rank for rank in dead if rank.exit and rank.exit.code == -signal.SIGABRT and rank.rank in waits}
+        return bool(dead) and all(rank.rank in aborted or Scene.failed_to_communicate(rank) for rank in dead)
     if finding.kind == "rendezvous_failure" and not finding.ranks and finding.cause is None:
         return all(rank.rank in lost for rank in evidence.ranks if rank.is_joining)  # its Joined may be what is lost
     return finding.kind in _FROM_ABSENCE and any(
