@@ -61,9 +61,10 @@ def with_words_as_typed(lists: str) -> str:
 
 def _is_kept(word: str) -> bool:
     try:
-        (value,) = OverridesParser.create().parse_overrides([f"key=[{word}]"])[0].value()  # type: ignore[misc, union-attr]
+        parsed = OverridesParser.create().parse_overrides([f"key=[{word}]"])[0].value()
     except HydraException:
         return False
+    value = parsed[0] if isinstance(parsed, list) and parsed else None
     if isinstance(value, str):
         return value == word or "\\" in word  # that is an escape, typed for Hydra
     return type(value) in (int, float) and str(value) == word
