@@ -11,9 +11,9 @@ from ddp_lab.phrases import name_some
 from ddp_lab.runs.records import Check
 from ddp_lab.schema import show
 
-Verdict = Literal["passed", "failed", "invalid", "unfinished", "not checked", "unsupported"]
+Verdict = Literal["passed", "failed", "invalid", "unfinished", "known bug", "not checked", "unsupported"]
 # The worst comes first, and stands for all runs that share a cell.
-VERDICTS: tuple[Verdict, ...] = ("failed", "invalid", "unfinished", "not checked", "unsupported", "passed")
+VERDICTS: tuple[Verdict, ...] = ("failed", "invalid", "unfinished", "known bug", "not checked", "unsupported", "passed")
 _GRADIENT_CHECK = "gradient_matches"
 _ENVIRONMENT_SOURCES = ("env_", "args_", "accelerator_", "trainer_")
 _OF_ONE_LAUNCH = ("env_master_addr", "env_master_port")  # these must agree within a job only
@@ -125,6 +125,8 @@ def _by_check(run: Run) -> dict[str, Cell]:
 
 
 def _of_check(run: Run, check: Check) -> Cell:
+    if check.known_bug:
+        return Cell("known bug", check.detail, run.name)
     verdict: Verdict = "not checked" if check.passed is None else "passed" if check.passed else "failed"
     return Cell(verdict, check.detail, run.name)
 
@@ -135,7 +137,7 @@ def _of_job(run: Run) -> Cell:
         return Cell("unfinished", "The job did not end by itself.", run.name)
     reasons = [result.error] if result.error else []
     reasons += [f"{finding.kind}: {finding.message}" for finding in result.findings if finding.severity == "error"]
-    reasons += [f"{check.name}: {check.detail}" for check in result.checks if check.passed is False]
+    reasons += [f"{check.name}: {check.detail}" for check in result.checks if check.fails_job]
     return Cell(result.status, reasons[0].splitlines()[0] if reasons else "", run.name)
 
 

@@ -68,7 +68,7 @@ def trouble(run: Run) -> str | None:
         reached = "before its first step" if step is None else f"after step {step}"
         reasons.append(f"unfinished: no result {reached}. It still runs, or its supervisor was killed.")
     else:
-        failed = [f"{check.name}: {check.detail}" for check in run.result.checks if check.passed is False]
+        failed = [f"{check.name}: {check.detail}" for check in run.result.checks if check.fails_job]
         has_error = any(finding.severity == "error" for finding in run.findings)
         reasons = [str(run.result.error or ""), *(reasons + failed if has_error else failed + reasons)]
         reasons += [run.status] if run.status != "passed" else []

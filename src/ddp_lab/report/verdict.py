@@ -89,7 +89,7 @@ def _findings(run: Run) -> Iterator[Finding]:
     elif run.status == "failed" and run.result.error:
         yield Finding("failed", "error", str(run.result.error))
     elif run.status == "failed":
-        failed = [check for check in run.result.checks if check.passed is False]
+        failed = [check for check in run.result.checks if check.fails_job]
         yield from (Finding(str(check.name), "error", str(check.detail)) for check in failed)
     elif run.status != "passed":
         message = str(run.result.error or "The run was stopped before its end.")
