@@ -153,6 +153,10 @@ PROVED = {
         [("crash", [2])],
     ),
     "the same error everywhere": (lambda r: r.raises("KeyError: 'x'"), [("crash", [])]),
+    "the backend refused the call": (
+        lambda r: r.waits().raises("RuntimeError: Backend gloo does not support gather_single"),
+        [("crash", [])],
+    ),
     "the others timed out": (lambda r: r.idles(9) if r.rank == 1 else r.waits().raises(TIMED_OUT), [("stall", [1])]),
     "all timed out": (lambda r: r.waits().raises(TIMED_OUT), [("transport_stall", [])]),
     "NCCL's watchdog": (lambda r: r.idles(9) if r.rank == 1 else r.waits().exits(-signal.SIGABRT), [("stall", [1])]),

@@ -11,6 +11,7 @@ from ddp_lab.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
 _COMMUNICATION = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|timed out|monitoredBarrier", re.IGNORECASE)
+_REFUSED = re.compile(r"does not support|not supported|unsupported|Cannot use ReduceOp", re.IGNORECASE)
 _IN_A_COLLECTIVE = re.compile(r"torch/distributed|ddp_lab/ops/")
 _CHANNEL = re.compile(r"(\d+)>(\d+)(:\d+)?")
 _WATCHDOG_IDLE_S = 2.0
@@ -167,7 +168,8 @@ class Scene:
     @staticmethod
     def failed_to_communicate(rank: RankEvidence) -> bool:
         if rank.crash is not None:
-            return bool(_LOST_PEER.search(rank.crash.error) or _COMMUNICATION.search(rank.crash.error))
+            error = rank.crash.error  # a backend also names itself when it refuses a call
+            return bool(_LOST_PEER.search(error) or (_COMMUNICATION.search(error) and not _REFUSED.search(error)))
         # NCCL's watchdog aborts a rank that has waited too long.
         return bool(rank.exit and rank.exit.code == -signal.SIGABRT and rank.idle_s >= _WATCHDOG_IDLE_S)
 
