@@ -42,9 +42,14 @@ class Context:
     report: Report = field(default_factory=Report)
     _turns: int = 0
 
-    def add_check(self, name: str, passed: bool | None, detail: str, step: int | None = None) -> None:
-        """Add an entry to the result's `checks`. False on any rank fails the job; None means not run."""
-        self.report.checks.append(Check(name, None if passed is None else bool(passed), detail, step))
+    def add_check(
+        self, name: str, passed: bool | None, detail: str, step: int | None = None, *, known_bug: bool = False
+    ) -> None:
+        """Add an entry to the result's `checks`. False on any rank fails the job; None means not run.
+
+        Internal: a failure that is a library's `known_bug` is shown as one, and does not fail the job.
+        """
+        self.report.checks.append(Check(name, None if passed is None else bool(passed), detail, step, known_bug))
         self.files.write(self.report)
 
     def add_metrics(self, **metrics: float) -> None:

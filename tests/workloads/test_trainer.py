@@ -1,4 +1,5 @@
 import typing
+from importlib.metadata import version
 
 import pytest
 
@@ -6,6 +7,9 @@ from ddp_lab.workloads.trainer import CheckName
 from harness import SPECIMENS
 
 CHECKS = set(typing.get_args(CheckName)) - {"all"}
+KNOWN_BUGS = ("eval_padded_loss", "eval_classifier_loss")
+# On CPU ranks that release cannot load its own optimizer state, and the lab must say so.
+BROKEN = {"resume"} if version("transformers").startswith("5.17.") else set()
 
 
 def verdicts(outcome):
@@ -22,12 +26,24 @@ def three_ranks(module_lab):
 
 
 def test_every_check_passes_and_every_control_fails_it(three_ranks):
-    result = three_ranks.passed().result
-    assert verdicts(three_ranks) == dict.fromkeys(CHECKS, True)
-    assert {(row["check"], row["caught"]) for row in result["tables"]["controls"]} == {(name, "yes") for name in CHECKS}
+    result, sound = three_ranks.result, CHECKS - BROKEN
+    assert three_ranks.code == bool(BROKEN), three_ranks.output
+    assert verdicts(three_ranks) == dict.fromkeys(sound, True) | dict.fromkeys([*KNOWN_BUGS, *BROKEN], False)
+    assert {(row["check"], row["caught"]) for row in result["tables"]["controls"]} == {(name, "yes") for name in sound}
     assert [finding["kind"] for finding in result["findings"] if finding["kind"] != "oversubscribed"] == []
     assert len(three_ranks.steps(2)) == 23 and result["metrics"]["loss_last"] < 1
     assert not list(three_ranks.path.glob("scratch*"))
+
+
+def test_the_librarys_wrong_losses_are_shown_as_wrong(three_ranks):
+    assert [check["name"] for check in three_ranks.result["checks"] if check["known_bug"]] == list(KNOWN_BUGS)
+    assert all(f"KNOWN BUG {name}" in three_ranks.output for name in KNOWN_BUGS) and not three_ranks.result["notes"]
+    assert "is 3 times one process's" in three_ranks.check("eval_classifier_loss")["detail"]
+
+
+def test_the_matrix_shows_a_known_bug_as_neither_passed_nor_failed(lab):
+    sweep = lab("workload=trainer", "workload.check=eval", "-m").passed()
+    assert "1 passed, 2 known bug." in sweep.output
 
 
 def test_each_rank_records_its_environment_by_source(three_ranks):
@@ -45,19 +61,18 @@ def test_the_labs_log_levels_are_trainers(three_ranks):
 def test_the_broken_variants_fail_every_check(lab):
     outcome = lab("workload=trainer", "workload.control=true")
     assert outcome.code == 1 and verdicts(outcome) == dict.fromkeys(CHECKS, False)
-    assert all(check["detail"].startswith("With ") for check in outcome.result["checks"])  # none by an exception
+    assert all(outcome.check(name)["detail"].startswith("With ") for name in CHECKS - BROKEN)  # none by an exception
     assert "evaluate of 1 gave [0, 0, 0, 0]" in outcome.check("eval_order")["detail"]
 
 
 def test_a_wrong_a_raising_and_a_blind_check_hide_no_other(lab):
     outcome = lab(*SPECIMENS, "workload=broken_trainer", "workload.flaw=several")
     assert outcome.code == 1
-    failed = dict.fromkeys(("worker_seed", "eval_order", "eval", "environment"), False)
-    assert verdicts(outcome) == failed | {"grad_accumulation": True}
+    failed = dict.fromkeys(("worker_seed", "eval_order", *KNOWN_BUGS, "environment"), False)
+    assert verdicts(outcome) == failed | {"eval": True, "grad_accumulation": True}
     assert "rank 0 worker 0 and rank 1 worker 0 drew the same" in outcome.check("worker_seed")["detail"]
     assert "AttributeError: this method is gone" in outcome.check("eval_order")["detail"]
-    assert "times one process's, not 1 or the number of ranks" in outcome.check("eval")["detail"]
-    assert not any("accepts_loss_kwargs" in note for note in outcome.result["notes"])  # it is not the known fault
+    assert not any(check["known_bug"] for check in outcome.result["checks"])  # these losses are wrong in new ways
     assert "blind: it also passes with a stale RANK" in outcome.check("environment")["detail"]
 
 

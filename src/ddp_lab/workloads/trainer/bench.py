@@ -12,6 +12,7 @@ import torch.distributed as dist
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
 from ddp_lab.context import Context
+from ddp_lab.runs.records import Check
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class Verdict:
     passed: bool
     detail: str  # what was observed, and the limit
     metrics: Mapping[str, float] = field(default_factory=dict)
+    beside: Sequence[Check] = ()  # where the libraries have a known bug, which must not hide the rest of this check
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from statistics import fmean
 from typing import Any
 
 import numpy
@@ -10,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from ddp_lab.phrases import name_some
+from ddp_lab.runs.records import Check
 from ddp_lab.workloads.trainer import toys
 from ddp_lab.workloads.trainer.bench import Bench, Conformance, Control, Verdict, greatest
 
@@ -74,44 +76,51 @@ def eval_metrics(bench: Bench, control: Control | None) -> Verdict:
         compute_metrics=lambda outputs: _metrics(outputs.predictions, outputs.label_ids),
     )
 
-    def errors_at(size: int) -> dict[str, float]:
+    def evaluate(size: int) -> tuple[dict[str, float], Tensor, Tensor]:
+        """Trainer's metrics, one process's logits, and the tokens."""
         tokens = toys.random_tokens(size, ctx.job.seed)
         with torch.no_grad():
-            expected = _metrics(model(input_ids=tokens.to(ctx.device)).logits.cpu(), tokens)
-        expected["loss"] = expected["cross_entropy"]
+            logits = model(input_ids=tokens.to(ctx.device)).logits.cpu()
         _break_gathering(trainer, control)
-        found = trainer.evaluate([{"input_ids": row, "labels": row} for row in tokens])
-        return {name: bench.worst(abs(found[f"eval_{name}"] - value)) for name, value in expected.items()}
+        return trainer.evaluate([{"input_ids": row, "labels": row} for row in tokens]), logits, tokens
 
     # Both sizes leave a last batch to fill up. In the first, a rank's share of it is all padding or none.
     size = (5 * ctx.world_size + 1) * _ROWS
-    whole_shares, split_share = errors_at(size), errors_at(size + 1)
-    # Trainer gets one loss for a rank's share, and so has no way to take the padding out of it.
-    padded = split_share.pop("loss")
-    error = greatest([*whole_shares.values(), *split_share.values()])
-    metrics = {"metric_error": error, "padded_loss_error": padded}
+    whole_shares, split_share = evaluate(size), evaluate(size + 1)
+    errors = [
+        abs(found[f"eval_{name}"] - value)
+        for found, logits, tokens in (whole_shares, split_share)
+        for name, value in _metrics(logits, tokens).items()
+    ]
+    errors.append(abs(whole_shares[0]["eval_loss"] - _metrics(*whole_shares[1:])["cross_entropy"]))
+    error = bench.worst(greatest(errors))
     detail = (
         f"A language model's accuracy and cross-entropy at {size} and {size + 1} rows, and its eval_loss at {size}, "
         f"differ from one process's by {error:.2g} (limit {_METRIC_LIMIT})."
     )
-    if control is None:
-        metrics["classifier_loss_ratio"] = ratio = _classifier_loss_ratio(bench)
-        if padded > _METRIC_LIMIT:
-            ctx.add_note(
-                f"Trainer's own eval_loss is off by {padded:.2g} at {size + 1} rows, where repeated rows fill up a "
-                "rank's last batch. What compute_metrics gets is free of them."
-            )
-        # Only the known fault is outside the verdict. Any other factor is a new one.
-        if not any(abs(ratio / factor - 1) < _METRIC_LIMIT for factor in (1, ctx.world_size)):
-            wrong = f"A classifier's eval_loss is {ratio:.6g} times one process's, not 1 or the number of ranks."
-            return Verdict(False, f"{wrong} {detail}", metrics)
-        if abs(ratio - 1) > _METRIC_LIMIT:
-            ctx.add_note(
-                f"transformers {transformers.__version__} gives LlamaForSequenceClassification {ratio:.3g} times one "
-                "process's loss: Trainer takes it for a model that divides by the labels of all ranks. With such a "
-                "model, set model.accepts_loss_kwargs = False."
-            )
-    return Verdict(error < _METRIC_LIMIT, detail, metrics)
+    if control is not None:
+        return Verdict(error < _METRIC_LIMIT, detail, {"metric_error": error})
+    padded_error, padded = _padded_loss(bench, *split_share)
+    ratio, classifier = _classifier_loss(bench)
+    metrics = {"metric_error": error, "padded_loss_error": padded_error, "classifier_loss_ratio": ratio}
+    return Verdict(error < _METRIC_LIMIT, detail, metrics, beside=[padded, classifier])
+
+
+def _padded_loss(bench: Bench, found: dict[str, float], logits: Tensor, tokens: Tensor) -> tuple[float, Check]:
+    """Trainer's eval_loss where the last row shares a rank's batch with the first row, repeated as padding."""
+    losses = [_metrics(*row)["cross_entropy"] for row in zip(logits.split(1), tokens.split(1), strict=True)]
+    error = bench.worst(abs(found["eval_loss"] - fmean(losses)))
+    with_padding = fmean([*losses[:-1], fmean([losses[-1], losses[0]])])
+    is_known = bench.worst(abs(found["eval_loss"] - with_padding)) < _METRIC_LIMIT <= error
+    detail = (
+        f"Trainer's eval_loss at {len(losses)} rows differs from one process's by {error:.2g} (limit {_METRIC_LIMIT})."
+    )
+    if is_known:
+        detail += (
+            f" transformers {transformers.__version__} counts the repeated rows that fill up a rank's last batch. "
+            "Compute the loss in compute_metrics, which gets none of them."
+        )
+    return error, Check("eval_padded_loss", error < _METRIC_LIMIT, detail, known_bug=is_known)
 
 
 def _metrics(logits: Tensor | numpy.ndarray, labels: Tensor | numpy.ndarray) -> dict[str, float]:
@@ -122,14 +131,23 @@ def _metrics(logits: Tensor | numpy.ndarray, labels: Tensor | numpy.ndarray) -> 
     }
 
 
-def _classifier_loss_ratio(bench: Bench) -> float:
+def _classifier_loss(bench: Bench) -> tuple[float, Check]:
     """Trainer's eval_loss over the model's own in one process, for a model whose loss takes no count of tokens."""
     ctx = bench.ctx
     model, tokens = toys.classifier(ctx.job.seed).eval(), toys.random_tokens(_ROWS * ctx.world_size, ctx.job.seed)
     rows = [{"input_ids": row, "labels": row[0] % toys.CLASSES} for row in tokens]
     found = bench.trainer(model, {"per_device_eval_batch_size": _ROWS}).evaluate(rows)["eval_loss"]
     with torch.no_grad():
-        return bench.worst(found / model(**toys.stacked(rows, ctx.device)).loss.item())
+        ratio = bench.worst(found / model(**toys.stacked(rows, ctx.device)).loss.item())
+    is_right = abs(ratio - 1) < _METRIC_LIMIT
+    is_known = not is_right and abs(ratio / ctx.world_size - 1) < _METRIC_LIMIT
+    detail = f"Trainer's eval_loss of LlamaForSequenceClassification is {ratio:.6g} times one process's."
+    if is_known:
+        detail += (
+            f" transformers {transformers.__version__} takes it for a model that divides by the labels of all ranks. "
+            "With such a model, set model.accepts_loss_kwargs = False."
+        )
+    return ratio, Check("eval_classifier_loss", is_right, detail, known_bug=is_known)
 
 
 def _break_gathering(trainer: Any, control: Control | None) -> None:

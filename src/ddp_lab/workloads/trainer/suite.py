@@ -77,6 +77,8 @@ class _Suite:
             return None, "Not run: this shows only between ranks. Use world_size=2 or more."
         verdict = self._attempt(check, controls[0] if self._controls_only else None)
         self._ctx.add_metrics(**{f"{check.name}_{name}": value for name, value in verdict.metrics.items()})
+        for other in verdict.beside:
+            self._ctx.add_check(other.name, other.passed, other.detail, known_bug=other.known_bug)
         if self._controls_only:
             return verdict.passed, f"With {controls[0].name}: {verdict.detail}"
         if not verdict.passed:
