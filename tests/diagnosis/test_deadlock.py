@@ -26,7 +26,8 @@ def errors(outcome):
 def test_waits_that_look_like_a_circle_do_not_stop_a_healthy_job(lab):
     scenes = ("background_save", "early_receives", "circle_that_a_thread_opens", "circle_that_a_timeout_opens")
     outcome = watch(lab, *scenes, "control_message").passed()
-    assert errors(outcome) == [] and outcome.result["notes"] == []
+    assert {finding["kind"] for finding in outcome.result["findings"]} <= {"oversubscribed"}
+    assert outcome.result["notes"] == []
 
 
 def test_no_random_healthy_program_is_ever_taken_for_deadlocked(lab, tmp_path, monkeypatch):
@@ -73,3 +74,7 @@ def test_two_threads_that_race_on_one_group_blame_no_rank_but_the_line_that_set_
     line = next(number for number, text in enumerate(WAITS.read_text().splitlines(), 1) if text.endswith("# race"))
     assert (finding["kind"], finding["cause"], finding["ranks"]) == ("collective_mismatch", "thread_race", [])
     assert finding["where"].endswith(f"waits.py:{line}") and "new_group()" in finding["advice"]
+
+
+def test_a_race_in_which_the_order_held_is_a_warning(lab):
+    assert watch(lab, "lucky_race").passed().first_finding("severity", "cause") == ("warning", "thread_race")

@@ -5,12 +5,12 @@ import math
 import signal
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddp_lab.diagnosis.scene import Scene
 from ddp_lab.diagnosis.wording import at_line, collective, fold, minority, subject
 from ddp_lab.phrases import counted
-from ddp_lab.runs.events import Done, Dropped, Issue
+from ddp_lab.runs.events import Done, Dropped, Issue, Race
 from ddp_lab.runs.records import Finding
 
 _STRAGGLING_S = 1.0  # how long a verdict waits for the ranks that would make a majority
@@ -110,6 +110,16 @@ def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
         evidence=fold({rank: _saying(issue) for rank, issue in issues.items()})
         + scene.earlier_shift(pairing.group, pairing.seq),
     )
+
+
+def harmless_race(scene: Scene) -> Finding | None:
+    """Two threads raced on one group, and by luck all ranks took one order."""
+    for rank in scene.ranks:
+        for race in rank.journal.all(Race):
+            pairing = Pairing(race.group, race.seq, _issues_at(scene, race.group, race.seq))
+            if len(scene.members(race.group)) > 1 and pairing.issues and (finding := _race(scene, pairing)):
+                return replace(finding, severity="warning", message=f"{finding.message} This time the order held.")
+    return None
 
 
 def _race(scene: Scene, pairing: Pairing) -> Finding | None:

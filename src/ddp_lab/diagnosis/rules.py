@@ -51,7 +51,8 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
         evidence, [waste.duplicate_data(evidence), waste.redundant_sync(evidence)], ("duplicate_data", "redundant_sync")
     )
     warnings = environment_mismatch(evidence) + warnings
-    findings = [silent, fatal, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
+    race = None if pairing else mismatch.harmless_race(scene)
+    findings = [silent, fatal, race, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
     fatality: Fatality | None = None
     if proved is not None or (pairing is not None and deadlock.after_mismatch(scene, pairing)):
         fatality = "deadlock"

@@ -20,7 +20,7 @@ from ddp_lab.instant import Instant
 from ddp_lab.recorder.core import Recorder, describe_error
 from ddp_lab.recorder.device import Device
 from ddp_lab.recorder.threads import Background, issuing_thread
-from ddp_lab.runs.events import Group
+from ddp_lab.runs.events import Group, Race
 from ddp_lab.runs.journal import Form, form_of
 
 # An operator's everyday name, and which argument has the tensors that all ranks must agree on.
@@ -120,6 +120,7 @@ class Collectives:
         self._generation = 0  # torch uses its groups' names again after the default group was destroyed
         self._open: list[Call] = []  # any thread may append; all other changes need the device's lock
         self.anchor: Instant | None = None  # the last moment that all ranks passed together
+        self._has_raced = False
         self._main = threading.main_thread().ident
         self._batch: list[Call] | None = None  # the sends and receives of a batch that has no work yet
         self._without_verdicts: set[str] = set()  # groups that need not be asked again
@@ -182,8 +183,19 @@ class Collectives:
         recorder = self._recorder
         recorder.progress += 1
         call = Call(form, recorder.journal.issue(form, recorder.step), Instant(self._device.gpu), self.anchor)
+        if self.awaited and not self._has_raced:
+            self._note_race(call)
         self._inside[get_ident()] = call
         return call
+
+    def _note_race(self, call: Call) -> None:
+        form, works = call.form, [work for work in self.awaited.copy().values() if work is not None]
+        for other in self._open[:]:
+            is_rival = other.form.group == form.group and other.form.thread != form.thread and not other.form.role
+            if is_rival and any(other.work is work for work in works) and not _has_ended(other):
+                self._has_raced = True
+                self._recorder.journal.fact(Race(self._recorder.step, form.group, call.seq))
+                return
 
     def issued(self, call: Call, result: Any) -> None:
         self._inside.pop(get_ident(), None)

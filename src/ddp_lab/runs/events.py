@@ -79,6 +79,14 @@ class Averaging(NamedTuple):
     step: int
 
 
+class Race(NamedTuple):
+    """A thread issued a collective while another was inside a blocking one of that group, so nothing ordered them."""
+
+    step: int
+    group: str
+    seq: int  # of the second
+
+
 # Events: many, and the oldest are dropped.
 
 
@@ -218,5 +226,5 @@ class Pulse(NamedTuple):
     threads: list[str] = []  # noqa: RUF012  the others that may yet issue a collective
 
 
-Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Averaging
+Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Averaging | Race
 Event = Issue | Done | StepEnd | Digest | NonFinite | Unreduced | Dropped | Epoch
