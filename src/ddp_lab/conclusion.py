@@ -10,7 +10,7 @@ from ddp_lab.drill import score
 from ddp_lab.job import Job
 from ddp_lab.phrases import counted, ranks_phrase
 from ddp_lab.runs.attempts import earlier_attempts, of_command
-from ddp_lab.runs.events import Joining
+from ddp_lab.runs.events import Joined, Joining
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.git_state import record_git_state
@@ -43,11 +43,14 @@ def _with_earlier_jobs(result: Result, job: Job, run: RunFolder) -> Result:
         earlier = _of_attempt(job, folder, read_evidence(folder))
         with suppress(OSError):
             folder.write_result(earlier)
-        cause = next((finding for finding in earlier.findings if finding.severity == "error"), None)
-        if cause and is_a_loss(cause) and programs[index] in programs[index + 1 :]:
-            restarted.append(folder)
-            continue
         place = f"attempts/{folder.path.name}"
+        errors = [finding for finding in earlier.findings if finding.severity == "error"]
+        if errors and all(map(is_a_loss, errors)) and programs[index] in programs[index + 1 :]:
+            restarted.append(folder)
+            findings.append(
+                replace(errors[0], severity="warning", message=f"Before a restart, in {place}: {errors[0].message}")
+            )
+            continue
         size = counted(earlier.world_size, "rank")
         notes.append(f"The command ran an earlier job on {size}, which {earlier.status}. It is in {place}.")
         own = [finding for finding in earlier.findings if finding.kind != "oversubscribed"]
@@ -101,10 +104,10 @@ def _status(evidence: Evidence, refusal: Report | None, checks: Sequence[Check],
         return refusal.refusal
     if evidence.ending and evidence.ending.reason == "interrupted":
         return "interrupted"
-    ending, exits = evidence.ending, [rank.exit for rank in evidence.launched]
-    # Where a script's agent was out of reach or could not write, the launcher still knows how the job ended.
-    is_vouched_for = ending is not None and ending.reason == "finished" and not any(r.has_log for r in evidence.ranks)
-    all_finished = all(exit.code == 0 if exit else is_vouched_for for exit in exits)
+    ending, unseen = evidence.ending, _unseen(evidence)
+    # Where a script's agent was out of reach or could not write, its launcher still knows how the job ended.
+    is_witnessed = ending is not None and ending.is_witnessed
+    all_finished = all(r.exit.code == 0 if r.exit else is_witnessed or r.rank in unseen for r in evidence.launched)
     has_failed = has_error or any(check.fails_job for check in checks) or bool(ending and ending.launcher_error)
     return "passed" if all_finished and not has_failed else "failed"
 
@@ -119,11 +122,16 @@ def _merge_checks(reports: Sequence[Report]) -> list[Check]:
     return list(merged.values())
 
 
+def _unseen(evidence: Evidence) -> list[int]:
+    """A script's ranks that the lab could not reach, though they formed a group with others that it could."""
+    if not any(rank.journal.all(Joined) for rank in evidence.ranks):
+        return []
+    return [rank.rank for rank in evidence.ranks if not (rank.exit or rank.journal.records or rank.has_log)]
+
+
 def _coverage(evidence: Evidence) -> list[Check]:
-    unseen = [rank.rank for rank in evidence.ranks if not (rank.exit or rank.journal.records or rank.has_log)]
-    if unseen and len(unseen) < len(evidence.ranks):
-        return [Check("diagnosis", None, f"nothing was recorded of {ranks_phrase(unseen)}")]
-    return []
+    unseen = _unseen(evidence)
+    return [Check("diagnosis", None, f"nothing was recorded of {ranks_phrase(unseen)}")] if unseen else []
 
 
 def _gaps(evidence: Evidence) -> list[str]:

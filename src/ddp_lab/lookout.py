@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Literal
 
 from ddp_lab.diagnosis.rules import Fatality, assess
+from ddp_lab.runs.events import Joined
 from ddp_lab.runs.evidence import Evidence, read_evidence
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.git_state import record_git_state
@@ -19,7 +20,8 @@ _BUSY_SHARE, _IDLE_SHARE = 0.01, 0.2
 # A look reads what is new and this much before it. Most are shallow, and every so many is deep.
 _SHALLOW_BYTES, _DEEP_BYTES, _DEEP_EVERY = 2**12, 2**18, 50
 SETTLE_S = 0.5  # for the other ranks to meet the same failure, so that the first is not blamed for it
-Verdict = Literal["dead", "deadlock", "hung"]
+# A rank is "failing" from its exception until its exit, and may be saving meanwhile.
+Verdict = Literal["failing", "dead", "deadlock", "hung"]
 
 
 class Lookout:
@@ -30,6 +32,8 @@ class Lookout:
         self._progressed_at = self._looked_at = time.monotonic()
         self._next_glance = self._look_s = 0.0
         self._looks, self._has_told = 0, False
+        self.errors: list[Finding] = []  # of the last look at a whole folder
+        self.ranks_seen = 0
         self._told: set[tuple[object, ...]] = set()
 
     def verdict(self) -> Verdict | None:
@@ -50,10 +54,11 @@ class Lookout:
         if not (now or is_overdue) and moment - self._looked_at < pause_s:
             return None
         evidence, fatality = self._look(deep=not is_busy)
-        if fatality == "deadlock" and any(rank.crash or rank.died_at for rank in evidence.launched):
-            fatality = "dead"  # they wait for that rank
+        verdict: Verdict | None = fatality
+        if fatality and (failed := [rank for rank in evidence.launched if rank.crash or rank.died_at]):
+            verdict = "dead" if any(rank.exit for rank in failed) else "failing"  # any deadlock is the wait for those
         is_hung = is_overdue and _shows_a_hang(evidence, self._hang_timeout_s or 0.0)
-        return "hung" if is_hung and (fatality is None or self._has_told) else fatality
+        return "hung" if is_hung and (fatality is None or self._has_told) else verdict
 
     def tell(self) -> None:
         """Report the root cause, once."""
@@ -84,6 +89,8 @@ class Lookout:
         news = [finding for finding in findings if _key(finding) not in self._told and finding.kind != "oversubscribed"]
         if not deep and (news or fatality):  # the beginning of it may have been cut off
             return self._look(deep=True)
+        if evidence.ranks and all(rank.journal.all(Joined) for rank in evidence.ranks):
+            self.errors, self.ranks_seen = [each for each in findings if each.severity == "error"], len(evidence.ranks)
         self._read, self._looked_at = self._written, time.monotonic()
         self._look_s = min(time.process_time() - started, 2 * self._look_s + 0.005)  # one deep look sets no pace
         for finding in news:

@@ -1,11 +1,16 @@
 """This host's addresses."""
 
 import fcntl
+import re
 import socket
 import struct
 from contextlib import suppress
 
 SETTING_PREFIXES = ("NCCL_", "GLOO_", "TORCH_NCCL_", "TORCH_DISTRIBUTED_", "UCX_", "FI_", "MPI4PY_")  # of communication
+HOSTS_OWN_SETTING = re.compile(  # those among them that name a host's own hardware or files
+    r"_(HOSTID|HOSTNAME|IFNAME|IFACE|HCA|NETDEVS?|DEVICES?|DEVICE_(NAME|ID)|GID_INDEX|ADDR(ESS|_RANGE)?|AFFINITY)$"
+    r"|_(FILE|FILENAME|PATH|DIR|HOME|ROOT)$"
+)
 LOOPBACK = "127.0.0.1"
 _GET_ADDRESS = 0x8915  # SIOCGIFADDR
 

@@ -26,6 +26,7 @@ from ddp_lab.signals import INTERRUPTS, Interrupts, noting_signals, passing_sign
 from ddp_lab.supervisor import record_conclusion, refuse, start_ranks
 
 _TICK_S = 0.4
+_WINDING_DOWN_S = 120.0
 _QUIET_S = 3.0  # without a heartbeat, after which a rank that outlives its command is taken for gone
 
 
@@ -39,13 +40,18 @@ def supervise_script(launch: Launch, on_finding: Callable[[Finding], None]) -> R
         folder.reserve_conclusion()
         watch = _Watch(launch, folder, interrupts, on_finding, started)
         with passing_signals_on(ranks.send_signal, interrupts), closing(ranks):
+            if interrupts:  # before there was anybody to pass them on to
+                ranks.send_signal(signal.SIGTERM)
             if isinstance(ranks, CommandRanks):
                 watch.command(ranks)
             elif launch.hub is None:
                 watch.own_ranks(ranks)
             else:
                 watch.ranks_of_another_launcher(ranks)
-        return _conclude(replace(launch, folder=RunFolder(folder.path.resolve())), watch.ending)
+        try:
+            return record_conclusion(replace(launch, folder=RunFolder(folder.path.resolve())), watch.ending)
+        except (InvalidInput, OSError):
+            return watch.result_from_memory()
 
 
 class _Watch:
@@ -61,14 +67,13 @@ class _Watch:
         self._on_finding, self._started = on_finding, started
         self._lookouts: dict[RunFolder, Lookout] = {}
         self.ending = Ending(time.time(), "finished")
+        self._has_witness = launch.hub is None
 
     def own_ranks(self, ranks: Ranks) -> None:
         """As torchrun would: the first failure or interrupt ends all ranks, which get time to save."""
         verdict = None
-        while not (ranks.wait(_TICK_S) or self._interrupts or (verdict := self._verdict(self._folder))):
+        while not (ranks.wait(_TICK_S) or self._interrupts or (verdict := self._final_verdict(ranks))):
             pass
-        if verdict in ("dead", "deadlock"):
-            ranks.wait(SETTLE_S)
         self._end(verdict, None if verdict or self._interrupts else ranks.error())
         if verdict:
             ranks.terminate()
@@ -82,16 +87,20 @@ class _Watch:
     def ranks_of_another_launcher(self, ranks: Ranks) -> None:
         """This process may be killed once the ranks are gone. So it concludes first, and has them stopped after."""
         verdict = None
-        while not (ranks.wait(_TICK_S) or (not self._interrupts and (verdict := self._verdict(self._folder)))):
+        while not (ranks.wait(_TICK_S) or (not self._interrupts and (verdict := self._final_verdict(ranks)))):
             pass
-        if verdict in ("dead", "deadlock"):
-            ranks.wait(SETTLE_S)
         exits = [self._folder.rank(rank).read(Exit) for rank in range(self._launch.job.world_size)]
         if all(exit and -exit.code in INTERRUPTS for exit in exits) and not self._interrupts:  # by their launcher
             self._interrupts.append(min(exit.time for exit in exits if exit))
         if verdict and (verdict != "dead" or self._launch.job.launcher.name != "external"):
             ranks.terminate()
-        self._end(verdict)
+        self._end(verdict, None if verdict or self._interrupts else ranks.error())
+
+    def _final_verdict(self, ranks: Ranks) -> Verdict | None:
+        verdict = self._verdict(self._folder)
+        if verdict and verdict != "hung" and not ranks.wait(SETTLE_S) and verdict == "failing":
+            self._tell(self._folder)
+        return None if verdict == "failing" else verdict
 
     def command(self, command: CommandRanks) -> None:
         """A dead rank is reported and left to the user's launcher. The command itself is never stopped."""
@@ -99,12 +108,16 @@ class _Watch:
         while not command.wait(_TICK_S) or (command.status == 0 and self._outlive_their_command()):
             with suppress(OSError):
                 for folder in attempts.of_command(self._folder):
-                    if folder not in settled and not self._interrupts and self._settle(folder, command):
+                    if folder not in settled and not self._is_winding_down() and self._settle(folder, command):
                         settled.add(folder)
                 if self._launch.job.workload.arguments.get("stop_after_steps") and self._end_early(command):
                     return
         self._await_exits()
         self._end(None, command.error(), command.status)
+
+    def _is_winding_down(self) -> bool:
+        """Ranks that save after an interrupt leave in any order, and that is no fault."""
+        return bool(self._interrupts) and time.time() - self._interrupts[-1] < _WINDING_DOWN_S
 
     def _settle(self, folder: RunFolder, command: CommandRanks) -> bool:
         """Look at one of the command's jobs, and say whether there is no more to do about it."""
@@ -135,6 +148,7 @@ class _Watch:
         with suppress(OSError):
             running = [folder for folder in attempts.of_command(self._folder) if not attempts.is_over(folder)]
             if not self._interrupts and any(folder.heartbeat_age_s() < _QUIET_S for folder in running):
+                self._has_witness = False
                 time.sleep(_TICK_S)
                 return True
         return False
@@ -167,6 +181,7 @@ class _Watch:
         reason = "interrupted" if self._interrupts else _REASONS[verdict]
         moment = self._interrupts[0] if self._interrupts else time.time()
         self.ending = Ending(moment, reason, time.monotonic() - self._started, error, exit_status=status)
+        self.ending = replace(self.ending, is_witnessed=self._has_witness and reason == "finished")
         with suppress(OSError):
             if status is not None:
                 attempts.put_last_on_top(self._folder)
@@ -174,26 +189,26 @@ class _Watch:
                     self.ending = replace(self.ending, time=stop.time, reason=stop.reason)
             self._folder.write_ending(self.ending)
 
-
-_REASONS: dict[Verdict | None, Reason] = {None: "finished", "dead": "failed", "deadlock": "failed", "hung": "hung"}
-
-
-def _conclude(launch: Launch, ending: Ending) -> Result:
-    """Without its folder, the job is judged by how it ended."""
-    try:
-        return record_conclusion(launch, ending)
-    except (InvalidInput, OSError):
-        job = launch.job
-        has_passed = ending.reason == "finished" and ending.launcher_error is None
+    def result_from_memory(self) -> Result:
+        """For a job whose folder is gone: by what was seen until then, and by how it ended."""
+        job, ending, lookouts = self._launch.job, self.ending, self._lookouts.values()
+        errors = [finding for lookout in lookouts for finding in lookout.errors]
+        world_size = max((lookout.ranks_seen for lookout in lookouts), default=0)
+        error = ending.launcher_error or (None if world_size else "No rank was recorded, so nothing was checked.")
+        has_passed = ending.reason == "finished" and not (error or errors)
         return Result(
             "interrupted" if ending.reason == "interrupted" else "passed" if has_passed else "failed",
             job.workload.name,
-            job.world_size,
+            world_size,
             job.backend.name,
             job.launcher.name,
             job.precision.name,
             job.name,
-            error=ending.launcher_error,
+            error=error,
             checks=[Check("diagnosis", None, "the run folder was removed while the job ran")],
+            findings=errors,
             exit_status=ending.exit_status,
         )
+
+
+_REASONS: dict[Verdict | None, Reason] = {None: "finished", "dead": "failed", "deadlock": "failed", "hung": "hung"}

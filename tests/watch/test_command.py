@@ -51,7 +51,9 @@ def test_a_wrappers_restarts_and_jobs_are_kept_apart(lab, tmp_path):
     outcome = lab("watch", "--", wrapper(tmp_path, "cd /", f"{retried} || {retried}", stage(3, "healthy"))).passed()
     result, attempts = outcome.result, [Outcome(0, "", outcome.path / "attempts" / number) for number in "12"]
     assert (result["world_size"], result["metrics"]["restarts"], len(outcome.steps(2))) == (3, 1, 6)
-    assert [finding for finding in result["findings"] if finding["kind"] != "oversubscribed"] == []
+    assert [(f["kind"], f["severity"]) for f in result["findings"] if f["kind"] != "oversubscribed"] == [
+        ("crash", "warning")
+    ]
     assert attempts[0].first_finding("kind", "ranks", "step") == ("crash", [1], 3)
     assert (attempts[1].result["status"], len(attempts[1].steps(1))) == ("passed", 6)
 
@@ -110,6 +112,11 @@ def test_a_command_without_ranks_is_no_pass(lab, command, code):
     assert ("No rank was recorded" if code == 1 else f"sh exited with status {code}") in outcome.output
 
 
+def test_a_command_that_removes_the_folder_before_any_rank_was_seen_is_no_pass(lab, tmp_path):
+    outcome = lab("watch", "--", "rm", "-r", tmp_path / "run0")
+    assert (outcome.code, "No rank was recorded" in outcome.output) == (1, True)
+
+
 def test_a_file_that_cannot_be_run_is_refused_with_the_remedy(lab, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     script = wrapper(tmp_path)
@@ -131,8 +138,8 @@ def test_ranks_of_jobs_in_turn_agree_on_their_folder_in_any_order(tmp_path_facto
     run = RunFolder(tmp_path_factory.mktemp("run"))
     for number, (size, address) in enumerate(jobs):
         ranks = random.sample(range(size), random.randint(1, size))  # some may never come
-        (folder,) = {claim_rank(run, World(size, address, str(number)), rank) for rank in ranks}
-        folder.rank(random.choice(ranks)).write(Exit(0.0, 1))
+        (folder,) = {claim_rank(run, World(size, address, str(number)), rank, started_at=number) for rank in ranks}
+        folder.rank(random.choice(ranks)).write(Exit(number + 0.5, 1))
     for _ in range(2):
         assert [folder.read_world().program for folder in of_command(run)] == list(map(str, range(len(jobs))))
         put_last_on_top(run)

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from ddp_lab.watch import RUN_VARIABLE
-from harness import FIXTURES, Outcome, start, wait_for
+from harness import FIXTURES, WARM, Outcome, start, wait_for
 
 HABITS = FIXTURES / "scripts" / "habits.py"
 
@@ -87,7 +87,7 @@ def test_a_signal_to_the_whole_group_reaches_a_command_once(job):
         os.killpg(running.processes[0].pid, signal.SIGINT)
         wait_for(lambda count=count: len(running.notes()[0]) >= count, 20)
         time.sleep(0.6)
-    assert running.finish() == [["SIGINT"] * 2]
+    assert (running.finish(), running.statuses()) == ([["SIGINT"] * 2], [0])
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
@@ -120,6 +120,7 @@ def test_a_job_passes_without_its_agents(job, form):
 @pytest.mark.parametrize("form", ["script", "by_hand"])
 def test_a_job_outlives_its_folder(job, form):
     running = job(form)
+    time.sleep(3)  # for a look at the ranks, without which the job cannot pass
     shutil.rmtree(running.run.path, ignore_errors=True)
     time.sleep(1)
     assert (running.finish(), set(running.statuses()), running.run.path.exists()) == ([[], []], {0}, False)
@@ -166,3 +167,22 @@ def test_the_environment_is_the_unwatched_ones_but_for_two_variables(form, tmp_p
     before, after = (json.loads(process.stdout.readline()) for process in (bare, watched))
     assert {name for name in before | after if before.get(name) != after.get(name)} == {"PYTHONPATH", RUN_VARIABLE}
     watched.wait(60)
+
+
+def test_a_rank_that_has_raised_may_still_save_and_a_helper_may_form_a_group(lab, tmp_path):
+    outcome = lab("watch", *WARM, "--", FIXTURES / "scripts" / "last_rites.py", tmp_path)
+    assert (outcome.result["world_size"], *outcome.first_finding("kind", "ranks")) == (2, "crash", [0])
+    assert sorted(path.name for path in tmp_path.glob("saved*")) == ["saved_at_exit", "saved_by_0", "saved_by_1"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("try:\n    sys.exit(2)\nexcept SystemExit:\n    pass", "passed"), ("raise SystemExit(3)", "failed")],
+)
+def test_under_the_users_launcher_the_status_is_the_one_that_the_script_really_ends_with(tmp_path, ending, status):
+    (tmp_path / "ends.py").write_text(f"import sys, torch\n{ending}\n")
+    alone = os.environ | by_hand()[0] | {"WORLD_SIZE": "1"}
+    run = Outcome(0, "", tmp_path / "run").ended(
+        start("watch", "hydra.run.dir=run", "--", "ends.py", cwd=tmp_path, env=alone)
+    )
+    assert run.result["status"] == status

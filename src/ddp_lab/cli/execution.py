@@ -44,6 +44,8 @@ def join_another_node(plan: Plan) -> Launch | None:
         with suppress(InvalidInput):
             if folder.read_job()["workload"].get("command") != plan.job.workload.arguments["command"]:
                 break
+            if plan.job.workload.arguments.get("stop_after_steps"):
+                raise Unsupported("steps= ends a command only under its own ddp-lab. Put one in front of all nodes.")
             warn(f"Another ddp-lab watches {folder.path}. This command's ranks are recorded there.")
             secrets = Secrets(os.environ)
             secrets.hide(plan.job.to_dict())
@@ -130,8 +132,12 @@ def export(plan: Plan, path: Path, display: Display) -> Result | None:
 
 
 def exit_status(results: Sequence[Result]) -> int:
-    if len(results) == 1 and results[0].exit_status:  # of the user's own command
-        return results[0].exit_status
+    if (
+        len(results) == 1
+        and (own := results[0].exit_status) is not None
+        and (own or results[0].status == "interrupted")
+    ):
+        return own  # of the user's own command
     statuses = {result.status for result in results}
     if "interrupted" in statuses:
         return 130

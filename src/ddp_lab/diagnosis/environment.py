@@ -4,19 +4,14 @@ import re
 from collections.abc import Mapping
 
 from ddp_lab.diagnosis.wording import fold, minority
-from ddp_lab.network import SETTING_PREFIXES
+from ddp_lab.network import HOSTS_OWN_SETTING, SETTING_PREFIXES
 from ddp_lab.phrases import name_some, ranks_phrase
 from ddp_lab.runs.evidence import Evidence
 from ddp_lab.runs.records import Finding
 
 _ByRank = Mapping[int, str]
-# These name a host's own hardware or files, or choose what a rank logs. No peer depends on them.
-_OWN = re.compile(
-    r"_(HOSTID|HOSTNAME|IFNAME|IFACE|HCA|NETDEVS?|DEVICES?|DEVICE_(NAME|ID)|GID_INDEX|ADDR(ESS|_RANGE)?|AFFINITY)$"
-    r"|_(FILE|FILENAME|PATH|DIR|HOME|ROOT)$"
-    r"|_(LOG|TRACE|DUMP|PROFILER?|TIMING|WARN(ING)?)(_|$)"
-    r"|^NCCL_DEBUG"  # but not TORCH_DISTRIBUTED_DEBUG, whose DETAIL adds collectives
-)
+# These choose what a rank logs. No peer depends on them, except on TORCH_DISTRIBUTED_DEBUG, which adds collectives.
+_LOGGING = re.compile(r"_(LOG|TRACE|DUMP|PROFILER?|TIMING|WARN(ING)?)(_|$)|^NCCL_DEBUG")
 _UNSET = "unset"
 
 
@@ -49,7 +44,7 @@ def _settings(evidence: Evidence) -> dict[str, _ByRank]:
     return {
         name: {rank: str(own.get(name) or _UNSET) for rank, own in variables.items()}
         for name in sorted(names)
-        if name.startswith(SETTING_PREFIXES) and not _OWN.search(name)
+        if name.startswith(SETTING_PREFIXES) and not (HOSTS_OWN_SETTING.search(name) or _LOGGING.search(name))
     }
 
 

@@ -104,10 +104,10 @@ def _detach() -> None:
 
 def _stay_with(pid: int, files: RankFiles, orders: Orders) -> None:
     rank, vitals = _Process(pid), Vitals(pid, files)
-    files.reserve_exit()
+    files.reserve(Exit)
     stopped_at: float | None = None
     while not rank.has_ended(_POLL_S if orders.awaited else _ROUND_S):
-        if orders.awaited and files.read(Exiting) is not None:
+        if (word := files.read(Exiting) if orders.awaited else None) and word.code is not None:
             break
         for number in orders.signals():
             processes.send(pid, number)
@@ -120,7 +120,7 @@ def _stay_with(pid: int, files: RankFiles, orders: Orders) -> None:
         elif time.time() - stopped_at >= SCRIPT_GRACE_S + orders.lag_s:
             processes.send(pid, signal.SIGKILL)
     own_word = files.read(Exiting)
-    code = rank.code if rank.code is not None else own_word.code if own_word else None
+    code = rank.code if rank.code is not None else (own_word.code or 0) if own_word else None
     record = vitals.exit(-signal.SIGKILL if code is None else code, stopped_at)
     if files.read(Exit) is None:  # else its parent was first, and knows best
         files.write(replace(record, is_guess=code is None))

@@ -25,6 +25,7 @@ class Courier:
         self._changes, self._heard_at = Changes(files), time.monotonic()
         self._nudged, self._nudge = os.pipe()
         self._was_ordered = self._was_signalled = self._has_exited = self._is_cut = False
+        self._code = 0
         self._status: int | None = None
         self._signals: list[int] = []  # all that the supervisor has passed on
         self._dismissed = threading.Event()
@@ -39,7 +40,7 @@ class Courier:
 
         A launcher ends the job when one of its processes fails, and the other ranks may be at work and healthy.
         """
-        self._has_exited = True
+        self._code, self._has_exited = code, True
         os.write(self._nudge, b".")
         while not self._dismissed.wait(0.2) and not self._is_unanswered(_SILENT_S if code else _LINGER_S):
             pass
@@ -80,7 +81,7 @@ class Courier:
                 self._line.send("file", piece.data, name=piece.name, offset=piece.offset, is_last=piece.is_last)
                 if len(piece.data) > 2**16:
                     self._line.send("ping")  # a slow link is no silence
-            self._line.send("exited" if has_exited and not told_exit else "ping")
+            self._line.send("exited" if has_exited and not told_exit else "ping", code=self._code)
             told_exit = has_exited
             if select.select([self._nudged], [], [], _SHARED_ROUND_S if self._shares_folder else _MIRRORED_ROUND_S)[0]:
                 os.read(self._nudged, 256)

@@ -15,6 +15,7 @@ from ddp_lab.keeper import GRACE_S
 from ddp_lab.keeper.output import Stream
 from ddp_lab.keeper.vitals import Vitals
 from ddp_lab.runs.folder import RankFiles
+from ddp_lab.runs.records import Exit
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ROUND_S = 0.5
@@ -39,7 +40,7 @@ class Tether:
 def keep(work: Callable[[], int], files: RankFiles, tether: Tether) -> int:
     """Run `work` in a child process, and return that's exit status: negative for a signal."""
     stream = Stream(files.log)
-    files.reserve_exit()
+    files.reserve(Exit)
     their_lifeline, lifeline = os.pipe()
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until there is a child to pass them to
     pid = os.fork()

@@ -100,7 +100,10 @@ class LinkedRanks(Ranks):
                 starter.program.kill()
 
     def error(self) -> str | None:
-        return next(filter(None, (starter.program.error() for starter in self._starters)), None)
+        failed = [keeper for keeper in self._hub.keepers if keeper.code and self._is_program]
+        errors = [starter.program.error() for starter in self._starters]
+        errors += [f"Rank {keeper.ranks[0]} exited with status {keeper.code}." for keeper in failed]
+        return next(filter(None, errors), None)
 
     def were_interrupted(self) -> bool:
         # The supervisor's own starters signal the keepers when something else has gone wrong.
@@ -166,4 +169,8 @@ def _is_silent(keeper: Caller) -> bool:
 def carried(environment: dict[str, str]) -> dict[str, str]:
     """What the launcher must take to other hosts: the lab's variables, and how ranks communicate."""
     prefixes = ("DDP_LAB_", *network.SETTING_PREFIXES)
-    return {name: value for name, value in environment.items() if name.startswith(prefixes) and name != "NCCL_HOSTID"}
+    return {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(prefixes) and (name.startswith("DDP_LAB_") or not network.HOSTS_OWN_SETTING.search(name))
+    }

@@ -87,6 +87,7 @@ class _LocalRanks(Ranks):
         self._running: dict[int, int | None] = dict.fromkeys(range(world_size))  # rank: pid, once forked
         self._error: str | None = None
         self._stopped_at: float | None = None
+        self._early_signals: list[int] = []
         self._is_program, self._failures = launch.program is not None, dict[int, int]()
         self._reservation = reserve_port(loopback=True)
 
@@ -107,6 +108,8 @@ class _LocalRanks(Ranks):
                 event, rank, value = "error", None, f"Its server exited with status {self._server.process.wait()}."
             if event == "forked":
                 self._running[rank] = value
+                for number in self._early_signals:
+                    processes.send(value, number)
             elif event == "exited":
                 self._exited(rank, value)
             else:
@@ -139,6 +142,8 @@ class _LocalRanks(Ranks):
 
     def send_signal(self, number: int) -> None:
         """A script has a process group of its own. As under torchrun, what ends it goes to all of that."""
+        if None in self._running.values():
+            self._early_signals.append(number)
         for pid in filter(None, list(self._running.values())):
             processes.send(-pid if self._is_program and number not in WARNINGS else pid, number)
 

@@ -26,6 +26,7 @@ class Caller:
     shares_folder: bool | None = None  # None until it is ready to start its rank
     has_exited: bool = False
     has_hung_up: bool = False
+    code: int = 0  # that its rank exited with
 
 
 class Hub:
@@ -150,6 +151,7 @@ class Hub:
         else:
             with self._changed:
                 caller.shares_folder = message.get("shares_folder", caller.shares_folder)
+                caller.code = message.get("code", caller.code)
                 caller.has_exited |= kind == "exited"
                 self.was_signalled |= kind == "signalled"
                 self._changed.notify_all()

@@ -5,6 +5,7 @@ and the later ones are in attempts/. When it has ended, the last one takes the f
 """
 
 import itertools
+import math
 import re
 import shutil
 import time
@@ -56,10 +57,11 @@ def set_aside(folder: RunFolder, next_step: int) -> RunFolder:
     return attempt
 
 
-def claim_rank(run: RunFolder, world: World, rank: int) -> RunFolder:
+def claim_rank(run: RunFolder, world: World, rank: int, started_at: float) -> RunFolder:
     """The folder of the attempt that a process of the user's command belongs to. Ranks agree on it without a word.
 
-    That is the first one with the same size and address, in which this rank's place is free and nobody has ended.
+    That is the first one with the same size and address, in which this rank's place is free, and of which no rank
+    had ended when this process started.
     """
     for number in itertools.count(1):
         folder = run if number == 1 else RunFolder(run.path / _FOLDER / str(number))
@@ -67,7 +69,7 @@ def claim_rank(run: RunFolder, world: World, rank: int) -> RunFolder:
             folder.path.parent.mkdir(exist_ok=True)  # not the run folder itself, if that is gone
             folder.path.mkdir(exist_ok=True)
         known = _found_or_join(folder, world)
-        if known and (known.size, known.address) == (world.size, world.address) and not _has_ended_ranks(folder):
+        if known and (known.size, known.address) == (world.size, world.address) and _first_end(folder) > started_at:
             with suppress(FileExistsError):
                 folder.rank(rank).path("claim", "txt").touch(exist_ok=False)
                 return folder
@@ -84,7 +86,7 @@ def of_command(run: RunFolder) -> list[RunFolder]:
 def is_over(folder: RunFolder) -> bool:
     """Whether every rank that came has ended."""
     folder.refresh()
-    return folder.count_exits() >= len(list(folder.path.glob("claim_rank*")))
+    return folder.count_exits() >= len(list(folder.path.glob("claim_rank*"))) > 0
 
 
 def put_last_on_top(run: RunFolder) -> None:
@@ -107,8 +109,9 @@ def _found_or_join(folder: RunFolder, world: World) -> World | None:
         return known
 
 
-def _has_ended_ranks(folder: RunFolder) -> bool:
-    return any(folder.path.glob("exit*_rank*.json"))
+def _first_end(folder: RunFolder) -> float:
+    ends = filter(None, map(read_json, folder.path.glob("exit*_rank*.json")))
+    return min((end["time"] for end in ends), default=math.inf)
 
 
 def _move_evidence(source: RunFolder, target: RunFolder) -> None:

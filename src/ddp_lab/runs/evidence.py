@@ -184,7 +184,7 @@ def _exit_of(files: RankFiles, ending: Ending | None) -> Exit | None:
     if (exit := files.read(Exit)) or ending is None:
         return exit
     word = files.read(Exiting)
-    return Exit(word.time, word.code) if word else None
+    return Exit(word.time, word.code or 0) if word else None
 
 
 def _as_stopped(exit: Exit | None, journal: Journal, ending: Ending | None, first_failure: float) -> Exit | None:
@@ -195,7 +195,8 @@ def _as_stopped(exit: Exit | None, journal: Journal, ending: Ending | None, firs
     by_ctrl_c = crash is not None and crash.error.startswith("KeyboardInterrupt")
     if ending and ending.reason == "interrupted" and (by_ctrl_c or -exit.code in _INTERRUPTS):
         return replace(exit, stopped_at=min(ending.time, crash.time - 1e-3 if crash and by_ctrl_c else exit.time))
-    if ending and ending.reason != "finished" and exit.time > ending.time:
+    has_run_on = ending is not None and ending.reason == "interrupted" and exit.code == 0
+    if ending and ending.reason != "finished" and exit.time > ending.time and not has_run_on:
         return replace(exit, stopped_at=ending.time)
     # A launcher ends the other ranks after the first failure, also if that rank had not joined and so is unknown.
     is_joining = len(journal.all(Joining)) > len(journal.all(Joined))

@@ -68,8 +68,8 @@ class RankFiles:
     def steps(self) -> Path:
         return self.path("metrics", "jsonl")
 
-    def reserve_exit(self) -> None:
-        reserve(self.path("exit", "json"), 2**10)
+    def reserve(self, kind: type[Exit | Exiting]) -> None:
+        reserve(self.path(_RANK_RECORDS[kind], "json"), 2**10)
 
     def new_trace(self) -> Path:
         (self.folder / "traces").mkdir(exist_ok=True)

@@ -113,7 +113,7 @@ class Exiting:
     """exiting_rank{r}.json: the status that a script is about to exit with, by its own word."""
 
     time: float
-    code: int
+    code: int | None  # None: it cannot tell
     is_early: bool = False  # the lab ends it after the job's steps
 
 
@@ -123,7 +123,7 @@ class World:
 
     size: int
     address: str  # where its ranks meet
-    program: str  # a hash of that rank's command line
+    program: str  # a hash of that rank's directory and command line
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,7 @@ class Ending:
     launcher_error: str | None = None
     scheduler: str | None = None  # how and why the scheduler ended the job, if it did
     exit_status: int | None = None  # of the user's own command
+    is_witnessed: bool = False  # a script's launcher was seen to end, and after all its ranks
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 from urllib.parse import quote, unquote
 
 RUN_VARIABLE = "DDP_LAB_WATCH"
@@ -36,6 +36,7 @@ class Watch:
     placed_by_lab: bool = False  # the lab chose how many such processes there are, and where
     given: list[str] = field(default_factory=list)  # the variables that it added, for ranks of its own only
     awaited_agent: int | None = None  # the pid to wait for at the end
+    member: int | None = None  # the pid of a rank that is in a group: what it starts are helpers, and no ranks
 
     def encode(self) -> str:
         """In letters that pass through any launcher's shell."""
@@ -44,6 +45,12 @@ class Watch:
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         paths = [self.site, *filter(None, [base.get("PYTHONPATH")])]
         return {**base, "PYTHONPATH": os.pathsep.join(paths), RUN_VARIABLE: self.encode()}
+
+    @classmethod
+    def amend(cls, **fields: Any) -> None:
+        """For this process and those that it starts from now on."""
+        if watch := cls.find():
+            os.environ[RUN_VARIABLE] = replace(watch, **fields).encode()
 
     @classmethod
     def find(cls) -> "Watch | None":

@@ -6,14 +6,16 @@ import atexit
 import functools
 import importlib.abc
 import importlib.util
+import opcode
 import os
 import sys
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ddp_lab.watch import Watch
@@ -34,7 +36,9 @@ class Watched:
         self.recorder: Recorder | None = None
         self.before_end: Callable[[], None] = lambda: None
         self.has_joined = False  # it, or a process that it was forked from
-        self.status = 0  # that it will exit with, as far as can be seen from inside
+        self.status: int | None = None  # that it was last seen to be about to exit with
+        self.main_frame: FrameType | None = None
+        self._started_at = time.time()
         self._for_life = ExitStack()
         self._own: tuple[int, RankFiles] | None = None  # the pid that has an agent, and its files
 
@@ -47,16 +51,22 @@ class Watched:
         from ddp_lab.recorder.core import Recorder
         from ddp_lab.runs.attempts import claim_rank
         from ddp_lab.runs.folder import RunFolder
+        from ddp_lab.runs.records import Exiting
 
         folder, is_spawned = RunFolder(Path(self.watch.folder)), self.watch.pid not in (None, os.getpid())
         if self.watch.pid is None and world is not None:
-            folder = claim_rank(folder, world, rank)
+            folder = claim_rank(folder, world, rank, self._started_at)
             _start_agent(folder.path, rank)
         folder = self._for_life.enter_context(folder.pinned())
         self.files = folder.rank(rank)
         self._own = None if is_spawned else (os.getpid(), self.files)
+        if self._own:
+            self.files.reserve(Exiting)
         self.recorder = Recorder(folder.path, rank, launched=not is_spawned)
         return self.recorder
+
+    def forked(self) -> None:
+        self.recorder, self.main_frame, self._started_at = None, None, time.time()
 
     def crashed(self, error: BaseException | None, *, fatal: bool = True) -> None:
         if not isinstance(error, Exception | KeyboardInterrupt):
@@ -73,9 +83,17 @@ class Watched:
             recorder.close()
             time.sleep(0.02)  # a gloo thread that still wants the GIL when Python exits aborts the process
             self.recorder = None
-        self.exiting(self.status)
+        self.exiting(self._final_status())
 
-    def exiting(self, status: int) -> None:
+    def _final_status(self) -> int | None:
+        """A script may catch its own sys.exit, and `raise SystemExit(n)` cannot be seen at all."""
+        frame, self.main_frame = self.main_frame, None
+        if frame is None:
+            return self.status or 0
+        has_returned = opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+        return 0 if has_returned else self.status
+
+    def exiting(self, status: int | None) -> None:
         """Say how this process ends, since its agent may not be able to see that."""
         own, self._own = self._own, None
         if own is None or own[0] != os.getpid():
@@ -84,7 +102,7 @@ class Watched:
         from ddp_lab.runs.records import Exiting
 
         own[1].write(Exiting(time.time(), status))
-        if agent := self.watch.awaited_agent:
+        if status is not None and (agent := self.watch.awaited_agent):
             # A scheduler kills all that is left once the ranks have gone, and with it the supervisor beside them.
             with suppress(BaseException):
                 sys.stdout.flush()
@@ -113,7 +131,7 @@ def start() -> None:
         if watched.is_launched:
             watched.become_rank(watch.rank)
             spawning.leave_when_told(watch, lambda: watched.has_joined)
-    os.register_at_fork(after_in_child=lambda: setattr(watched, "recorder", None))
+    os.register_at_fork(after_in_child=watched.forked)
     atexit.register(watched.ended)
     _see_exits(watched)
     if "torch" in sys.modules:  # by the environment's own sitecustomize
@@ -138,6 +156,9 @@ def _start_agent(folder: Path, rank: int) -> None:
 
 def _torch_imported(watched: Watched) -> None:
     try:
+        *_, (outermost, _) = traceback.walk_stack(sys._getframe())
+        if outermost.f_globals.get("__name__") in ("__main__", "runpy"):
+            watched.main_frame = outermost
         from ddp_lab.watch import script
 
         script.attach(watched)
@@ -151,10 +172,11 @@ def _torch_imported(watched: Watched) -> None:
 def _see_exits(watched: Watched) -> None:
     show, leave, leave_at_once = sys.excepthook, sys.exit, os._exit
 
-    def excepthook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+    def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         watched.status = 1
-        watched.crashed(error)
-        show(kind, error, traceback)
+        with suppress(Exception):
+            watched.crashed(error)
+        show(kind, error, trace)
 
     # Hydra, click and torch.multiprocessing catch an exception, print it, and exit.
     @functools.wraps(leave)
@@ -191,6 +213,7 @@ def _see_child_processes_end(watched: Watched) -> None:
 
     @functools.wraps(run)
     def run_and_note(process: BaseProcess) -> None:
+        watched.main_frame = None
         try:
             run(process)
         except BaseException as error:

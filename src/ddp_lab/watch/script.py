@@ -32,7 +32,7 @@ from ddp_lab.recorder.observer import Observer
 from ddp_lab.runs.events import GroupMade, NewGroup, StepEnd
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.records import Report, World
-from ddp_lab.watch import spawning
+from ddp_lab.watch import Watch, spawning
 from ddp_lab.watch.process import Watched
 from ddp_lab.watch.stopper import Stopper
 from ddp_lab.watch.world import address_in, describe_world, find_world
@@ -96,16 +96,17 @@ class _Script:
         taps.attach(self._observer)
 
     def init_process_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
-        if arguments.get("backend") == "fake" or dist.is_initialized():
+        if arguments.get("backend") == "fake" or dist.is_initialized() or spawning.is_helper():
             return call()
         if self.job.timeout_s is not None:
             arguments["timeout"] = timedelta(seconds=self.job.timeout_s)
-        self._watched.has_joined = True
         if self._watched.recorder is None and multiprocessing.parent_process() is not None:
             spawning.take_back_given_variables(but=_read_by(arguments))
         if found := find_world(arguments):
             self._joining(*found, arguments)
         result = call()
+        self._watched.has_joined = True
+        Watch.amend(member=os.getpid())
         if found is None and dist.is_initialized():  # MPI tells the rank
             self._joining(dist.get_rank(), describe_world(dist.get_world_size(), "mpi"), {"init_method": "mpi"})
         if recorder := self._watched.recorder:
@@ -117,8 +118,9 @@ class _Script:
     def _joining(self, rank: int, world: World, arguments: dict[str, Any]) -> None:
         watched = self._watched
         if spawning.is_surplus(watched.watch, rank, world.address):
-            spawning.dismiss(watched.watch)
-            os._exit(0)
+            if spawning.dismiss(watched.watch):
+                os._exit(0)
+            return
         if watched.recorder is None:
             with suppress(Exception):  # as when the run folder is gone
                 watched.become_rank(rank, world)
@@ -145,6 +147,7 @@ class _Script:
         recorder, observer = self._watched.recorder, self._observer
         if recorder and observer and arguments.get("group") in (None, dist.group.WORLD):
             self._watched.crashed(sys.exc_info()[1], fatal=False)  # from a `finally`
+            Watch.amend(member=None)
             recorder.left()
             recorder.safely(observer.drain)
             recorder.safely(observer.collectives.forget)

@@ -11,8 +11,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,7 @@ from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.journal import list_journals
 from ddp_lab.watch import RUN_VARIABLE, Watch
 
-_POLL_S = 0.2
+_POLL_S, _PATIENCE_S = 0.2, 10.0
 
 
 def track_given_variables() -> None:
@@ -34,7 +32,7 @@ def track_given_variables() -> None:
         def __setitem__(self, name: str, value: str) -> None:
             super().__setitem__(name, value)
             if name != RUN_VARIABLE and (watch := Watch.find()) and name in watch.given:
-                self[RUN_VARIABLE] = replace(watch, given=[other for other in watch.given if other != name]).encode()
+                Watch.amend(given=[other for other in watch.given if other != name])
 
         def setdefault(self, name: str, value: str) -> str:
             defaults.setdefault(name, value)
@@ -85,12 +83,22 @@ def is_surplus(watch: Watch, rank: int, address: str) -> bool:
     return watch.local_rank > 0 or address.startswith(f"{socket.gethostname()}:")  # else each host has a copy
 
 
-def dismiss(watch: Watch) -> None:
-    """Have the launched process above this one leave, and wait for that."""
-    with suppress(OSError):
+def dismiss(watch: Watch) -> bool:
+    """Have the launched process above this one leave. It stays if it has become a rank itself."""
+    try:
         _mark(watch).touch()
-    while not has_left(watch) and _mark(watch).exists():
+    except OSError:  # it cannot be asked
+        processes.kill_launchers(watch.pid or os.getppid(), [os.getpid()])
+    deadline = time.monotonic() + _PATIENCE_S
+    while not has_left(watch) and time.monotonic() < deadline:
         time.sleep(0.02)
+    return has_left(watch)
+
+
+def is_helper() -> bool:
+    """Whether a rank has started this process, as dcp.async_save does one that forms a group of its own."""
+    watch = Watch.find()
+    return watch is not None and watch.member not in (None, os.getpid()) and processes.is_alive(watch.member or 0)
 
 
 def has_left(watch: Watch) -> bool:

@@ -12,6 +12,8 @@ from urllib.parse import parse_qs, urlparse
 
 from ddp_lab.runs.records import World
 
+_START_DIRECTORY = os.getcwd()
+
 
 def find_world(arguments: Mapping[str, Any]) -> tuple[int, World] | None:
     """Where init_process_group will find the rank and the world size: its arguments, its URL, or the variables."""
@@ -51,5 +53,5 @@ def address_in(arguments: Mapping[str, Any]) -> str:
 def describe_world(size: int, address: str) -> World:
     # Loopback is another place on each host, and ranks of one host may call it by different names.
     address = re.sub(r"^(localhost|127\.[\d.]+|0\.0\.0\.0|\[?::1\]?)(?=:\d+$)", socket.gethostname(), address)
-    words = [word for word in sys.argv if not re.match(r"--local[_-]rank=", word)]
+    words = [_START_DIRECTORY, *(word for word in sys.argv if not re.match(r"--local[_-]rank=", word))]
     return World(size, address, hashlib.sha256(os.fsencode("\0".join(words))).hexdigest()[:16])
