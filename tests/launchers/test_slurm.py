@@ -75,7 +75,7 @@ def test_ctrl_c_cancels_the_running_job_and_the_queued_ones(lab):
 
 def test_a_job_that_the_scheduler_ended_says_so(lab):
     process, run = lab.start(*TWO_NODES, "--", SEAT, "linger")
-    wait_for(lambda: all(map(run.log, range(4))))
+    wait_for(lambda: all(map(run.said, range(4))))
     ask("scancel", *queue())
     assert (run.ended(process).code, *run.first_finding("cause", "ranks")) == (1, "scheduler", [])
     assert "it was cancelled (CANCELLED)" in call("diagnose", run.path)[1]

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import signal
 import sys
 
 import pytest
@@ -85,7 +86,7 @@ def test_a_cut_link_is_a_transport_stall(hosts, disks, is_shared):
         wait_for(lambda: "sum 2" in run.said(1))
     finally:
         hosts.cut()
-    assert [run.ended(process, 60).code for process in processes] == [1, 1]
+    assert [run.ended(process, 60).code for process in processes] == [-signal.SIGTERM] * 2
     assert run.first_finding("kind", "ranks", "cause") == ("transport_stall", [], None if is_shared else "contact_lost")
     if not is_shared:
         (finding,) = json.loads(call("diagnose", disks[1] / "run", run.path, "--format", "json")[1])["findings"][:1]

@@ -114,7 +114,9 @@ class LinkedRanks(Ranks):
         if self._is_stopping:
             keepers = [keeper for keeper in keepers if keeper.shares_folder is not None]
         elif len(keepers) < self._hub.world_size and not self._runs_without_some():
-            return False
+            # Scripts that have come and gone will form no group with those that are yet to come.
+            is_alone = self._is_program and not self._starters and bool(keepers)
+            return is_alone and all(keeper.has_exited and keeper.has_hung_up for keeper in keepers)
         return all(keeper.has_exited or (keeper.has_hung_up and self._is_gone(keeper)) for keeper in keepers)
 
     def _is_gone(self, keeper: Caller) -> bool:
