@@ -195,3 +195,30 @@ def test_no_secret_reaches_a_run_folder_yet_the_ranks_have_them(lab, tmp_path, m
     written["terminal"] = sweep.output + call("compare", sweep.path)[1]
     assert [(path, secret) for path, text in written.items() for secret in secrets if secret in text] == []
     assert "seen: <secret HF_TOKEN>" in written[sweep.path / "0" / "log_rank0.txt"]
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("num_pass", "4"), ("sig", "0.1"), ("attn_key", "fused"), ("eval_key", "validation"), ("auth", "basic")],
+)
+def test_a_setting_under_an_ambiguous_name_stays(name, value):
+    data = {name: value, "args": [f"--{name}", value, f"--{name}={value}", f"x --{name} {value} data/{value}.jsonl"]}
+    assert Secrets({}).hide(data) == data
+    assert "x8Fq2" not in str(Secrets({}).hide([f"--{name}", "x8Fq2LmP0z"]))
+
+
+@pytest.mark.parametrize("value", ["fused", "4711"])
+@pytest.mark.parametrize("name", ["secret_key", "openai-key", "no_proxy_password", "hf-tokens", "OPENAIKEY", "db_pass"])
+def test_anything_under_a_certain_name_is_hidden(name, value):
+    data = {"args": [f"--{name}", value, "--api-keys", "a", value, "--lr", "1"], "SECRET_ID": value}
+    data |= {"TOKEN_PER_USER": value, "line": f"python x.py --api-keys a {value} --lr 1"}
+    parent = Secrets({})
+    hidden = parent.hide(data)
+    assert value not in str(hidden) and hidden["args"][-2:] == ["--lr", "1"] and parent.reveal(hidden) == data
+
+
+def test_a_printed_secret_is_hidden_and_a_line_of_source_is_not():
+    for text in ("api_key = abcd1234efgh", "password : hunter2xx", '{"api_key": 12345678}'):
+        assert "<secret" in Secrets({}).scrub(text)
+    for text in ("token = tokens[0]", "api_key = args.api_key", "password = getpass()", "token = 17"):
+        assert Secrets({}).scrub(text) == text

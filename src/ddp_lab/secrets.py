@@ -8,19 +8,20 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, unquote
 
 from ddp_lab.secret_patterns import (
     Span,
-    hides_numbers,
+    hides_number,
     is_blank,
     is_flag,
     is_secret_flag,
     is_secret_name,
+    is_setting,
     secrets_in_argument,
     secrets_in_text,
+    takes_several,
 )
 
 __all__ = ["CARRIER", "Secrets", "is_secret_name", "placeholders_in"]
@@ -79,13 +80,13 @@ class Secrets:
             # In a command line, the name of a value is the flag before it.
             return [
                 self._hide(item, flag, True) if _is_value_of(flag, item) else self._hide(item, name, is_secret)
-                for flag, item in pairwise(["", *data])
+                for flag, item in _with_flags(data)
             ]
-        if type(data) is int and is_secret and hides_numbers(name):
+        if type(data) is int and is_secret and hides_number(name, str(data)) and not is_setting(name, str(data)):
             data = str(data)
         if not isinstance(data, str):
             return data
-        spans = [Span(0, len(data), name)] if is_secret and not is_blank(data) else []
+        spans = [Span(0, len(data), name)] if is_secret and not (is_blank(data) or is_setting(name, data)) else []
         return _replace(data, [*spans, *secrets_in_argument(data), *self._known_in(data, name)], self._register)
 
     def _known_in(self, text: str, key: str) -> Iterator[Span]:
@@ -120,8 +121,17 @@ def _is_secret_variable(name: str, value: str) -> bool:
     return not is_blank(value) and not (value.startswith("/") and os.path.exists(value))
 
 
-def _is_value_of(flag: object, item: object) -> bool:
-    return isinstance(flag, str) and is_secret_flag(flag) and not is_flag(str(item))
+def _with_flags(words: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    """Each word after the one before it, or after the flag whose several values it is one of."""
+    before = ""
+    for word in words:
+        yield before, word
+        if is_flag(str(word)) or not takes_several(before):
+            before = word if isinstance(word, str) else ""
+
+
+def _is_value_of(flag: str, item: object) -> bool:
+    return is_secret_flag(flag) and not is_flag(str(item))
 
 
 def _spellings(value: str) -> list[str]:
