@@ -6,6 +6,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
 from ddp_lab.errors import InvalidInput
 from ddp_lab.training.schedule import Schedule
+from ddp_lab.training.state import TrainingState
 
 CTX = SimpleNamespace(job=SimpleNamespace(workload=SimpleNamespace(name="mine")))
 
@@ -32,3 +33,17 @@ def test_each_form_that_build_optimizer_may_return():
 def test_anything_else_is_refused(build, words):
     with pytest.raises(InvalidInput, match=words):
         Schedule.of(build(sgd()), CTX)
+
+
+def test_a_resume_takes_from_the_scheduler_only_what_that_sets():
+    def state(dampening):
+        module = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD([{"params": module.parameters(), "d": 1e-6}], lr=1, dampening=dampening)
+        return TrainingState(
+            CTX, module, Schedule(optimizer, StepLR(optimizer, 1, 0.5)), torch.amp.GradScaler(enabled=False), None
+        )
+
+    earlier = state(0)
+    earlier.schedule.fast_forward(2)
+    earlier.optimizer.param_groups[0].update(d=0.3, weight_decay=0.1)
+    assert state(0.5)._own_settings(earlier.shared(), 2) == [{"lr": 0.25, "initial_lr": 1, "dampening": 0.5}]

@@ -106,15 +106,20 @@ class TrainingState:
 
     def _own_settings(self, shared: State, step: int) -> list[State]:
         """For each group of parameters, the settings in which this job goes its own way, and not the checkpoint's."""
-        scheduled = shared.get("scheduler")
-        if scheduled or self.schedule.scheduler is not None:
-            self.schedule.fast_forward(scheduled["steps"] if scheduled else step)
-            return [{k: v for k, v in group.items() if k != "params"} for group in self.optimizer.param_groups]
-        # What the workload has changed goes on from there, unless this job asks for another setting than that one.
-        return [
+        # What the workload or the optimizer has changed goes on from there, unless this job asks for another setting.
+        own = [
             {name: value for name, value in ours.items() if name not in theirs or theirs[name] != value}
             for theirs, ours in zip(shared["optimizer_first_settings"], self._first_settings, strict=True)
         ]
+        scheduled = shared.get("scheduler")
+        if scheduled or self.schedule.scheduler is not None:
+            self.schedule.fast_forward(scheduled["steps"] if scheduled else step)
+            for settings, first, group in zip(own, self._first_settings, self.optimizer.param_groups, strict=True):
+                moved = [name for name, value in first.items() if group[name] != value]
+                # A cycle may be back at its first momentum just here, where the checkpoint's schedule was not.
+                cycled = ("momentum", "betas") if "max_momentum" in group else ()
+                settings |= {name: group[name] for name in ("lr", "initial_lr", *moved, *cycled) if name in group}
+        return own
 
     def _optimizer_layout(self) -> State:
         names = {parameter: name for name, parameter in self.module.named_parameters()}
