@@ -92,5 +92,5 @@ def test_a_released_run_is_a_baseline_for_the_time_per_sample(tmp_path):
     assert ddp_lab.load_runs(old).runs.time_per_sample_ms[0] == pytest.approx(1e3 / rate)
 
 
-def test_time_that_is_left_out_for_compiling_is_pointed_out(tmp_path):
+def test_time_that_is_spent_on_compiling_is_pointed_out(tmp_path):
     assert "measured steps compiled" in call("compare", write_run(tmp_path / "run", metrics={"compiling_steps": 3}))[1]

@@ -29,12 +29,12 @@ def test_running_out_of_batches_in_the_thread_is_explained(lab):
     assert "ran out of batches on rank 0 at step 3" in lab(*FEEDER, "workload.flaw=few_batches").result["error"]
 
 
-def test_a_measured_step_that_compiles_is_named_and_left_out_of_the_times(lab):
+def test_a_measured_step_that_compiles_is_named_and_counts(lab):
     run = lab(*FEEDER, "workload.flaw=late_compile", "verify=false").passed()
     steps, metrics = [run.steps(rank) for rank in range(2)], run.result["metrics"]
     assert [step["step"] for step in steps[0] if "compile_ms" in step] == [2]
     assert metrics["compiling_steps"] == 1 and metrics["compile_time_s"] >= 0.5
-    assert metrics["step_time_ms_max"] == max(own[index]["step_time_ms"] for own in steps for index in (1, 3, 4))
+    assert metrics["step_time_ms_max"] == max(own[index]["step_time_ms"] for own in steps for index in (1, 2, 3, 4))
     (note,) = run.result["notes"]
     assert "measured step 2." in note and "warmup_steps=3" in note
 

@@ -122,7 +122,7 @@ def cautions(comparison: Comparison) -> list[str]:
         if mixed := [name for name, values in group.surroundings.items() if len(values) > 1]:
             found.append((group.label, f"these runs are averaged together, but differ in {name_some(mixed)}."))
         if not comparison.question.metrics and any(group.values("compiling_steps")):
-            text = "measured steps compiled, and their time is left out. Raise warmup_steps, or judge total_time_s too."
+            text = "measured steps compiled, and that time counts. If they compile only once, raise warmup_steps."
             found.append((group.label, text))
         measured = [tuple(run.result.metrics.items()) for run in group.passed if run.result and run.result.metrics]
         if len(set(measured)) < len(measured):

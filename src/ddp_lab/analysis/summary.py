@@ -80,19 +80,18 @@ def summarise(ranks: Sequence[RankFiles]) -> dict[str, float]:
         return {}
     metrics: dict[str, float] = {"total_steps": len(steps), "total_time_s": steps.seconds}
     measured = steps[steps.first["warmup"] != 1]
-    undisturbed = measured[numpy.isnan(measured.highest["compile_ms"])]
-    if timed := undisturbed or measured:
-        metrics = _times(timed) | _throughput(timed) | _work(timed, steps) | _learning(measured) | metrics
+    if measured:
+        metrics = _times(measured) | _throughput(measured) | _work(measured, steps) | _learning(measured) | metrics
     if compile_ms := numpy.nansum(steps.highest["compile_ms"]):
-        metrics |= {"compile_time_s": compile_ms / 1e3, "compiling_steps": len(measured) - len(undisturbed)}
+        metrics |= {"compile_time_s": compile_ms / 1e3, "compiling_steps": _known(measured.highest["compile_ms"]).size}
     for name, source in (
         ("memory_peak_mib", "memory_peak_mib"),
         ("memory_reserved_peak_mib", "memory_reserved_mib"),
     ):
         if (sizes := _known(steps.highest[source])).size:
             metrics[name] = sizes.max()
-    if timed and steps.ranks == len(ranks) and timed.all_give("compute_ms"):
-        metrics |= _imbalance(timed, ranks)
+    if measured and steps.ranks == len(ranks) and measured.all_give("compute_ms"):
+        metrics |= _imbalance(measured, ranks)
     return {name: value if isinstance(value, int) else float(f"{value:.8g}") for name, value in metrics.items()}
 
 

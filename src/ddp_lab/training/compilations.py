@@ -37,7 +37,7 @@ class Compilations(Hooks):
         steps = name_some([str(index) for index in self._measured])
         self._ctx.add_note(
             f"torch.compile was at work in measured step{'s' if self._measured[1:] else ''} {steps}. The times and "
-            "rates leave such steps out, unless no other remains. env.TORCH_LOGS=recompiles logs the cause, "
+            "rates include such steps. env.TORCH_LOGS=recompiles logs the cause, "
             f"and warmup_steps={self._measured[-1] + 1} would cover it."
         )
 
