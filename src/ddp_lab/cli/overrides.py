@@ -1,6 +1,7 @@
 """Lets users type overrides as they would expect to, within Hydra's grammar."""
 
 import re
+from functools import reduce
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -13,8 +14,11 @@ _KEY = re.compile(r"[+~]{0,2}[\w./@-]+", re.ASCII)
 _OPEN_MAPPINGS = ("env.", "slurm.options.", "kubeflow.resources.", "kubeflow.labels.")
 # These lists are the words of a command line, in which 1.10 is not 1.1.
 ARGUMENT_LISTS = ("workload.args", "torchrun.args", "accelerate.args", "mpirun.args", "slurm.srun_args")
+_BRACES = reduce(lambda inner, _: rf"\{{(?:[^{{}}]|{inner})*+\}}", range(16), "(?!)")  # balanced, up to 16 deep
 _LIST_TOKEN = re.compile(
-    r"""[\[\],\s]|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|(?P<bare>(?:\\.|\$\{[^}]*\}|[^\[\],])+(?<!\s))""", re.DOTALL
+    r"""[\[\],\s]|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|"""
+    rf"(?P<bare>(?:\\.|{_BRACES}|[^\[\],])+(?<!\s))",
+    re.DOTALL,
 )
 _UNDECODED = re.compile(r"(\\*)([\udc80-\udcff])")  # how Python holds a byte that is no UTF-8, as in a Latin-1 name
 _STRUCTURED = re.compile(r"""['"\[{]|\w+\(.*\)$""")  # quoted, a list, a mapping or a sweep function
@@ -38,10 +42,24 @@ def normalise(override: str, sweeping: bool) -> str:
         value = ",".join(quoted(part) if _needs_quotes(part, is_text) else part for part in parts)
     result = f"{key}{equals}{value}"
     try:
-        OverridesParser.create().parse_overrides([result])
+        parsed = OverridesParser.create().parse_overrides([result])[0]
     except OverrideParseException as error:
         raise ConfigError(f"{override} cannot be read: {str(error).splitlines()[0]}. Quote the value.") from None
+    if equals and not parsed.is_delete():
+        for choice in parsed.sweep_iterator() if parsed.is_discrete_sweep() else [parsed.value()]:
+            _refuse_changed_words(parsed.key_or_group, choice, value)
     return result
+
+
+def _refuse_changed_words(key: str, value: object, typed: str) -> None:
+    """Only a list that is set as a whole, by its own key, keeps its words as typed."""
+    for name in ARGUMENT_LISTS:
+        parent, _, field = name.partition(".")
+        is_changed_word = key.startswith(f"{name}.") and not all(
+            part is None or _is_kept(part) for part in (token["bare"] for token in _LIST_TOKEN.finditer(typed))
+        )
+        if is_changed_word or (key == parent and isinstance(value, dict) and field in value):
+            raise ConfigError(f"{key}= may change the words of {name}, as 1.10 to 1.1. Write {name}=[...] instead.")
 
 
 def with_words_as_typed(lists: str) -> str:
