@@ -51,7 +51,7 @@ def unexplained_failure(evidence: Evidence, result: Result | None = None) -> Fin
         result and result.error,
         evidence.ending and evidence.ending.launcher_error,
         *(report.error for report in reports),
-        *(f"the check {check.name} failed: {check.detail}" for check in checks if check.passed is False),
+        *(f"the check {check.name} failed: {check.detail}" for check in checks if check.fails_job),
     ]
     details = list(dict.fromkeys(reason for reason in reasons if isinstance(reason, str) and reason))
     has_failed = result.status not in ("passed", "interrupted") if result else details or _has_failed(evidence)
