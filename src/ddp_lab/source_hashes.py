@@ -3,14 +3,20 @@
 import functools
 import hashlib
 import os
+import re
+import shutil
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from ddp_lab.frames import PLUMBING, WORKLOAD, distance
 
+COMMAND_FILE = "command.json"  # in a run folder, for all its attempts
 _MOST_FILES, _MOST_FILE_BYTES = 2000, 2**22  # so that a huge tree cannot hold up the first step
+_SHELLS = ("sh", "bash", "dash", "ksh", "zsh", "source")
+_PIECE = r"""[^\s;&|()'"\0]+"""  # of a line of shell
 
 
 def describe_code() -> dict[str, Any]:
@@ -39,6 +45,26 @@ def describe_code() -> dict[str, Any]:
         "script_sha256": script and _sha256(script),
         "modules": {name: digest[:16] for name, digest in hashes.items() if digest},
     }
+
+
+def describe_command(words: Sequence[str], path: str | None) -> dict[str, str]:
+    """The hashes of a command's own file and of the shell scripts among its words, which no rank imports."""
+    hashes: dict[str, str] = {}
+    pieces = [piece for word in words for piece in ([word] if os.path.isfile(word) else re.findall(_PIECE, word))]
+    for before, word in zip(["", *pieces], pieces, strict=False):
+        file = word if before and os.path.isfile(word) else shutil.which(word, path=path)
+        if file and (before in _SHELLS or (not before and word.startswith(".")) or _is_shell_script(file)):
+            name = os.path.basename(file)
+            while name in hashes:
+                name += "'"
+            hashes[name] = _sha256.__wrapped__(file) or ""
+    return hashes
+
+
+def _is_shell_script(file: str) -> bool:
+    with suppress(OSError), open(file, "rb") as source:
+        return file.endswith((".sh", ".bash")) or bool(re.match(rb"#!.*\b(ba|da|k|z)?sh\b", source.readline(256)))
+    return False
 
 
 def _source_file(module: object) -> str | None:

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import json
+import shutil
 import subprocess
 import sys
 
@@ -12,7 +13,7 @@ from ddp_lab.analysis.comparison import Question, compare
 from ddp_lab.analysis.remarks import cautions, notes
 from ddp_lab.runs.folder import RunFolder
 from ddp_lab.runs.git_state import read_git_state, record_git_state
-from ddp_lab.source_hashes import describe_code
+from ddp_lab.source_hashes import describe_code, describe_command
 from harness import TINY_REDUCER, call
 from made_up_runs import around, write_repeats, write_run
 
@@ -139,3 +140,20 @@ def test_describing_the_code_imports_nothing_and_keeps_the_first_hash(tmp_path, 
         first = json.dumps(describe_code())
         file.write_text("edited after the import")
         assert '"deferred"' in first and json.dumps(describe_code()) == first
+
+
+def test_a_commands_shell_script_and_its_ranks_tell_runs_apart(lab, tree):
+    (script := tree / "run.sh").write_text(f"#!/bin/sh\ncd {tree}\n{sys.executable} one.py\n")
+    script.chmod(0o755)
+    (tree / "one.py").write_text(SCRIPT.replace('"gloo"', '"gloo", store=dist.HashStore(), rank=0, world_size=1'))
+    forms = [[str(script)], ["bash", str(script)], ["bash", "-c", f"true; {script} x"]]
+    before = [describe_command(words, None) for words in forms]
+    first = lab("watch", "--", script).passed().path
+    again, edited, wider = (shutil.copytree(first, tree / name) for name in ("again", "edited", "wider"))
+    script.write_text(script.read_text() + "# edited\n")
+    after = [describe_command(words, None) for words in forms]
+    assert all(old["run.sh"] != new["run.sh"] for old, new in zip(before, after, strict=True))
+    (edited / "command.json").write_text(json.dumps(after[0]))
+    result = wider / "result.json"
+    result.write_text(json.dumps(json.loads(result.read_text()) | {"world_size": 2}))
+    assert (sizes(first, again), sizes(first, edited), sizes(first, wider)) == ([2], [1, 1], [1, 1])

@@ -16,9 +16,11 @@ from ddp_lab.analysis.metrics import with_costs
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.errors import InvalidInput
 from ddp_lab.phrases import name_some
+from ddp_lab.runs.files import read_json
 from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
 from ddp_lab.runs.git_state import read_git_state
 from ddp_lab.runs.records import Finding, Result, Status
+from ddp_lab.source_hashes import COMMAND_FILE
 
 SCRIPT = "the script"  # among the names of modules
 # These tell ranks or launches apart, and say nothing of the machine.
@@ -56,6 +58,8 @@ class Run:
         found = {f"{name}_version": version for name, version in _mapping(env.get("versions")).items()}
         found |= {"device_name": env.get("device_name"), "backend_used": env.get("backend")}
         found["device_type"] = str(env.get("device") or "").partition(":")[0]
+        if env and self.result and self.config.get("launcher") == "command":
+            found["ranks"] = self.result.world_size  # the command chose it, so the config does not say
         return {name: str(value) for name, value in found.items() if value}
 
     @cached_property
@@ -64,6 +68,7 @@ class Run:
         if not (code := _mapping(self._env.get("code"))):
             return None
         hashes = {SCRIPT: code.get("script_sha256")} | _mapping(code.get("modules"))
+        hashes |= _mapping(read_json(self.folder.path / COMMAND_FILE))
         return {name: str(digest) for name, digest in hashes.items() if digest}
 
     @cached_property

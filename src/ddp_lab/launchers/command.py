@@ -12,6 +12,8 @@ from ddp_lab import processes
 from ddp_lab.errors import InvalidInput
 from ddp_lab.job import Job
 from ddp_lab.launchers.base import Launch, Launcher, Ranks, with_job_variables
+from ddp_lab.runs.files import write_json
+from ddp_lab.source_hashes import COMMAND_FILE, describe_command
 from ddp_lab.watch import ALIASES, RUN_VARIABLE, Watch
 
 _LAUNCHERS_WITH_ALIAS = dict(zip((("mpirun", "mpiexec", "orterun"), ("deepspeed", "ds")), ALIASES, strict=True))
@@ -26,7 +28,9 @@ class Command(Launcher):
             raise InvalidInput("launcher=command runs a command of yours. Use: ddp-lab watch -- COMMAND [ARGS]")
 
     def start(self, launch: Launch) -> "CommandRanks":
-        return CommandRanks(launch.program or (), environment_of(launch))
+        words, environment = launch.program or (), environment_of(launch)
+        write_json(launch.folder.path / COMMAND_FILE, describe_command(words, environment.get("PATH")))
+        return CommandRanks(words, environment)
 
 
 def environment_of(launch: Launch) -> dict[str, str]:
