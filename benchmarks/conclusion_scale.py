@@ -12,14 +12,14 @@ from pathlib import Path
 
 from diagnosis_scale import write_rank
 
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Ending
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Ending
 
 JOB = Path(__file__).parents[1] / "tests" / "fixtures" / "format_1" / "watch" / "job.json"
 CONCLUDE = """
 import pathlib, sys
-from ddp_lab.conclusion import conclude
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.analysis.conclusion import conclude
+from ddp_lab.core.runs.folder import RunFolder
 folder = RunFolder(pathlib.Path(sys.argv[1]))
 folder.write_result(conclude(folder))
 """

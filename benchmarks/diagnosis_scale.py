@@ -10,10 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from ddp_lab.runs import events
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.journal import JournalFiles, JournalWriter, form_of
-from ddp_lab.runs.records import Ending
+from ddp_lab.core.runs import events
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.journal import JournalFiles, JournalWriter, form_of
+from ddp_lab.core.runs.records import Ending
 
 BUCKETS, PARAMETERS = 5, 100
 

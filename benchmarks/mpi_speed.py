@@ -28,7 +28,7 @@ class Race(Workload):
         import torch.distributed as dist
         from mpi4py import MPI
 
-        from ddp_lab.recorder import taps
+        from ddp_lab.recorder import patches
 
         class Thinnest(dist.ProcessGroup):
             """Only the bare call: what it takes beyond that is torch's own dist.all_reduce."""
@@ -51,7 +51,7 @@ class Race(Workload):
             times: dict[str, list[float]] = {name: [] for name in contenders}
             for _ in range(ctx.job.steps):
                 for name in order.sample(list(contenders), len(contenders)):
-                    with taps.removed() if name == "unrecorded" else nullcontext():
+                    with patches.removed() if name == "unrecorded" else nullcontext():
                         contenders[name]()  # brings the ranks into step
                         started = time.perf_counter()
                         for _ in range(calls):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ddp_lab.recorder import taps
+from ddp_lab.recorder import patches
 
 SIZES = {"cpu": (384, 200), "cuda": (2048, 8192)}  # width, and the batch to begin with
 STEP_MS = 52  # the batch is fitted to this, since the shorter the step, the larger the recorder's share
@@ -73,7 +73,7 @@ order, bare, recorded = random.Random(0), [], []
 started, background_before = time.perf_counter(), background_s()
 for _ in range(rounds):
     for times in order.sample([bare, recorded], 2):
-        with taps.removed() if times is bare else nullcontext():
+        with patches.removed() if times is bare else nullcontext():
             step_ms(model, 1)  # the switch empties Python's and torch's look-up caches
             times.append(step_ms(model, STEPS_A_ROUND))
     if len(bare) % ROUNDS_A_FIT == 0:

@@ -13,7 +13,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from ddp_lab.analysis.comparison import Judgement, Question, compare
+from ddp_lab.analysis.compare.comparison import Judgement, Question, compare
 from ddp_lab.cli.main import main as ddp_lab
 
 PARAMETERS, DELAY_MS, REPEATS = 8, 1.0, 5

@@ -1,6 +1,6 @@
 # Later entries win, and the command line wins over all. `python -m ddp_lab --help` explains every key.
 defaults:
-  - settings  # the top-level keys and their defaults, from ddp_lab.job.Settings
+  - settings  # the top-level keys and their defaults, from ddp_lab.core.job.Settings
   - _self_
   - workload: reducer
   - backend: auto

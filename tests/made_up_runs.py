@@ -5,9 +5,9 @@ import json
 import random
 from pathlib import Path
 
-from ddp_lab.runs import events
-from ddp_lab.runs.folder import RankFiles
-from ddp_lab.runs.journal import JournalFiles, JournalWriter, form_of
+from ddp_lab.core.runs import events
+from ddp_lab.core.runs.folder import RankFiles
+from ddp_lab.core.runs.journal import JournalFiles, JournalWriter, form_of
 
 _MODEL = Path(__file__).parent / "fixtures" / "format_1" / "drill"
 _JOB, _RESULT, _ENV = (json.loads((_MODEL / f"{name}.json").read_text()) for name in ("job", "result", "env_rank0"))

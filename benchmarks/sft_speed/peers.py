@@ -13,8 +13,8 @@ import torch.distributed as dist
 import transformers
 from work import Timing, Work
 
-from ddp_lab.data.conversations import load_conversations
-from ddp_lab.torch_private import around_compilations, tune_compiler_for_layers
+from ddp_lab.distributed.torch_private import around_compilations, tune_compiler_for_layers
+from ddp_lab.workloads.data.conversations import load_conversations
 from ddp_lab.workloads.sft.batches import deal
 from ddp_lab.workloads.sft.examples import tokenize
 from ddp_lab.workloads.sft.shapes import SHAPES

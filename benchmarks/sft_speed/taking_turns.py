@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from ddp_lab import Context
-from ddp_lab.hooks import Hooks, Step
-from ddp_lab.recorder import taps
+from ddp_lab.recorder import patches
+from ddp_lab.training.hooks import Hooks, Step
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workloads.sft import Sft
 
@@ -48,7 +48,7 @@ class _Turns(Hooks):
             self._began = self._now()
         elif len(self._batches) == STEPS_A_TURN or step.index + 1 == job.total_steps:
             self._lab_s += self._now() - self._began
-            with taps.removed():
+            with patches.removed():
                 self._began = self._now()
                 self._bare_loop()
                 self._bare_s += self._now() - self._began

@@ -1,2 +1,2 @@
 # NCCL on GPUs, gloo on CPUs.
-_target_: ddp_lab.backends.builtin.Auto
+_target_: ddp_lab.distributed.backends.builtin.Auto

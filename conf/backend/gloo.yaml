@@ -1,2 +1,2 @@
 # Runs anywhere; GPU tensors go through host memory.
-_target_: ddp_lab.backends.builtin.Gloo
+_target_: ddp_lab.distributed.backends.builtin.Gloo

@@ -1,2 +1,2 @@
 # For launcher=mpirun, or srun with an MPI plugin. Its keys: backend=mpi --help
-_target_: ddp_lab.backends.mpi.Mpi
+_target_: ddp_lab.distributed.backends.mpi.Mpi

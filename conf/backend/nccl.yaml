@@ -1,2 +1,2 @@
 # For GPUs. Ranks that share one talk through sockets.
-_target_: ddp_lab.backends.builtin.Nccl
+_target_: ddp_lab.distributed.backends.builtin.Nccl

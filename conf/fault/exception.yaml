@@ -1,3 +1,3 @@
 # The rank raises an exception.
-_target_: ddp_lab.faults.process.Raise
+_target_: ddp_lab.training.faults.process.Raise
 expect: crash

@@ -1,3 +1,3 @@
 # The rank gets SIGSTOP.
-_target_: ddp_lab.faults.process.Freeze
+_target_: ddp_lab.training.faults.process.Freeze
 expect: stall

@@ -1,3 +1,3 @@
 # The rank gets SIGKILL.
-_target_: ddp_lab.faults.process.Kill
+_target_: ddp_lab.training.faults.process.Kill
 expect: crash

@@ -1,2 +1,2 @@
 # Nothing is injected.
-_target_: ddp_lab.faults.base.NoFault
+_target_: ddp_lab.training.faults.base.NoFault

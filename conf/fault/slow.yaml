@@ -1,4 +1,4 @@
 # The rank's forward pass is slow from then on.
-_target_: ddp_lab.faults.training.Slow
+_target_: ddp_lab.training.faults.training.Slow
 expect: straggler
 expect_cause: compute

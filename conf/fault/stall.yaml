@@ -1,3 +1,3 @@
 # The rank sleeps for good.
-_target_: ddp_lab.faults.process.Stall
+_target_: ddp_lab.training.faults.process.Stall
 expect: stall

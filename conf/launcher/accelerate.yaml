@@ -1,2 +1,2 @@
 # The real `accelerate launch`, on this host. Its settings stand under `accelerate.`.
-_target_: ddp_lab.launchers.accelerate.Accelerate
+_target_: ddp_lab.launch.launchers.accelerate.Accelerate

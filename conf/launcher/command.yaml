@@ -1,2 +1,2 @@
 # Runs your own command once, as it is. `ddp-lab watch -- torchrun ...` chooses this.
-_target_: ddp_lab.launchers.command.Command
+_target_: ddp_lab.launch.launchers.command.Command

@@ -1,2 +1,2 @@
 # Writes a TrainJob for Kubeflow Trainer v2. Its settings stand under `kubeflow.`.
-_target_: ddp_lab.launchers.kubeflow.Kubeflow
+_target_: ddp_lab.launch.launchers.kubeflow.Kubeflow

@@ -1,2 +1,2 @@
 # Open MPI's or MPICH's mpirun. Its settings stand under `mpirun.`.
-_target_: ddp_lab.launchers.mpirun.Mpirun
+_target_: ddp_lab.launch.launchers.mpirun.Mpirun

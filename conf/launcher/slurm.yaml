@@ -1,2 +1,2 @@
 # Queues the job through submitit. Its settings stand under `slurm.`.
-_target_: ddp_lab.launchers.slurm.Slurm
+_target_: ddp_lab.launch.launchers.slurm.Slurm

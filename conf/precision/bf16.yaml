@@ -1,3 +1,3 @@
 # Weights, gradients and optimizer state in bfloat16.
-_target_: ddp_lab.precision.Precision
+_target_: ddp_lab.training.precision.Precision
 parameters: bfloat16

@@ -1,3 +1,3 @@
 # Weights, gradients and optimizer state in float16, without loss scaling.
-_target_: ddp_lab.precision.Precision
+_target_: ddp_lab.training.precision.Precision
 parameters: float16

@@ -1,2 +1,2 @@
 # float32 throughout, with TensorFloat-32 off.
-_target_: ddp_lab.precision.Precision
+_target_: ddp_lab.training.precision.Precision

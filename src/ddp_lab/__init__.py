@@ -7,14 +7,16 @@ on first use, so that importing the package loads neither torch nor pandas.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from ddp_lab.analysis.frames import Runs, load_runs
-    from ddp_lab.context import Context
-    from ddp_lab.errors import InvalidInput, Unsupported
-    from ddp_lab.ops.ulysses import Ulysses
-    from ddp_lab.workload import Batch, TrainingWorkload, Workload
+from ddp_lab.core import VERSION
 
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from ddp_lab.analysis.dataframes import Runs, load_runs
+    from ddp_lab.core.errors import InvalidInput, Unsupported
+    from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+    from ddp_lab.training.context import Context
+    from ddp_lab.training.workload import Batch, TrainingWorkload, Workload
+
+__version__ = VERSION
 __all__ = [
     "Batch",
     "Context",
@@ -28,15 +30,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": "workload",
-    "Context": "context",
-    "InvalidInput": "errors",
-    "Runs": "analysis.frames",
-    "TrainingWorkload": "workload",
-    "Ulysses": "ops.ulysses",
-    "Unsupported": "errors",
-    "Workload": "workload",
-    "load_runs": "analysis.frames",
+    "Batch": "training.workload",
+    "Context": "training.context",
+    "InvalidInput": "core.errors",
+    "Runs": "analysis.dataframes",
+    "TrainingWorkload": "training.workload",
+    "Ulysses": "distributed.ulysses.all_to_all",
+    "Unsupported": "core.errors",
+    "Workload": "training.workload",
+    "load_runs": "analysis.dataframes",
 }
 
 

@@ -9,11 +9,11 @@ import sys
 
 import pytest
 
-from ddp_lab.analysis.comparison import Question, compare
-from ddp_lab.analysis.remarks import cautions, notes
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.git_state import read_git_state, record_git_state
-from ddp_lab.source_hashes import describe_code, describe_command
+from ddp_lab.analysis.compare.comparison import Question, compare
+from ddp_lab.analysis.compare.remarks import cautions, notes
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.git_state import read_git_state, record_git_state
+from ddp_lab.core.source_hashes import describe_code, describe_command
 from harness import TINY_REDUCER, call
 from made_up_runs import around, write_repeats, write_run
 

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 import ddp_lab
-from ddp_lab.analysis.comparison import Question, compare
+from ddp_lab.analysis.compare.comparison import Question, compare
+from ddp_lab.analysis.compare.tabulation import record
 from ddp_lab.analysis.summary import summarise
-from ddp_lab.analysis.tabulation import record
 from ddp_lab.cli.sweep import _job_return
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.folder import RunFolder
 from harness import FIXTURES, call
 from made_up_runs import NO_STEPS, around, write_run, write_steps
 

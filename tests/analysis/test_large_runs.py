@@ -8,9 +8,9 @@ import numpy
 import pytest
 
 from ddp_lab.analysis import step_grid
+from ddp_lab.analysis.conclusion import conclude
 from ddp_lab.analysis.summary import summarise
-from ddp_lab.conclusion import conclude
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.folder import RunFolder
 from harness import FIXTURES
 from made_up_runs import write_run, write_steps
 

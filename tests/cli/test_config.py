@@ -9,7 +9,7 @@ from ddp_lab.cli.composer import Composer
 from ddp_lab.cli.main import main
 from ddp_lab.cli.overrides import normalise
 from ddp_lab.cli.plan import plan
-from ddp_lab.job import GROUPS, OVERLAYS
+from ddp_lab.core.job import GROUPS, OVERLAYS
 from harness import ROOT, SPECIMENS, TINY_REDUCER, call
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from ddp_lab.cli.overrides import normalise
-from ddp_lab.errors import ConfigError
+from ddp_lab.core.errors import ConfigError
 
 
 @pytest.mark.parametrize("override", ["workload={args:[1.10,True]}", "workload.args.0=1.10", "+mpirun.args.1=a,True"])

@@ -5,9 +5,9 @@ from typing import Literal
 import pytest
 import yaml
 
-from ddp_lab import schema
-from ddp_lab.errors import ConfigError, InvalidInput
-from ddp_lab.job import GROUPS, Settings, locate
+from ddp_lab.core import schema
+from ddp_lab.core.errors import ConfigError, InvalidInput
+from ddp_lab.core.job import GROUPS, Settings, locate
 from harness import ROOT, call
 
 

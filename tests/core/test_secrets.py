@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.secrets import Secrets, is_secret_name
+from ddp_lab.core.secrets import Secrets, is_secret_name
 from harness import SPECIMENS, TINY_REDUCER, WARM, call
 
 HUB_TOKEN = "hf_" + "aB3" * 12

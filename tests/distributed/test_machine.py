@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from ddp_lab.errors import Unsupported
-from ddp_lab.machine import select_device
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.distributed.machine import select_device
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ddp_lab import matmul_rate
+from ddp_lab.distributed import matmul_rate
 
 
 def test_the_rate_is_the_arithmetic_over_the_best_time(monkeypatch):

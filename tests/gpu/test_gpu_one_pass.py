@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from ddp_lab.training.one_pass import AdamW
+from ddp_lab.workloads.sft.fast.one_pass import AdamW
 
 pytestmark = pytest.mark.gpu
 

@@ -2,9 +2,9 @@ import re
 
 import pytest
 
-from ddp_lab.runs.events import Done, Issue
-from ddp_lab.runs.evidence import read_evidence
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.events import Done, Issue
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.folder import RunFolder
 from harness import FIXTURES, Lab
 
 pytestmark = pytest.mark.gpu

@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from ddp_lab.analysis.runs import read_runs
-from ddp_lab.restarts import lost_rank
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Ending, Finding, Result
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Ending, Finding, Result
+from ddp_lab.launch.restarts import lost_rank
 from harness import SPECIMENS, Outcome, call, wait_for
 
 JOB = (*SPECIMENS, "workload=resumable", "precision=fp16_mixed", "warmup_steps=0", "steps=8", "verify=false")

@@ -4,10 +4,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddp_lab.core.runs.events import Done, Issue, NonFinite
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.recorder.finiteness import exponents_of
-from ddp_lab.runs.events import Done, Issue, NonFinite
-from ddp_lab.runs.evidence import read_evidence
-from ddp_lab.runs.folder import RunFolder
 from harness import WARM
 
 SCRIPT = """

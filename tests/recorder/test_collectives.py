@@ -8,15 +8,15 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ddp_lab import torch_private
-from ddp_lab.diagnosis.rules import diagnose
+from ddp_lab.analysis.diagnosis.rules import diagnose
+from ddp_lab.core.runs.events import Done, Group, Issue, Process, Pulse
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
+from ddp_lab.core.runs.journal import JournalFiles, JournalWriter, read_journal
+from ddp_lab.core.runs.records import Ending
+from ddp_lab.distributed import torch_private
 from ddp_lab.recorder.blocking import Blocking
 from ddp_lab.recorder.collectives import OPERATORS, Collectives, Signature
 from ddp_lab.recorder.device import Device
-from ddp_lab.runs.events import Done, Group, Issue, Process, Pulse
-from ddp_lab.runs.evidence import Evidence, RankEvidence
-from ddp_lab.runs.journal import JournalFiles, JournalWriter, read_journal
-from ddp_lab.runs.records import Ending
 
 SUCCESS, TIMEOUT = 0, 1
 GATHER = ("output_tensor", "input_tensor", "process_group", "root_rank", "async_op")
@@ -163,7 +163,7 @@ def test_a_stream_waits_for_an_asynchronous_collective_only_after_its_wait(tmp_p
     rank, work = Rank(tmp_path), NcclWork()
     rank.reduces(work)
     assert rank.waits() == []
-    monkeypatch.setattr("ddp_lab.instant.Instant.has_passed", lambda _self: False)
+    monkeypatch.setattr("ddp_lab.distributed.instant.Instant.has_passed", lambda _self: False)
     rank.collectives.waited(work)
     assert rank.waits() == [("0", 1, True, "default stream")]
 

@@ -50,7 +50,8 @@ CASES = {
         start().close()
     """,
     "the run folder is removed before the journal's next segment": """
-        from ddp_lab.runs import events, journal
+        from ddp_lab.core.runs import events
+        from ddp_lab.core.runs import journal
         recorder, journal.SEGMENT_BYTES = start(), 10
         shutil.rmtree(folder)
         recorder.journal.event(events.Done(0.0, "0", 1, None))

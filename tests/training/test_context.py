@@ -1,6 +1,6 @@
 import pytest
 
-from ddp_lab.context import ranks_by_node
+from ddp_lab.training.context import ranks_by_node
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ddp_lab.hooks import AllHooks, Hooks, Step
-from ddp_lab.training.lines import Lines
+from ddp_lab.training.hooks import AllHooks, Hooks, Step
+from ddp_lab.training.metrics.lines import Lines
 
 
 class Adding(Hooks):

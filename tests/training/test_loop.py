@@ -3,8 +3,8 @@ import json
 import pytest
 import torch
 
-from ddp_lab.training.clock import StepClock
 from ddp_lab.training.gradient_norm import GradientNorm
+from ddp_lab.training.metrics.clock import StepClock
 from harness import ROOT, SPECIMENS, TINY_REDUCER
 
 SPECIMEN = (*SPECIMENS, "workload=specimen", "steps=4", "warmup_steps=1")

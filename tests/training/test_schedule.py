@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.training.checkpoint.state import TrainingState
 from ddp_lab.training.schedule import Schedule
-from ddp_lab.training.state import TrainingState
 
 CTX = SimpleNamespace(job=SimpleNamespace(workload=SimpleNamespace(name="mine")))
 

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ddp_lab.data.conversations import Conversation
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.conversations import Conversation
 from ddp_lab.workloads.sft.batches import deal
 from ddp_lab.workloads.sft.examples import IGNORED, tokenize
 from ddp_lab.workloads.sft.layouts import padded

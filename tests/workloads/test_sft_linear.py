@@ -7,11 +7,11 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from ddp_lab.training.one_pass import AdamW
-from ddp_lab.training.places import offering
-from ddp_lab.workloads.sft.linear import replace_linear_layers
+from ddp_lab.workloads.sft.fast.linear import replace_linear_layers
+from ddp_lab.workloads.sft.fast.one_pass import AdamW
+from ddp_lab.workloads.sft.fast.places import offering
+from ddp_lab.workloads.sft.fast.tied import join_tied_gradients
 from ddp_lab.workloads.sft.shapes import SHAPES
-from ddp_lab.workloads.sft.tied import join_tied_gradients
 from harness import FIXTURES
 
 

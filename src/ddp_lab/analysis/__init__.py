@@ -1,1 +1,4 @@
-"""Reads run folders for people: summaries, comparisons and data frames. It never imports torch."""
+"""Pure functions of what a run left behind: its diagnosis, its result, comparisons, tuning and the report.
+
+It loads no torch, starts no process, and knows no injected fault. It may import the layers below `workloads`.
+"""

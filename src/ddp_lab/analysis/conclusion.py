@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from ddp_lab.analysis.diagnosis.rules import diagnose
+from ddp_lab.analysis.drill import score
 from ddp_lab.analysis.lost_work import with_lost_work
-from ddp_lab.diagnosis.rules import diagnose
-from ddp_lab.drill import score
-from ddp_lab.job import Job
-from ddp_lab.phrases import counted, ranks_phrase
-from ddp_lab.runs.attempts import earlier_attempts, of_command
-from ddp_lab.runs.events import Joined, Joining
-from ddp_lab.runs.evidence import Evidence, read_evidence
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.git_state import record_git_state
-from ddp_lab.runs.records import Check, Ending, Finding, Report, Result, Status
+from ddp_lab.core.job import Job
+from ddp_lab.core.phrases import counted, ranks_phrase
+from ddp_lab.core.runs.attempts import earlier_attempts, of_command
+from ddp_lab.core.runs.events import Joined, Joining
+from ddp_lab.core.runs.evidence import Evidence, read_evidence
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.git_state import record_git_state
+from ddp_lab.core.runs.records import Check, Ending, Finding, Report, Result, Status
 
 # Wrong numbers and mismatched collectives are not among them: from a checkpoint they would only come again.
 _LOSSES = ("crash", "stall", "missing_collective", "transport_stall", "rendezvous_failure")

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ddp_lab.job import Job
-from ddp_lab.runs.evidence import Evidence
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Finding, Firing, Result
+from ddp_lab.core.job import Job
+from ddp_lab.core.runs.evidence import Evidence
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Finding, Firing, Result
 
 SURVIVED = "survived"
 # Between two ranks these show that something is wrong, and cannot show with which.

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ddp_lab.phrases import counted
-from ddp_lab.runs.attempts import Beginning, read_beginning
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Result
+from ddp_lab.core.phrases import counted
+from ddp_lab.core.runs.attempts import Beginning, read_beginning
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Result
 
 
 def with_lost_work(result: Result, folder: RunFolder, attempts: Sequence[RunFolder]) -> Result:

@@ -12,15 +12,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.analysis.metrics import with_costs
+from ddp_lab.analysis.compare.metrics import with_costs
 from ddp_lab.analysis.plain_text import printable
-from ddp_lab.errors import InvalidInput
-from ddp_lab.phrases import name_some
-from ddp_lab.runs.files import read_json
-from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
-from ddp_lab.runs.git_state import read_git_state
-from ddp_lab.runs.records import Finding, Result, Status
-from ddp_lab.source_hashes import COMMAND_FILE
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import name_some
+from ddp_lab.core.runs.files import read_json
+from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
+from ddp_lab.core.runs.git_state import read_git_state
+from ddp_lab.core.runs.records import Finding, Result, Status
+from ddp_lab.core.source_hashes import COMMAND_FILE
 
 SCRIPT = "the script"  # among the names of modules
 # These tell ranks or launches apart, and say nothing of the machine.

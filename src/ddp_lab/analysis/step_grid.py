@@ -8,9 +8,9 @@ import numpy
 from numpy.typing import NDArray
 
 from ddp_lab.analysis.step_table import read_table
-from ddp_lab.runs.events import Done, Issue, StepEnd
-from ddp_lab.runs.evidence import RankEvidence, read_evidence
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.events import Done, Issue, StepEnd
+from ddp_lab.core.runs.evidence import RankEvidence, read_evidence
+from ddp_lab.core.runs.folder import RunFolder
 
 Grid = NDArray[numpy.float64]  # [rank, step], with NaN for what is not known
 MEMORY_FIELDS = ("memory_allocated_mib", "memory_resident_mib")

@@ -11,8 +11,8 @@ import pyarrow.json
 from numpy.typing import NDArray
 
 from ddp_lab.analysis.runs import is_number
-from ddp_lab.runs.files import parse_lines, read_blocks
-from ddp_lab.runs.folder import RankFiles
+from ddp_lab.core.runs.files import parse_lines, read_blocks
+from ddp_lab.core.runs.folder import RankFiles
 
 StepTable = NDArray[Any]  # a record a step, of floats; NaN for what a line lacks
 _FLAGS = ("warmup", "skipped")

@@ -9,7 +9,7 @@ import numpy
 from numpy.typing import NDArray
 
 from ddp_lab.analysis.step_table import StepTable, read_table
-from ddp_lab.runs.folder import RankFiles
+from ddp_lab.core.runs.folder import RankFiles
 
 _PHASES = ("input_ms", "forward_ms", "backward_ms", "optimizer_ms", "comm_hidden_ms", "comm_exposed_ms")
 # The fields that are read, by how the ranks' values for a step become one.

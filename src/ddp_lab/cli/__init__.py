@@ -1,1 +1,4 @@
-"""The commands: the only part that composes configs or orders several jobs."""
+"""The commands, Hydra and the terminal: the only part that composes configs or orders several jobs.
+
+It may import every other package.
+"""

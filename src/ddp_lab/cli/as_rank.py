@@ -13,16 +13,16 @@ from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import claim_output, execute, exit_status
 from ddp_lab.cli.external import join, typed_value
 from ddp_lab.cli.plan import Plan, plan
-from ddp_lab.errors import InvalidInput
-from ddp_lab.launchers.base import interpreter, with_job_variables
-from ddp_lab.launchers.linked import start_limit_s
-from ddp_lab.launchers.seat import Seat
-from ddp_lab.link.hub import Hub
-from ddp_lab.phrases import warn
-from ddp_lab.runs.folder import JOB_FILE
-from ddp_lab.runs.records import Contact, Ending
-from ddp_lab.secrets import Secrets
-from ddp_lab.supervisor import record_conclusion
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import warn
+from ddp_lab.core.rank_info import Seat
+from ddp_lab.core.runs.folder import JOB_FILE
+from ddp_lab.core.runs.records import Contact, Ending
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.launchers.base import interpreter, with_job_variables
+from ddp_lab.launch.launchers.linked import start_limit_s
+from ddp_lab.launch.supervisor import record_conclusion
 
 
 def run_as_rank(seat: Seat, composer: Composer, overrides: Sequence[str], *, is_sweep: bool) -> int:

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from ddp_lab.cli.external import join
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job, add_import_paths, locate
-from ddp_lab.launchers.base import JOB_VARIABLE, Launch
-from ddp_lab.launchers.linked import start_limit_s
-from ddp_lab.launchers.seat import find_seat
-from ddp_lab.link.hub import Hub
-from ddp_lab.runs.claim import claim
-from ddp_lab.runs.folder import JOB_FILE, RunFolder
-from ddp_lab.workload import Program
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job, add_import_paths, locate
+from ddp_lab.core.rank_info import find_seat
+from ddp_lab.core.runs.claim import claim
+from ddp_lab.core.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.launchers.base import JOB_VARIABLE, Launch
+from ddp_lab.launch.launchers.linked import start_limit_s
+from ddp_lab.training.workload import Program
 
 
 def main(run_dir: str | None = None) -> None:

@@ -6,8 +6,8 @@ import math
 import sys
 from collections.abc import Sequence
 
-from ddp_lab.analysis.comparison import DEFAULT_GATE_PERCENT, DEFAULT_LOSS_PERCENT, Question, compare
-from ddp_lab.analysis.gate import decide
+from ddp_lab.analysis.compare.comparison import DEFAULT_GATE_PERCENT, DEFAULT_LOSS_PERCENT, Question, compare
+from ddp_lab.analysis.compare.gate import decide
 from ddp_lab.cli.compare_view import FORMATS
 
 

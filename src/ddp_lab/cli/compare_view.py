@@ -9,13 +9,13 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from ddp_lab.analysis import remarks
-from ddp_lab.analysis.comparison import Comparison
-from ddp_lab.analysis.gate import Decision
+from ddp_lab.analysis.compare import remarks
+from ddp_lab.analysis.compare.comparison import Comparison
+from ddp_lab.analysis.compare.gate import Decision
+from ddp_lab.analysis.compare.tabulation import Table, flat_records, record, tables
 from ddp_lab.analysis.plain_text import for_markdown, for_spreadsheet, printable
-from ddp_lab.analysis.tabulation import Table, flat_records, record, tables
 from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
-from ddp_lab.runs.files import to_json
+from ddp_lab.core.runs.files import to_json
 
 _MOST_RICH_ROWS = 50  # rich takes seconds to lay out a thousand
 _LIST_MARK = re.compile(r"^((?=[-+])|\d+(?=[.)] ))")  # would begin a list within a bullet

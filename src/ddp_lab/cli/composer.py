@@ -28,12 +28,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
-from ddp_lab import __version__, schema
 from ddp_lab.cli import resolvers
 from ddp_lab.cli.config_source import CONF, MAIN_CONFIG, LabSource
 from ddp_lab.cli.overrides import ARGUMENT_LISTS, with_words_as_typed
-from ddp_lab.errors import ConfigError, suggest
-from ddp_lab.job import GROUPS, OVERLAYS, Settings, add_import_paths
+from ddp_lab.core import VERSION, schema
+from ddp_lab.core.errors import ConfigError, suggest
+from ddp_lab.core.job import GROUPS, OVERLAYS, Settings, add_import_paths
 
 MAX_SWEEP_JOBS = 10_000  # all are composed, and held, before the first runs
 
@@ -43,7 +43,7 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser = get_args_parser()
     parser.prog, parser.usage = "ddp-lab", "ddp-lab [KEY=VALUE ...] [-m]; see --help"
     (shown,) = (action for action in parser._actions if action.dest == "version")
-    shown.version = f"ddp-lab {__version__}, with {shown.version}"  # type: ignore[attr-defined]
+    shown.version = f"ddp-lab {VERSION}, with {shown.version}"  # type: ignore[attr-defined]
     flags, unknown = parser.parse_known_intermixed_args(arguments)
     if unknown:
         name = unknown[0].lstrip("-").partition("=")[0].replace("-", "_")

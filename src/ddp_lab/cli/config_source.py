@@ -13,15 +13,15 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-import ddp_lab
-from ddp_lab import schema
 from ddp_lab.cli.overrides import ARGUMENT_LISTS
-from ddp_lab.data.text import read_text
-from ddp_lab.errors import ConfigError, InvalidInput
-from ddp_lab.job import GROUPS, OVERLAYS, Settings, locate
+from ddp_lab.core import schema
+from ddp_lab.core.errors import ConfigError, InvalidInput
+from ddp_lab.core.frames import PACKAGE
+from ddp_lab.core.job import GROUPS, OVERLAYS, Settings, locate
+from ddp_lab.workloads.data.text import read_text
 
 MAIN_CONFIG = "config"
-_PACKAGE = Path(ddp_lab.__file__).parent
+_PACKAGE = Path(PACKAGE)
 # A wheel has conf/ and experiments/ inside the package, a checkout at its top.
 CONF = (_PACKAGE if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent.parent) / "conf"
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from ddp_lab.analysis.runs import Run, flatten_job, read_runs
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job
-from ddp_lab.runs.files import to_json
-from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE
-from ddp_lab.secrets import Secrets
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job
+from ddp_lab.core.runs.files import to_json
+from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE
+from ddp_lab.core.secrets import Secrets
 
 
 @contextmanager

@@ -3,16 +3,16 @@
 import argparse
 from collections.abc import Sequence
 
+from ddp_lab.analysis.diagnosis import gaps
+from ddp_lab.analysis.diagnosis.rules import diagnose
 from ddp_lab.cli.display import Display
-from ddp_lab.diagnosis import gaps
-from ddp_lab.diagnosis.rules import diagnose
-from ddp_lab.errors import InvalidInput
-from ddp_lab.phrases import ranks_phrase
-from ddp_lab.runs.attempts import of_command
-from ddp_lab.runs.evidence import read_evidence
-from ddp_lab.runs.files import to_json
-from ddp_lab.runs.folder import find_runs
-from ddp_lab.runs.mirror import run_id_of
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.core.runs.attempts import of_command
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.files import to_json
+from ddp_lab.core.runs.folder import find_runs
+from ddp_lab.core.runs.mirror import run_id_of
 
 _NO_VERDICT = 3
 

@@ -10,11 +10,11 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
-from ddp_lab.launchers.base import Launch
-from ddp_lab.phrases import counted, number, ranks_phrase, step_line
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Check, Finding, Result
-from ddp_lab.secrets import Secrets
+from ddp_lab.core.phrases import counted, number, ranks_phrase, step_line
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Check, Finding, Result
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.launch.launchers.base import Launch
 
 _MARKS = {True: ("ok", "green"), False: ("FAILED", "red"), None: ("not run", "yellow")}
 _PLAIN_LINE_EVERY_S = 5.0

@@ -13,18 +13,18 @@ from omegaconf import DictConfig, OmegaConf
 from ddp_lab.cli.composer import expose
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.plan import Plan
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.follower import follow
-from ddp_lab.launchers.base import Exporter, Launch, Scheduler, Ticket
-from ddp_lab.link.hub import Hub
-from ddp_lab.phrases import warn
-from ddp_lab.restarts import obstacle, with_restarts
-from ddp_lab.runs.claim import claim
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Finding, Result
-from ddp_lab.script_supervisor import supervise_script
-from ddp_lab.secrets import Secrets
-from ddp_lab.supervisor import refuse, supervise
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.phrases import warn
+from ddp_lab.core.runs.claim import claim
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Finding, Result
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.follower import follow
+from ddp_lab.launch.launchers.base import Exporter, Launch, Scheduler, Ticket
+from ddp_lab.launch.restarts import obstacle, with_restarts
+from ddp_lab.launch.script_supervisor import supervise_script
+from ddp_lab.launch.supervisor import refuse, supervise
 
 
 def claim_output(config: DictConfig, kind: str, mark: str) -> Path:

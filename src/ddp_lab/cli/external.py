@@ -10,15 +10,15 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.launchers.meeting import Meeting
-from ddp_lab.launchers.seat import Seat, find_seat
-from ddp_lab.link.greeting import Dismissed, Hello
-from ddp_lab.link.hub import Hub
-from ddp_lab.link.line import Line
-from ddp_lab.member import take_part
-from ddp_lab.secrets import Secrets
-from ddp_lab.signals import WARNINGS
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.rank_info import Seat, find_seat
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control.handshake import Dismissed, Hello
+from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.launchers.meeting import Meeting
+from ddp_lab.launch.member import take_part
+from ddp_lab.launch.signals import WARNINGS
 
 _PATIENCE_S = 10.0  # before a rank asks how long the job would have it wait
 _SCRIPT_PATIENCE_S = 60.0

@@ -5,8 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
-from ddp_lab.errors import InvalidInput, Unsupported, suggest
-from ddp_lab.secrets import Secrets
+from ddp_lab.core.errors import InvalidInput, Unsupported, suggest
+from ddp_lab.core.secrets import Secrets
 
 # Each is a module of this package with a main(arguments).
 COMMANDS = ("watch", "diagnose", "compare", "report", "tune", "doctor")

@@ -8,7 +8,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import MISSING
 
-from ddp_lab.errors import ConfigError
+from ddp_lab.core.errors import ConfigError
 
 _KEY = re.compile(r"[+~]{0,2}[\w./@-]+", re.ASCII)
 _OPEN_MAPPINGS = ("env.", "slurm.options.", "kubeflow.resources.", "kubeflow.labels.")

@@ -9,17 +9,17 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_lab import schema
-from ddp_lab.backends.base import Backend
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.config_source import find_key
-from ddp_lab.errors import ConfigError, InvalidInput, NotFound
-from ddp_lab.frames import nearest_line
-from ddp_lab.job import GROUPS, OVERLAYS, Job, Option, locate
-from ddp_lab.launchers.base import Exporter, Launch, Launcher
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.secrets import Secrets
-from ddp_lab.workload import Program, Workload, modules_to_preload
+from ddp_lab.core import schema
+from ddp_lab.core.errors import ConfigError, InvalidInput, NotFound
+from ddp_lab.core.frames import nearest_line
+from ddp_lab.core.job import GROUPS, OVERLAYS, Job, Option, locate
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.distributed.backends.base import Backend
+from ddp_lab.launch.launchers.base import Exporter, Launch, Launcher
+from ddp_lab.training.workload import Program, Workload, modules_to_preload
 
 _BASES: dict[str, type] = {"workload": Workload, "backend": Backend, "launcher": Launcher}
 

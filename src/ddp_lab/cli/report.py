@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_lab.analysis.comparison import compare
+from ddp_lab.analysis.compare.comparison import compare
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.cli.compare import add_question, question_of
 from ddp_lab.cli.compare_view import warn_of_folders
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.files import write_atomically
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.files import write_atomically
 
 _SUFFIXES = (".html", ".htm")
 
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
     comparison = compare(question_of(options))
     warn_of_folders(comparison)
 
-    from ddp_lab.report.page import render  # NumPy and plotly are not needed for --help or a refusal
+    from ddp_lab.analysis.report.page import render  # NumPy and plotly are not needed for --help or a refusal
 
     page = render(comparison)
     try:

@@ -15,10 +15,10 @@ from ddp_lab.cli.overrides import normalise
 from ddp_lab.cli.plan import plan
 from ddp_lab.cli.sweep import Sweep
 from ddp_lab.cli.sweep_summary import conclude_sweep
-from ddp_lab.errors import ConfigError, InvalidInput
-from ddp_lab.launchers.base import Exporter
-from ddp_lab.launchers.command import become_command
-from ddp_lab.runs.folder import JOB_FILE
+from ddp_lab.core.errors import ConfigError, InvalidInput
+from ddp_lab.core.runs.folder import JOB_FILE
+from ddp_lab.launch.launchers.base import Exporter
+from ddp_lab.launch.launchers.command import become_command
 
 
 def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -> int:

@@ -14,7 +14,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ddp_lab.analysis.metrics import cost
+from ddp_lab.analysis.compare.metrics import cost
 from ddp_lab.analysis.runs import Run
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.continuation import EarlierJobs, sole_use
@@ -22,14 +22,14 @@ from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import Prepared, claim_output, execute, export, finish, prepare
 from ddp_lab.cli.plan import Plan, plan
 from ddp_lab.cli.terminal import short_path
-from ddp_lab.errors import ConfigError, InvalidInput
-from ddp_lab.follower import abandon
-from ddp_lab.launchers.base import Exporter, Scheduler
-from ddp_lab.runs.claim import claim
-from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE
-from ddp_lab.runs.records import Result
-from ddp_lab.secrets import Secrets
-from ddp_lab.signals import noting_signals
+from ddp_lab.core.errors import ConfigError, InvalidInput
+from ddp_lab.core.runs.claim import claim
+from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE
+from ddp_lab.core.runs.records import Result
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.launch.follower import abandon
+from ddp_lab.launch.launchers.base import Exporter, Scheduler
+from ddp_lab.launch.signals import noting_signals
 
 
 class Sweep:

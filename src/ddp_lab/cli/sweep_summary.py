@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_lab.analysis.comparison import Question, compare
-from ddp_lab.analysis.matrix import Cell, Matrix, conformance_matrix
+from ddp_lab.analysis.compare.comparison import Question, compare
+from ddp_lab.analysis.compare.matrix import Cell, Matrix, conformance_matrix
 from ddp_lab.analysis.runs import read_runs
 from ddp_lab.cli import compare_view
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import exit_status
 from ddp_lab.cli.terminal import short_path
-from ddp_lab.runs.records import Result
+from ddp_lab.core.runs.records import Result
 
 _MOST_COLUMNS = 6  # a wider matrix is turned on its side
 

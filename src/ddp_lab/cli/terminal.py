@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ddp_lab.phrases import number
+from ddp_lab.core.phrases import number
 
 COLOURS = {"passed": "green", "failed": "red", "error": "red"}
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")  # a terminal would act on them

@@ -12,9 +12,9 @@ from typing import Any
 from ddp_lab.analysis.tuning.outcome import conclude_tuning
 from ddp_lab.cli import tune_view
 from ddp_lab.cli.terminal import Terminal, short_path
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.files import write_json
-from ddp_lab.runs.probes import TUNING_FILE
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.files import write_json
+from ddp_lab.core.runs.probes import TUNING_FILE
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hydra.types import RunMode
 
-from ddp_lab.analysis.metrics import TIME_PER_STEP
+from ddp_lab.analysis.compare.metrics import TIME_PER_STEP
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.outcome import CONFIRM_FOLDER, PROBE_FOLDER, best_few, cap_text
 from ddp_lab.analysis.tuning.prediction import Predictor
@@ -18,15 +18,15 @@ from ddp_lab.cli.external import recognise
 from ddp_lab.cli.overrides import literal, normalise, quoted
 from ddp_lab.cli.plan import Plan, plan
 from ddp_lab.cli.watch import is_typed, script_overrides
-from ddp_lab.errors import ConfigError, InvalidInput
-from ddp_lab.job import locate
-from ddp_lab.launchers.base import Exporter, Launch
-from ddp_lab.phrases import counted, number
-from ddp_lab.runs.claim import claim
-from ddp_lab.runs.folder import JOB_FILE, RunFolder
-from ddp_lab.runs.probes import TUNING_FILE, has_probe
-from ddp_lab.runs.records import Finding, Result
-from ddp_lab.workload import Program, TrainingWorkload
+from ddp_lab.core.errors import ConfigError, InvalidInput
+from ddp_lab.core.job import locate
+from ddp_lab.core.phrases import counted, number
+from ddp_lab.core.runs.claim import claim
+from ddp_lab.core.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.core.runs.probes import TUNING_FILE, has_probe
+from ddp_lab.core.runs.records import Finding, Result
+from ddp_lab.launch.launchers.base import Exporter, Launch
+from ddp_lab.training.workload import Program, TrainingWorkload
 
 # DDP settles on its buckets in the second step, and under static_graph in the third.
 _LEAST = {"warmup_steps": 3, "steps": 10}

@@ -8,7 +8,7 @@ from ddp_lab.analysis.tuning.choice import AS_GOOD_PERCENT, Size
 from ddp_lab.analysis.tuning.outcome import Outcome, cap_text
 from ddp_lab.analysis.tuning.prediction import Projection
 from ddp_lab.cli.terminal import Terminal
-from ddp_lab.phrases import counted, number
+from ddp_lab.core.phrases import counted, number
 
 _MOST_ADVISED_REPEATS = 50
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from ddp_lab import schema
 from ddp_lab.cli.composer import Composer
-from ddp_lab.errors import ConfigError
-from ddp_lab.job import GROUPS, OVERLAYS, Settings, locate
+from ddp_lab.core import schema
+from ddp_lab.core.errors import ConfigError
+from ddp_lab.core.job import GROUPS, OVERLAYS, Settings, locate
 
 _COMMANDS = """\
 ddp-lab runs a distributed PyTorch job and says whether it is right, how fast it is and why it broke.

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ddp_lab.cli import run
 from ddp_lab.cli.overrides import literal, quoted
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
 
 
 def main(arguments: Sequence[str]) -> int:

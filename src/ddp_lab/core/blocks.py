@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ddp_lab.schema import MAX_SECONDS, setting
+from ddp_lab.core.schema import MAX_SECONDS, setting
 
 
 @dataclass(frozen=True)

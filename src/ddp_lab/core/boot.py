@@ -13,7 +13,7 @@ def load_package() -> None:
     if "ddp_lab" in sys.modules:
         return
     spec = importlib.util.spec_from_file_location(
-        "ddp_lab", os.path.join(os.path.dirname(os.path.abspath(__file__)), "__init__.py")
+        "ddp_lab", os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "__init__.py")
     )
     assert spec is not None and spec.loader is not None
     sys.modules["ddp_lab"] = package = importlib.util.module_from_spec(spec)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ddp_lab.schema import setting
+from ddp_lab.core.schema import setting
 
 
 @dataclass(frozen=True)

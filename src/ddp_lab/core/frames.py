@@ -13,12 +13,12 @@ from pathlib import Path
 from types import FrameType
 from typing import Literal
 
-import ddp_lab
-
 Stack = list[tuple[str, int, str]]  # file, line and function, from the innermost frame
-PACKAGE = os.path.dirname(ddp_lab.__file__) + os.sep
-_RECORDING = (f"{PACKAGE}recorder{os.sep}", f"{PACKAGE}torch_private")
-_BACKENDS = f"{PACKAGE}backends{os.sep}"
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_RECORDING = (f"{PACKAGE}recorder/", f"{PACKAGE}distributed/torch_private.py")
+_BACKENDS = f"{PACKAGE}distributed/backends/"
+_WORKLOAD_PARTS = ("workloads/", "training/", "distributed/ulysses/", "launch/runner.py")
+_SCAFFOLDING = ("training/recording.py", "training/hooks.py", "training/workload.py")
 _FEED = os.path.join("ddp_lab", "training", "feed.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # The lower the number, the better a file serves as the place to look.
@@ -39,8 +39,8 @@ def _torch_folder(init_file: str | None, part: str) -> str:
 def distance(filename: str) -> int:
     """How far a source file is from the user."""
     if filename.startswith(PACKAGE):
-        part = filename.removeprefix(PACKAGE).split(os.sep)[0]
-        return WORKLOAD if part in ("workloads", "training", "faults", "ops", "context.py", "runner.py") else PLUMBING
+        part = filename.removeprefix(PACKAGE)
+        return WORKLOAD if part.startswith(_WORKLOAD_PARTS) and part not in _SCAFFOLDING else PLUMBING
     if f"-packages{os.sep}torch{os.sep}" in filename or filename.startswith("<") or _is_in_torch(filename):
         return PLUMBING
     if "site-packages" in filename or "dist-packages" in filename:

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from ddp_lab import blocks, schema
-from ddp_lab.errors import ConfigError, InvalidInput
-from ddp_lab.expectations import Expectations
-from ddp_lab.schema import MAX_MIB, MAX_RANKS, MAX_SECONDS, MAX_STEPS, setting
+from ddp_lab.core import blocks, schema
+from ddp_lab.core.errors import ConfigError, InvalidInput
+from ddp_lab.core.expectations import Expectations
+from ddp_lab.core.schema import MAX_MIB, MAX_RANKS, MAX_SECONDS, MAX_STEPS, setting
 
 GROUPS = ("workload", "backend", "launcher", "precision", "fault")
 OVERLAYS = ("cluster", "experiment")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ddp_lab.network import is_loopback
+from ddp_lab.distributed.network import is_loopback
 
 _LAST_REAL_STEP = 0xFFFFFFF0  # the batch script's and salloc's shells have step numbers above this
 _IDENTITY = {

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from ddp_lab.errors import ConfigError, InvalidInput, suggest
+from ddp_lab.core.errors import ConfigError, InvalidInput, suggest
 
 T = TypeVar("T")
 REQUIRED = inspect.Parameter.empty

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
-from ddp_lab.secret_patterns import (
+from ddp_lab.core.secret_patterns import (
     Span,
     hides_number,
     is_blank,

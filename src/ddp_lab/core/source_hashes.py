@@ -11,7 +11,7 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
-from ddp_lab.frames import PLUMBING, WORKLOAD, distance
+from ddp_lab.core.frames import PLUMBING, WORKLOAD, distance
 
 COMMAND_FILE = "command.json"  # in a run folder, for all its attempts
 _MOST_FILES, _MOST_FILE_BYTES = 2000, 2**22  # so that a huge tree cannot hold up the first step

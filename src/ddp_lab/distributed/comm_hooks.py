@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
-from ddp_lab.errors import Unsupported
+from ddp_lab.core.errors import Unsupported
 
 CommHook = Callable[[object, dist.GradBucket], torch.futures.Future[torch.Tensor]]
 POWERSGD_FIRST_STEP = 2  # torch's minimum: DDP rebuilds its buckets after the first step

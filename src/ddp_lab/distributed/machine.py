@@ -13,17 +13,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import ddp_lab
-from ddp_lab.errors import Unsupported
-from ddp_lab.network import SETTING_PREFIXES
-from ddp_lab.secret_patterns import is_secret_name
-from ddp_lab.secrets import Secrets
-from ddp_lab.source_hashes import describe_code
+from ddp_lab.core import VERSION
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.secret_patterns import is_secret_name
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.core.source_hashes import describe_code
+from ddp_lab.distributed.network import SETTING_PREFIXES
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.backends.base import Place
+    from ddp_lab.distributed.backends.base import Place
 
 # Only these variables are recorded: the rest of an environment may hold anything.
 _RECORDED_NAMES = {
@@ -98,7 +98,7 @@ def _remedy_for_no_gpu(cuda: str | None, hip: str | None) -> str:
 def describe(place: Place, device: torch.device, *, launcher: str, backend: str | None) -> dict[str, Any]:
     import torch
 
-    versions = {"python": platform.python_version(), "ddp_lab": ddp_lab.__version__}
+    versions = {"python": platform.python_version(), "ddp_lab": VERSION}
     for name in _LIBRARIES:
         module = sys.modules.get(name)
         is_deferred = type(module).__module__ == "importlib.util"  # by LazyLoader: asking would import it

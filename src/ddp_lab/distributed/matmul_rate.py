@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from ddp_lab.instant import Instant
+from ddp_lab.distributed.instant import Instant
 
 _WIDTHS = {"cpu": (128, 256, 512, 1024), "cuda": (1024, 4096, 8192)}
 _BURST_MS = 10.0

@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from ddp_lab.launchers.base import Launch, Ticket
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Ending, Finding, Result
-from ddp_lab.signals import noting_signals
-from ddp_lab.supervisor import record_conclusion
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Ending, Finding, Result
+from ddp_lab.launch.launchers.base import Launch, Ticket
+from ddp_lab.launch.signals import noting_signals
+from ddp_lab.launch.supervisor import record_conclusion
 
 _TICK_S = 0.2
 _CANCEL_S = 30.0  # for a cancelled job to leave

@@ -9,25 +9,25 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ddp_lab import network
-from ddp_lab.backends import loopback
-from ddp_lab.backends.base import RUN_ID_VARIABLE
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job, add_import_paths
-from ddp_lab.keeper.agent import start_agent
-from ddp_lab.keeper.courier import AgentCourier, KeeperCourier
-from ddp_lab.keeper.process import keep
-from ddp_lab.launchers.base import boot_arguments, interpreter, with_job_variables
-from ddp_lab.launchers.seat import Seat, find_seat
-from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
-from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
-from ddp_lab.link.line import Line
-from ddp_lab.machine import usable_cores
-from ddp_lab.runs.folder import RankFiles, RunFolder
-from ddp_lab.runs.mirror import node_folder
-from ddp_lab.runs.records import Report
-from ddp_lab.secrets import Secrets, placeholders_in
-from ddp_lab.watch import Watch, script_environment
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job, add_import_paths
+from ddp_lab.core.rank_info import Seat, find_seat
+from ddp_lab.core.runs.folder import RankFiles, RunFolder
+from ddp_lab.core.runs.mirror import node_folder
+from ddp_lab.core.runs.records import Report
+from ddp_lab.core.secrets import Secrets, placeholders_in
+from ddp_lab.distributed import network
+from ddp_lab.distributed.backends import loopback
+from ddp_lab.distributed.backends.base import RUN_ID_VARIABLE
+from ddp_lab.distributed.machine import usable_cores
+from ddp_lab.launch.agent.parent import keep
+from ddp_lab.launch.agent.sidecar import start_agent
+from ddp_lab.launch.control import HUB_VARIABLE, KEY_VARIABLE
+from ddp_lab.launch.control.client import AgentCourier, KeeperCourier
+from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet_parent
+from ddp_lab.launch.launchers.base import boot_arguments, interpreter, with_job_variables
+from ddp_lab.recorder.inject import Watch, script_environment
 
 
 def main() -> NoReturn:
@@ -62,7 +62,7 @@ def take_part(
             python, environment = interpreter(job), _environment(job, seat, welcome, hub_address, line.near)
             if welcome["is_program"]:
                 become_script(python, environment)
-            os.execve(python, [python, *boot_arguments("ddp_lab.rank_process", folder.path)], environment)
+            os.execve(python, [python, *boot_arguments("ddp_lab.launch.rank_process", folder.path)], environment)
         except InvalidInput as error:
             files.write(Report.of_refusal(InvalidInput(f"On {socket.gethostname()}: {error}")))
         return 2

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from ddp_lab.diagnosis.rules import Fatality, assess
-from ddp_lab.runs.events import Joined
-from ddp_lab.runs.evidence import Evidence, read_evidence
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.git_state import record_git_state
-from ddp_lab.runs.journal import bytes_written, list_journals
-from ddp_lab.runs.records import Finding, Sighting
+from ddp_lab.analysis.diagnosis.rules import Fatality, assess
+from ddp_lab.core.runs.events import Joined
+from ddp_lab.core.runs.evidence import Evidence, read_evidence
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.git_state import record_git_state
+from ddp_lab.core.runs.journal import bytes_written, list_journals
+from ddp_lab.core.runs.records import Finding, Sighting
 
 _GLANCE_S = 0.4
 _BUSY_PAUSE_S = 1.2  # between looks while the ranks work

@@ -1,16 +1,16 @@
-"""What a launcher on the supervisor's host starts: `boot.py ddp_lab.rank RUN_DIR`, with RANK and its kin set."""
+"""What a launcher on the supervisor's host starts: `boot.py ddp_lab.launch.rank RUN_DIR`, with RANK and its kin set."""
 
 import json
 import os
 from pathlib import Path
 from typing import NoReturn
 
-from ddp_lab.keeper.agent import start_agent
-from ddp_lab.keeper.process import Tether, keep
-from ddp_lab.launchers.base import PROGRAM_VARIABLE, SUPERVISOR_VARIABLE
-from ddp_lab.rank_process import work
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.watch import Watch, become_script
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.launch.agent.parent import Tether, keep
+from ddp_lab.launch.agent.sidecar import start_agent
+from ddp_lab.launch.launchers.base import PROGRAM_VARIABLE, SUPERVISOR_VARIABLE
+from ddp_lab.launch.rank_process import work
+from ddp_lab.recorder.inject import Watch, become_script
 
 
 def main(run_dir: str) -> NoReturn:

@@ -13,7 +13,7 @@ def work(path: Path) -> int:
     """Returns the exit status."""
     recorder = Recorder(path, int(os.environ["RANK"]), patient=True)
     gc.disable()  # imports make next to no garbage, so collecting would only slow them
-    from ddp_lab.runner import run_rank  # torch is loaded in the rank, not in its keeper
+    from ddp_lab.launch.runner import run_rank  # torch is loaded in the rank, not in its keeper
 
     gc.freeze()
     gc.enable()

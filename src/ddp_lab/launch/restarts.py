@@ -5,16 +5,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from ddp_lab.conclusion import is_a_loss
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job, locate
-from ddp_lab.launchers.base import Launch
-from ddp_lab.runs.attempts import set_aside
-from ddp_lab.runs.checkpoints import newest_intact
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Finding, Result
-from ddp_lab.signals import noting_signals
-from ddp_lab.workload import TrainingWorkload
+from ddp_lab.analysis.conclusion import is_a_loss
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job, locate
+from ddp_lab.core.runs.attempts import set_aside
+from ddp_lab.core.runs.checkpoints import newest_intact
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Finding, Result
+from ddp_lab.launch.launchers.base import Launch
+from ddp_lab.launch.signals import noting_signals
+from ddp_lab.training.workload import TrainingWorkload
 
 _SCHEDULERS_LOSSES = ("NODE_FAIL", "BOOT_FAIL", "PREEMPTED", "OUT_OF_MEMORY")  # and no cancelling or time limit
 

@@ -10,19 +10,19 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from ddp_lab import machine
-from ddp_lab.backends.placement import find_place
-from ddp_lab.context import Context
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.job import Job, add_import_paths
-from ddp_lab.randomness import seed_everything
-from ddp_lab.recorder import taps
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.job import Job, add_import_paths
+from ddp_lab.core.runs.folder import RankFiles, RunFolder
+from ddp_lab.core.runs.records import Report
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.distributed import machine
+from ddp_lab.distributed.backends.placement import find_place
+from ddp_lab.distributed.randomness import seed_everything
+from ddp_lab.recorder import patches
 from ddp_lab.recorder.core import Recorder
-from ddp_lab.recorder.loop_hooks import LoopHooks
 from ddp_lab.recorder.observer import Observer
-from ddp_lab.runs.folder import RankFiles, RunFolder
-from ddp_lab.runs.records import Report
-from ddp_lab.secrets import Secrets
+from ddp_lab.training.context import Context
+from ddp_lab.training.recording import LoopHooks
 
 
 def run_rank(path: Path, recorder: Recorder) -> int:
@@ -61,7 +61,7 @@ def _run(job: Job, files: RankFiles, recorder: Recorder) -> None:
     device = machine.select_device(job.device, place.local_rank)
     observer = Observer(recorder)
     observer.device.adopt(device)
-    taps.attach(observer)
+    patches.attach(observer)
 
     workload.before_joining(files)
     # Already now, since settings that differ between ranks can hang the joining itself.
@@ -71,7 +71,7 @@ def _run(job: Job, files: RankFiles, recorder: Recorder) -> None:
     recorder.joining(place.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
     store = backend.join(job, place, device)
     assert dist.group.WORLD is not None
-    taps.follow(dist.group.WORLD)
+    patches.follow(dist.group.WORLD)
     recorder.joined()
 
     def describe() -> None:

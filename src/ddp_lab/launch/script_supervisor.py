@@ -11,19 +11,19 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.keeper import SCRIPT_GRACE_S
-from ddp_lab.launchers.base import Launch, Ranks
-from ddp_lab.launchers.command import CommandRanks
-from ddp_lab.lookout import SETTLE_S, Lookout, Verdict
-from ddp_lab.phrases import warn
-from ddp_lab.runs import attempts
-from ddp_lab.runs.events import Process
-from ddp_lab.runs.evidence import read_evidence
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Check, Ending, Exit, Finding, Reason, Result
-from ddp_lab.signals import INTERRUPTS, Interrupts, noting_signals, passing_signals_on
-from ddp_lab.supervisor import record_conclusion, refuse, start_ranks
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.phrases import warn
+from ddp_lab.core.runs import attempts
+from ddp_lab.core.runs.events import Process
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Check, Ending, Exit, Finding, Reason, Result
+from ddp_lab.launch.agent import SCRIPT_GRACE_S
+from ddp_lab.launch.launchers.base import Launch, Ranks
+from ddp_lab.launch.launchers.command import CommandRanks
+from ddp_lab.launch.monitor import SETTLE_S, Lookout, Verdict
+from ddp_lab.launch.signals import INTERRUPTS, Interrupts, noting_signals, passing_signals_on
+from ddp_lab.launch.supervisor import record_conclusion, refuse, start_ranks
 
 _TICK_S = 0.4
 _WINDING_DOWN_S = 120.0

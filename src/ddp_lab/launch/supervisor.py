@@ -4,16 +4,16 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-from ddp_lab.conclusion import conclude
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.keeper import GRACE_S
-from ddp_lab.launchers.base import Launch, Ranks
-from ddp_lab.launchers.linked import LinkedRanks
-from ddp_lab.lookout import SETTLE_S, Lookout
-from ddp_lab.phrases import warn
-from ddp_lab.runs.records import Ending, Finding, Reason, Report, Result
-from ddp_lab.secrets import Secrets
-from ddp_lab.signals import Interrupts, noting_signals
+from ddp_lab.analysis.conclusion import conclude
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.phrases import warn
+from ddp_lab.core.runs.records import Ending, Finding, Reason, Report, Result
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.launch.agent import GRACE_S
+from ddp_lab.launch.launchers.base import Launch, Ranks
+from ddp_lab.launch.launchers.linked import LinkedRanks
+from ddp_lab.launch.monitor import SETTLE_S, Lookout
+from ddp_lab.launch.signals import Interrupts, noting_signals
 
 _TICK_S = 0.2
 

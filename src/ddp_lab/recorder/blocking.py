@@ -9,10 +9,11 @@ import time
 
 import torch
 
-from ddp_lab import frames, torch_private
+from ddp_lab.core import frames
+from ddp_lab.core.runs.events import Blocked, Held, Pulse
+from ddp_lab.distributed import torch_private
 from ddp_lab.recorder import threads
 from ddp_lab.recorder.collectives import Call, Collectives
-from ddp_lab.runs.events import Blocked, Held, Pulse
 
 
 class Blocking:

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_lab.frames import caller_in_backward
+from ddp_lab.core.frames import caller_in_backward
+from ddp_lab.core.runs.journal import Form
 from ddp_lab.recorder.collectives import Call, Collectives, Signature
 from ddp_lab.recorder.finiteness import Finiteness, exponents_of
 from ddp_lab.recorder.reductions import Reductions
-from ddp_lab.runs.journal import Form
 
 _ATTRIBUTE = "_ddp_lab_bucket"  # on the tensor itself, so that this goes when DDP rebuilds or drops the bucket
 

@@ -14,14 +14,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_lab import torch_private
-from ddp_lab.frames import raised_by_signal
-from ddp_lab.instant import Instant
+from ddp_lab.core.frames import raised_by_signal
+from ddp_lab.core.runs.events import Group, Race
+from ddp_lab.core.runs.journal import Form, form_of
+from ddp_lab.distributed import torch_private
+from ddp_lab.distributed.instant import Instant
 from ddp_lab.recorder.core import Recorder, describe_error
 from ddp_lab.recorder.device import Device
 from ddp_lab.recorder.threads import Background, issuing_thread
-from ddp_lab.runs.events import Group, Race
-from ddp_lab.runs.journal import Form, form_of
 
 # An operator's everyday name, and which argument has the tensors that all ranks must agree on.
 OPERATORS = {

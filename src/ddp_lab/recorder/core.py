@@ -15,13 +15,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ddp_lab import frames
-from ddp_lab.runs.events import Crash, Joined, Joining, Left, Process, Pulse
-from ddp_lab.runs.journal import STACK_SIGNAL, JournalFiles, JournalWriter
-from ddp_lab.secrets import Secrets
+from ddp_lab.core import frames
+from ddp_lab.core.runs.events import Crash, Joined, Joining, Left, Process, Pulse
+from ddp_lab.core.runs.journal import STACK_SIGNAL, JournalFiles, JournalWriter
+from ddp_lab.core.secrets import Secrets
 
 PULSE_S = 0.25
-_MESH = os.path.join("ddp_lab", "ops", "mesh.py")  # where ranks wait for each other outside torch
+_MESH = os.path.join("ddp_lab", "distributed", "ulysses", "mesh.py")  # where ranks wait for each other outside torch
 _COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _MAX_TEXT = 20_000
 _FAULTS = {signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ddp_lab.instant import Instant
+from ddp_lab.distributed.instant import Instant
 
 _ALL_MEMORY = ctypes.c_char * 2**46  # one type for every size, since ctypes builds a class for each
 _WORDS: dict[int, Any] = {1: "B", 2: "H", 4: "I"}

@@ -7,10 +7,10 @@ import time
 
 import torch
 
+from ddp_lab.core.runs.events import NonFinite
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device, is_plain, memory_of, sample, sample_bytes, stride
 from ddp_lab.recorder.weights import Weights
-from ddp_lab.runs.events import NonFinite
 
 _READ_WHOLE = 2**16  # elements; of a larger bucket only a sample is read, since NaN seldom comes alone
 _SAMPLED = 2**8

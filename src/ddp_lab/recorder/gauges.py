@@ -9,7 +9,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
-from ddp_lab.frames import raised_by_signal
+from ddp_lab.core.frames import raised_by_signal
 
 
 class Gauges:

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from ddp_lab.nested import tensors_in
+from ddp_lab.core.runs.events import Epoch
+from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device, is_plain, sample, sample_bytes
-from ddp_lab.runs.events import Epoch
 
 _HASHED_TENSORS = 3  # of a step
 _HASHED_ELEMENTS = 512

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab import torch_private
-from ddp_lab.frames import calling_line
-from ddp_lab.instant import Instant
-from ddp_lab.nested import tensors_in
+from ddp_lab.core.frames import calling_line
+from ddp_lab.core.runs.events import StepEnd
+from ddp_lab.distributed import torch_private
+from ddp_lab.distributed.instant import Instant
+from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.recorder.blocking import Blocking
 from ddp_lab.recorder.buckets import Buckets
 from ddp_lab.recorder.collectives import Call, Collectives, Signature
@@ -23,7 +24,6 @@ from ddp_lab.recorder.inputs import Epochs, StepInputs
 from ddp_lab.recorder.reductions import Reductions
 from ddp_lab.recorder.threads import issuing_thread
 from ddp_lab.recorder.weights import Weights
-from ddp_lab.runs.events import StepEnd
 
 _TAP_FRAMES = 2  # at least so many are the lab's own, from a method here up to the tap that led to it
 

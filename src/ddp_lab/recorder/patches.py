@@ -14,13 +14,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from ddp_lab import torch_private
-from ddp_lab.frames import calling_line
+from ddp_lab.core.frames import calling_line
+from ddp_lab.distributed import torch_private
+from ddp_lab.distributed.torch_private import FAILED, hidden_from_compiler
 from ddp_lab.recorder import threads
 from ddp_lab.recorder.collectives import Call, Signature
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.python_groups import Method, methods_of
-from ddp_lab.torch_private import FAILED, hidden_from_compiler
 
 _observer: Observer | None = None
 _installed: ExitStack | None = None  # undoes the taps

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab import torch_private
-from ddp_lab.nested import tensors_in
+from ddp_lab.core.runs.events import Dropped, Unreduced
+from ddp_lab.distributed import torch_private
+from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.recorder.core import Recorder
-from ddp_lab.runs.events import Dropped, Unreduced
 
 _MAX_NAMES = 32
 _MAX_FORWARDS = 256

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from ddp_lab import frames
+from ddp_lab.core import frames
 
 _ORIGIN = "_ddp_lab_origin"  # on a thread or a future, so that it goes with them
 _HAS_ISSUED = "_ddp_lab_has_issued"

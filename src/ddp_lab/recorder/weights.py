@@ -8,12 +8,12 @@ from collections import defaultdict
 import torch
 import torch.distributed as dist
 
-from ddp_lab import torch_private
+from ddp_lab.core.runs.events import Averaging, Digest, Layout
+from ddp_lab.distributed import torch_private
 from ddp_lab.recorder.collectives import Call, Collectives
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device, is_plain
 from ddp_lab.recorder.reductions import Reductions
-from ddp_lab.runs.events import Averaging, Digest, Layout
 
 _Named = dict[str, torch.Tensor]
 _Seqs = dict[str, int]  # by group, the all-reduce that took a gradient

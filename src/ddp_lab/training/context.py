@@ -9,15 +9,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ddp_lab.runs.records import Check, Report
+from ddp_lab.core.runs.records import Check, Report
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.hooks import Hooks
-    from ddp_lab.job import Job
-    from ddp_lab.precision import Precision
-    from ddp_lab.runs.folder import RankFiles
+    from ddp_lab.core.job import Job
+    from ddp_lab.core.runs.folder import RankFiles
+    from ddp_lab.training.hooks import Hooks
+    from ddp_lab.training.precision import Precision
 
 T = TypeVar("T")
 

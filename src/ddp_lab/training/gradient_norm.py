@@ -5,8 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from ddp_lab.training import one_pass
-from ddp_lab.training.clock import StepClock
+from ddp_lab.training.metrics.clock import StepClock
+from ddp_lab.workloads.sft.fast import one_pass
 
 
 class GradientNorm:

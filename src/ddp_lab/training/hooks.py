@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn.parallel import DistributedDataParallel
 
-    from ddp_lab.ops.ulysses import Ulysses
-    from ddp_lab.workload import Batch
+    from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+    from ddp_lab.training.workload import Batch
 
 
 @dataclass(frozen=True)

@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.context import Context
-from ddp_lab.errors import InvalidInput
-from ddp_lab.hooks import AllHooks, Hooks, Step
-from ddp_lab.training.clock import StepClock
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.training.context import Context
 from ddp_lab.training.feed import Feed
 from ddp_lab.training.gradient_norm import GradientNorm
-from ddp_lab.training.lines import Figures, Lines, fetch
+from ddp_lab.training.hooks import AllHooks, Hooks, Step
+from ddp_lab.training.metrics.clock import StepClock
+from ddp_lab.training.metrics.lines import Figures, Lines, fetch
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.schedule import Schedule
-from ddp_lab.workload import Batch, TrainingWorkload
+from ddp_lab.training.workload import Batch, TrainingWorkload
 
 _SIZES = ("samples", "tokens", "padding_tokens", "shared_tokens", "flops")
 

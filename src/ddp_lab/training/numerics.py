@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ddp_lab.context import Context
-from ddp_lab.errors import Unsupported
-from ddp_lab.nested import map_tensors
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.distributed.nested import map_tensors
+from ddp_lab.training.context import Context
 
 
 def require_hardware(ctx: Context) -> None:

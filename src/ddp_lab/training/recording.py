@@ -4,8 +4,8 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.hooks import Hooks, Step
 from ddp_lab.recorder.observer import Observer
+from ddp_lab.training.hooks import Hooks, Step
 
 
 class LoopHooks(Hooks):

@@ -8,9 +8,9 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from ddp_lab.context import Context
-from ddp_lab.errors import InvalidInput
-from ddp_lab.nested import map_tensors
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.distributed.nested import map_tensors
+from ddp_lab.training.context import Context
 
 HAND_IT_OVER = "Let build_optimizer return (optimizer, scheduler), and leave stepping it to the loop."
 

@@ -3,28 +3,28 @@
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP, CommHook, PowerSgd, make_comm_hook, sum_hook
-from ddp_lab.context import Context
-from ddp_lab.errors import Unsupported
-from ddp_lab.hooks import AllHooks, Hooks
-from ddp_lab.probe.hooks import BucketProbe
-from ddp_lab.randomness import seed_everything
-from ddp_lab.training.buckets import BucketLog
-from ddp_lab.training.checkpointer import Checkpointer
-from ddp_lab.training.clock import StepClock
-from ddp_lab.training.compilations import Compilations
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.distributed.comm_hooks import POWERSGD_FIRST_STEP, CommHook, PowerSgd, make_comm_hook, sum_hook
+from ddp_lab.distributed.randomness import seed_everything
+from ddp_lab.recorder.probe.hooks import BucketProbe
+from ddp_lab.training.checkpoint.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
+from ddp_lab.training.checkpoint.save import Checkpointer
+from ddp_lab.training.checkpoint.state import TrainingState
+from ddp_lab.training.checks.gradient import GradientCheck, is_verified
+from ddp_lab.training.checks.replicas import ReplicaCheck
+from ddp_lab.training.context import Context
 from ddp_lab.training.feed import Feed
+from ddp_lab.training.hooks import AllHooks, Hooks
 from ddp_lab.training.loop import Loop
-from ddp_lab.training.memory import MemoryGauge
+from ddp_lab.training.metrics.buckets import BucketLog
+from ddp_lab.training.metrics.clock import StepClock
+from ddp_lab.training.metrics.compilations import Compilations
+from ddp_lab.training.metrics.memory import MemoryGauge
+from ddp_lab.training.metrics.profiling import select_profiler
+from ddp_lab.training.metrics.work import Work
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.training.profiling import select_profiler
-from ddp_lab.training.replicas import ReplicaCheck
-from ddp_lab.training.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
 from ddp_lab.training.schedule import Schedule
-from ddp_lab.training.state import TrainingState
-from ddp_lab.training.verify import GradientCheck, is_verified
-from ddp_lab.training.work import Work
-from ddp_lab.workload import TrainingWorkload
+from ddp_lab.training.workload import TrainingWorkload
 
 
 def train(workload: TrainingWorkload, ctx: Context) -> None:

@@ -12,16 +12,16 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
-    from ddp_lab.context import Context
-    from ddp_lab.hooks import Hooks
-    from ddp_lab.job import Job
-    from ddp_lab.runs.folder import RankFiles
+    from ddp_lab.core.job import Job
+    from ddp_lab.core.runs.folder import RankFiles
+    from ddp_lab.training.context import Context
+    from ddp_lab.training.hooks import Hooks
 
 
 class Workload(ABC):
     """Anything that runs on every rank of a process group."""
 
-    preload: ClassVar[tuple[str, ...]] = ("ddp_lab.runner",)
+    preload: ClassVar[tuple[str, ...]] = ("ddp_lab.launch.runner",)
     """Slow imports that the local launcher does once for a sweep, with those of the base classes.
 
     They must not touch CUDA or start threads.
@@ -113,7 +113,7 @@ class TrainingWorkload(Workload):
 
     def compile_model(self, ctx: Context, model: torch.nn.Module) -> None:
         """What `compile=true` does to the model, in place. By default it is compiled as a whole."""
-        from ddp_lab.torch_private import compile_in_place
+        from ddp_lab.distributed.torch_private import compile_in_place
 
         compile_in_place(model)
 

@@ -4,10 +4,10 @@ import os
 import shutil
 from dataclasses import dataclass
 
-from ddp_lab.errors import InvalidInput, NotFound
-from ddp_lab.job import Job
-from ddp_lab.schema import setting
-from ddp_lab.workload import Program
+from ddp_lab.core.errors import InvalidInput, NotFound
+from ddp_lab.core.job import Job
+from ddp_lab.core.schema import setting
+from ddp_lab.training.workload import Program
 
 _LOOP_KEYS = ("grad_accum", "no_sync", "max_grad_norm", "seed", "compile", "verify", "profile", "log_buckets")
 

@@ -2,12 +2,12 @@ import dataclasses
 
 import pytest
 
-from ddp_lab.analysis.matrix import conformance_matrix
+from ddp_lab.analysis.compare.matrix import conformance_matrix
 from ddp_lab.analysis.runs import read_runs
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.sweep_summary import conclude_sweep
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Check, Finding, Result
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Check, Finding, Result
 
 MATCHES = Check("gradient_matches", True, "fine")
 ENVIRONMENT = Check("environment", True, "fine")

@@ -4,12 +4,12 @@ import threading
 
 import pytest
 
-from ddp_lab.diagnosis import deadlock
-from ddp_lab.diagnosis.rules import assess
-from ddp_lab.diagnosis.scene import Scene
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.evidence import read_evidence
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.analysis.diagnosis import deadlock
+from ddp_lab.analysis.diagnosis.rules import assess
+from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.folder import RunFolder
 from harness import FIXTURES, WARM
 
 WAITS, PROGRAMS = FIXTURES / "scripts" / "waits.py", FIXTURES / "scripts" / "random_programs.py"

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from ddp_lab.diagnosis.environment import environment_mismatch
-from ddp_lab.runs.evidence import Evidence, RankEvidence
+from ddp_lab.analysis.diagnosis.environment import environment_mismatch
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from harness import FIXTURES, call
 
 

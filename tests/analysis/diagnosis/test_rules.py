@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.diagnosis.rules import assess, diagnose
-from ddp_lab.runs import events
-from ddp_lab.runs.evidence import Evidence, RankEvidence
-from ddp_lab.runs.journal import Journal
-from ddp_lab.runs.records import Check, Ending, Exit, Finding, Report, Sighting
+from ddp_lab.analysis.diagnosis.rules import assess, diagnose
+from ddp_lab.core.runs import events
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
+from ddp_lab.core.runs.journal import Journal
+from ddp_lab.core.runs.records import Check, Ending, Exit, Finding, Report, Sighting
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc] Connection closed by peer"
 TIMED_OUT = "RuntimeError: [gloo/transport/tcp/unbound_buffer.cc] Timed out waiting 5000ms"

@@ -12,7 +12,7 @@ from selenium import webdriver
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from ddp_lab.analysis.step_grid import read_grid
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.folder import RunFolder
 from harness import FIXTURES, TINY_REDUCER, call
 from made_up_runs import around, write_ranks, write_repeats, write_run
 

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.analysis.tuning.layout import arrival_order, layout
-from ddp_lab.job import ONE_BUCKET_MB
-from ddp_lab.probe.gradients import GradientTimes
+from ddp_lab.core.job import ONE_BUCKET_MB
+from ddp_lab.recorder.probe.gradients import GradientTimes
 
 KIB = 2**10
 DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)

@@ -14,8 +14,8 @@ from ddp_lab.analysis.tuning.choice import choose, judge
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.prediction import Prediction, Predictor
 from ddp_lab.analysis.tuning.timeline import Bucket, added_ms
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.probes import Backward, Cost, Gradient, Model, Probe, write_probe
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.probes import Backward, Cost, Gradient, Model, Probe, write_probe
 from harness import call
 from made_up_runs import write_repeats
 

@@ -5,7 +5,7 @@ import pytest
 from harness import call
 
 BROKEN_BACKEND = """
-from ddp_lab.backends.base import Backend
+from ddp_lab.distributed.backends.base import Backend
 
 class Flaky(Backend):
     def join(self, job, place, device):

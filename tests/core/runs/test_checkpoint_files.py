@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.checkpoints import named_checkpoint, newest_intact, prune, write_checkpoint
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.checkpoints import named_checkpoint, newest_intact, prune, write_checkpoint
 
 STATE = bytes(range(200))
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.runs import journal
-from ddp_lab.runs.events import Done, Issue, Joined, StepEnd
-from ddp_lab.runs.journal import JournalFiles, JournalWriter, form_of, list_journals, read_journal
+from ddp_lab.core.runs import journal
+from ddp_lab.core.runs.events import Done, Issue, Joined, StepEnd
+from ddp_lab.core.runs.journal import JournalFiles, JournalWriter, form_of, list_journals, read_journal
 from harness import SPECIMENS, start
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.runs import mirror
-from ddp_lab.runs.folder import RankFiles
+from ddp_lab.core.runs import mirror
+from ddp_lab.core.runs.folder import RankFiles
 
 NAMES = ("log_rank1.txt", "journal/rank1.7.0.jsonl", "journal/rank1.7.paused", "report_rank1.json")
 

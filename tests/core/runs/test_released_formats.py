@@ -6,9 +6,9 @@ import json
 import pytest
 
 import ddp_lab
-from ddp_lab.conclusion import conclude
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import FORMAT_VERSION
+from ddp_lab.analysis.conclusion import conclude
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import FORMAT_VERSION
 from harness import FIXTURES, call
 
 

@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ddp_lab.backends.base import Place
-from ddp_lab.backends.mpi import Mpi, library, native
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.precision import Precision
-from ddp_lab.runs.events import Done, Issue
-from ddp_lab.runs.evidence import read_evidence
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.runs.events import Done, Issue
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.distributed.backends.base import Place
+from ddp_lab.distributed.backends.mpi import Mpi, library, native
+from ddp_lab.training.precision import Precision
 from harness import FIXTURES, call
 
 CONFORMANCE = ("--config-dir", FIXTURES / "mpi", "workload=conformance")

@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.backends.base import Place
-from ddp_lab.backends.builtin import _shares_a_gpu
-from ddp_lab.backends.placement import host_variables
+from ddp_lab.distributed.backends.base import Place
+from ddp_lab.distributed.backends.builtin import _shares_a_gpu
+from ddp_lab.distributed.backends.placement import host_variables
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=12))

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import pytest
 
-from ddp_lab.ops.mesh import Mesh, PeerLost
+from ddp_lab.distributed.ulysses.mesh import Mesh, PeerLost
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 import pytest
 
-from ddp_lab import network
-from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet
-from ddp_lab.link.hub import Hub
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.distributed import network
+from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet
+from ddp_lab.launch.control.server import Hub
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import socket
 import pytest
 
 from ddp_lab.cli.external import recognise
-from ddp_lab.launchers.meeting import first_of_nodelist
-from ddp_lab.launchers.seat import Seat, find_seat
+from ddp_lab.core.rank_info import Seat, find_seat
+from ddp_lab.launch.launchers.meeting import first_of_nodelist
 from harness import SEAT, TINY_REDUCER, Outcome, start, wait_for
 
 BY_HAND = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "a", "MASTER_PORT": "1"}

@@ -16,7 +16,7 @@ import yaml
 from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
 from trainjob_rules import objections
 
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.folder import RunFolder
 from harness import FIXTURES, SEAT, Outcome, wait_for
 
 ARGUMENTS = ["$(HOME)", "$$", "it's a"]

@@ -7,7 +7,7 @@ import tempfile
 import psutil
 import pytest
 
-from ddp_lab.machine import usable_cores
+from ddp_lab.distributed.machine import usable_cores
 from harness import SPECIMENS, TINY_REDUCER, shared_memory_files, wait_for
 
 INSPECTOR = (*SPECIMENS, "workload=inspector")

@@ -10,14 +10,14 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 from torch.distributed import TCPStore
 
-from ddp_lab.errors import Unsupported
-from ddp_lab.launchers import meeting as meetings
-from ddp_lab.launchers.key_exchange import StoreClient
-from ddp_lab.launchers.meeting import Meeting
-from ddp_lab.launchers.seat import find_seat
-from ddp_lab.link.greeting import Hello
-from ddp_lab.link.hub import Hub
-from ddp_lab.link.line import call
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.rank_info import find_seat
+from ddp_lab.launch.control.connection import call
+from ddp_lab.launch.control.handshake import Hello
+from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.launchers import meeting as meetings
+from ddp_lab.launch.launchers.key_exchange import StoreClient
+from ddp_lab.launch.launchers.meeting import Meeting
 from harness import wait_for
 
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from ddp_lab.launchers.mpirun import _may_leave_this_host
+from ddp_lab.launch.launchers.mpirun import _may_leave_this_host
 from harness import SEAT, TINY_REDUCER, wait_for
 
 AWKWARD = ["a b", "it's", '"$HOME"', "${local_rank}", "$$", "; exit 3", ""]

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from ddp_lab import follower
-from ddp_lab.launchers import slurm
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.launch import follower
+from ddp_lab.launch.launchers import slurm
 from harness import SEAT
 
 FORGOTTEN = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"

@@ -13,9 +13,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.runs.attempts import claim_rank, of_command, put_last_on_top
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Exit, World
+from ddp_lab.core.runs.attempts import claim_rank, of_command, put_last_on_top
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Exit, World
 from harness import FIXTURES, ROOT, Outcome, call, start, wait_for
 
 STAGES = FIXTURES / "scripts" / "stages.py"

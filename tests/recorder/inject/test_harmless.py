@@ -12,7 +12,7 @@ import time
 import psutil
 import pytest
 
-from ddp_lab.watch import RUN_VARIABLE
+from ddp_lab.recorder.inject import RUN_VARIABLE
 from harness import FIXTURES, WARM, Outcome, start, wait_for
 
 HABITS = FIXTURES / "scripts" / "habits.py"

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from ddp_lab.analysis.diagnosis.rules import diagnose
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.sweep_summary import _scorecard
-from ddp_lab.diagnosis.rules import diagnose
-from ddp_lab.runs.evidence import read_evidence
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.folder import RunFolder
 from harness import ROOT, SPECIMENS, TINY_REDUCER, call
 
 

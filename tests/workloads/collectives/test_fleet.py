@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddp_lab.expectations import Expectations
+from ddp_lab.core.expectations import Expectations
 from ddp_lab.workloads.collectives import transport
 from ddp_lab.workloads.collectives.fleet import Fleet
 from ddp_lab.workloads.collectives.patterns import Patterns

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddp_lab.data.conversations import check_source, load_conversations
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.conversations import check_source, load_conversations
 
 A, B = '{"question": "a", "answer": "1.50"}', '{"question": "b", "answer": "NA"}'
 
@@ -181,7 +181,7 @@ def test_check_source(tmp_path):
 
 def test_text_files_need_no_heavy_library(tmp_path):
     script = (
-        "import sys; from ddp_lab.data import conversations, word_problems;"
+        "import sys; from ddp_lab.workloads.data import conversations, word_problems;"
         "conversations.load_conversations(sys.argv[1]);"
         "print({'torch', 'pandas', 'pyarrow', 'datasets'} & set(sys.modules))"
     )

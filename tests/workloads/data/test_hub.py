@@ -5,8 +5,8 @@ import huggingface_hub.constants
 import pandas as pd
 import pytest
 
-from ddp_lab.data.conversations import load_conversations
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.conversations import load_conversations
 
 CARD = """---
 configs:

@@ -4,9 +4,9 @@ import datasets
 import pytest
 from PIL import Image
 
-from ddp_lab.data.image_questions import load_image_questions
-from ddp_lab.data.verdicts import Filter
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.image_questions import load_image_questions
+from ddp_lab.workloads.data.verdicts import Filter
 
 TABLE = "id,image,question,answer,right\nx,a.png,Q0,007,yes\ny,a.png,Q1,1.50,FALSE\nz,b.png,Q2,no,1\nw,b.png,Q3,4,\n"
 

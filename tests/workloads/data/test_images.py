@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ExifTags, Image, ImageOps
 
-from ddp_lab.data.charts import drawn_charts
-from ddp_lab.data.images import Picture
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.charts import drawn_charts
+from ddp_lab.workloads.data.images import Picture
 
 
 def saved(image, format="PNG", **options):

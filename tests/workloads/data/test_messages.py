@@ -3,8 +3,8 @@ import json
 import pandas as pd
 import pytest
 
-from ddp_lab.data.conversations import load_conversations
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.conversations import load_conversations
 
 USER, ASSISTANT = {"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}
 

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from ddp_lab.data.text import read_text
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.text import read_text
 
 TEXT = "name: café\nnote: 一二\u2028🙂\n"
 

@@ -1,7 +1,7 @@
 import random
 import re
 
-from ddp_lab.data.word_problems import word_problems
+from ddp_lab.workloads.data.word_problems import word_problems
 
 TEXTS = [tuple(m["content"] for m in problem.messages) for problem in word_problems(2000, seed=0)]
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
 from ddp_lab.workloads.vlm.assignment import assign, judge_skew
 
 cases = st.tuples(st.lists(st.integers(1, 37), min_size=20, max_size=30), st.integers(2, 5), st.integers(1, 4))

@@ -7,8 +7,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from ddp_lab.data.charts import drawn_charts
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.charts import drawn_charts
 from ddp_lab.workloads.huggingface.chat import IGNORED
 from ddp_lab.workloads.vlm.chunk_check import chunking_error
 from ddp_lab.workloads.vlm.chunks import Chunked, encode

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from ddp_lab.data.charts import drawn_charts
+from ddp_lab.workloads.data.charts import drawn_charts
 from ddp_lab.workloads.huggingface.chat import IGNORED, byte_tokenizer
 from ddp_lab.workloads.huggingface.names import decoder_shape
 from ddp_lab.workloads.vlm.chunk_check import chunking_error

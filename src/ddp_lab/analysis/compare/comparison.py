@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_lab.analysis.groups import (
+from ddp_lab.analysis.compare.groups import (
     Group,
     differing_config,
     differing_environment,
@@ -15,14 +15,21 @@ from ddp_lab.analysis.groups import (
     name_code,
     naming_keys,
 )
-from ddp_lab.analysis.intervals import Change, Verdict, change, typical, variation_percent
-from ddp_lab.analysis.losses import Curves, LossAgreement, agreement, read_curves
-from ddp_lab.analysis.matching import match
-from ddp_lab.analysis.metrics import DEFAULTS, TIME_PER_STEP, Metric, choose_metrics, shared_default, shown_beside
-from ddp_lab.analysis.order import in_sweep_order
+from ddp_lab.analysis.compare.intervals import Change, Verdict, change, typical, variation_percent
+from ddp_lab.analysis.compare.losses import Curves, LossAgreement, agreement, read_curves
+from ddp_lab.analysis.compare.matching import match
+from ddp_lab.analysis.compare.metrics import (
+    DEFAULTS,
+    TIME_PER_STEP,
+    Metric,
+    choose_metrics,
+    shared_default,
+    shown_beside,
+)
+from ddp_lab.analysis.compare.order import in_sweep_order
+from ddp_lab.analysis.compare.scaling import Scaling, scaling
 from ddp_lab.analysis.runs import Run, named, read_runs
-from ddp_lab.analysis.scaling import Scaling, scaling
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
 
 DEFAULT_GATE_PERCENT, DEFAULT_LOSS_PERCENT = 5.0, 1.0
 # Steps take far longer to read than results. So unless the loss is gated, only so many runs' curves are.

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
-from ddp_lab.analysis.remarks import (
+from ddp_lab.analysis.compare.comparison import Comparison, Entry, Judgement
+from ddp_lab.analysis.compare.remarks import (
     ADVISED_REPEATS,
     advise_repeats,
     describe_change,
     describe_parting,
     why_no_interval,
 )
-from ddp_lab.phrases import counted, name_some
+from ddp_lab.core.phrases import counted, name_some
 
 Outcome = Literal["passed", "failed", "undecided"]
 _EXIT_STATUS = {"passed": 0, "failed": 1, "undecided": 3}

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ddp_lab.analysis.runs import Run
-from ddp_lab.job import GROUPS
-from ddp_lab.schema import show
+from ddp_lab.core.job import GROUPS
+from ddp_lab.core.schema import show
 
 _NO_PART_OF_THE_JOB = ("repeat", "skip_finished", "output_root")
 _MOST_KEYS_IN_FULL = 4

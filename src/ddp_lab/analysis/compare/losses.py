@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from ddp_lab.analysis.intervals import variance
+from ddp_lab.analysis.compare.intervals import variance
 from ddp_lab.analysis.runs import Run, is_number
 
 Curves = dict[int, list[float]]  # at each step, the runs' losses; NaN for one that is not finite

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from ddp_lab.analysis.groups import Group, is_free_form, newer_keys
+from ddp_lab.analysis.compare.groups import Group, is_free_form, newer_keys
 from ddp_lab.analysis.plain_text import printable
-from ddp_lab.errors import InvalidInput, suggest
-from ddp_lab.phrases import name_some
+from ddp_lab.core.errors import InvalidInput, suggest
+from ddp_lab.core.phrases import name_some
 
 _Identity = frozenset[tuple[str, str | None]]
 _NAMES_A_SIDE = ("label", "python")  # before and after an upgrade these differ, and the job is still the same

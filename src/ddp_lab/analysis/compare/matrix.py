@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ddp_lab.analysis.comparison import differing_keys
+from ddp_lab.analysis.compare.comparison import differing_keys
 from ddp_lab.analysis.runs import Run
-from ddp_lab.phrases import name_some
-from ddp_lab.runs.records import Check
-from ddp_lab.schema import show
+from ddp_lab.core.phrases import name_some
+from ddp_lab.core.runs.records import Check
+from ddp_lab.core.schema import show
 
 Verdict = Literal["passed", "failed", "invalid", "unfinished", "known bug", "not checked", "unsupported"]
 # The worst comes first, and stands for all runs that share a cell.

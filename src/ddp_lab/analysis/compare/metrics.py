@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from ddp_lab.analysis.intervals import Direction
+from ddp_lab.analysis.compare.intervals import Direction
 from ddp_lab.analysis.plain_text import printable
-from ddp_lab.errors import InvalidInput, suggest
+from ddp_lab.core.errors import InvalidInput, suggest
 
 TIME_PER_TOKEN, TIME_PER_SAMPLE, TIME_PER_STEP = "time_per_token_us", "time_per_sample_ms", "step_time_ms_mean"
 # What a job costs: all of its measured time, for each unit of work. A median step would hide pauses, and the time of

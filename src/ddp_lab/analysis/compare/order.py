@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_lab.analysis.groups import Group
+from ddp_lab.analysis.compare.groups import Group
 from ddp_lab.analysis.runs import Run
-from ddp_lab.runs.folder import SWEEP_FILE
-from ddp_lab.runs.numbering import job_number
+from ddp_lab.core.runs.folder import SWEEP_FILE
+from ddp_lab.core.runs.numbering import job_number
 
 
 def in_sweep_order(groups: Sequence[Group], runs: Sequence[Run]) -> list[Group]:

@@ -4,13 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
-from ddp_lab.analysis.groups import changed_code, newer_keys
-from ddp_lab.analysis.intervals import ERROR_RATE, Change, typical
-from ddp_lab.analysis.losses import LossAgreement
-from ddp_lab.analysis.metrics import COSTS, DEFAULTS
+from ddp_lab.analysis.compare.comparison import Comparison, Entry, Judgement
+from ddp_lab.analysis.compare.groups import changed_code, newer_keys
+from ddp_lab.analysis.compare.intervals import ERROR_RATE, Change, typical
+from ddp_lab.analysis.compare.losses import LossAgreement
+from ddp_lab.analysis.compare.metrics import COSTS, DEFAULTS
 from ddp_lab.analysis.runs import Run
-from ddp_lab.phrases import counted, name_some, number
+from ddp_lab.core.phrases import counted, name_some, number
 
 ADVISED_REPEATS = 5
 _SAME_BATCH = 0.01  # its size is a mean over the steps, of which an epoch's last may be short

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_lab.analysis import remarks
-from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
-from ddp_lab.analysis.gate import Decision
-from ddp_lab.analysis.intervals import typical
-from ddp_lab.phrases import name_some, number
+from ddp_lab.analysis.compare import remarks
+from ddp_lab.analysis.compare.comparison import Comparison, Entry, Judgement
+from ddp_lab.analysis.compare.gate import Decision
+from ddp_lab.analysis.compare.intervals import typical
+from ddp_lab.core.phrases import name_some, number
 
 Row = dict[str, str | None]
 

@@ -1,10 +1,10 @@
 """What befell the job from outside its ranks: a node that never started or fell silent, or the scheduler."""
 
-from ddp_lab.diagnosis.wording import singled_out
-from ddp_lab.phrases import name_some, ranks_phrase
-from ddp_lab.runs.events import Joining
-from ddp_lab.runs.evidence import Evidence
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis.wording import singled_out
+from ddp_lab.core.phrases import name_some, ranks_phrase
+from ddp_lab.core.runs.events import Joining
+from ddp_lab.core.runs.evidence import Evidence
+from ddp_lab.core.runs.records import Finding
 
 _IDLE_S = 10.0
 _JOIN = "Call init_process_group on every rank. On CPUs, Accelerate does so only with Accelerator(cpu=True)."

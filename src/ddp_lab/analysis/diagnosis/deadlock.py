@@ -8,10 +8,10 @@ that had been released before it.
 import functools
 import math
 
-from ddp_lab.diagnosis.mismatch import Pairing, is_unequal
-from ddp_lab.diagnosis.scene import Hold, Scene, Wait
-from ddp_lab.runs.events import Joining
-from ddp_lab.runs.evidence import RankEvidence
+from ddp_lab.analysis.diagnosis.mismatch import Pairing, is_unequal
+from ddp_lab.analysis.diagnosis.wait_graph import Hold, Scene, Wait
+from ddp_lab.core.runs.events import Joining
+from ddp_lab.core.runs.evidence import RankEvidence
 
 _Kind = tuple[str, int, str, bool]  # group, seq, op, and whether on a GPU
 _BLOCKED_S = 0.5  # a call that needs no peer, such as a buffered send, has returned by then

@@ -3,12 +3,12 @@
 import re
 import signal
 
-from ddp_lab import frames
-from ddp_lab.diagnosis.scene import Scene
-from ddp_lab.diagnosis.wording import at_line, at_step, fold, singled_out, subject
-from ddp_lab.runs.events import StepEnd
-from ddp_lab.runs.evidence import RankEvidence
-from ddp_lab.runs.records import Exit, Finding
+from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wording import at_line, at_step, fold, singled_out, subject
+from ddp_lab.core import frames
+from ddp_lab.core.runs.events import StepEnd
+from ddp_lab.core.runs.evidence import RankEvidence
+from ddp_lab.core.runs.records import Exit, Finding
 
 _OUT_OF_MEMORY = re.compile(
     r"^(OutOfMemoryError|MemoryError|_?ArrayMemoryError)|can't allocate memory|CUDA (error: )?out of memory"

@@ -4,11 +4,11 @@ import math
 import re
 from collections import Counter, defaultdict
 
-from ddp_lab.diagnosis.scene import Scene
-from ddp_lab.diagnosis.wording import fold, minority
-from ddp_lab.phrases import counted, name_some, ranks_phrase
-from ddp_lab.runs.events import Averaging, Digest, Issue, Layout
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wording import fold, minority
+from ddp_lab.core.phrases import counted, name_some, ranks_phrase
+from ddp_lab.core.runs.events import Averaging, Digest, Issue, Layout
+from ddp_lab.core.runs.records import Finding
 
 _Sample = dict[int, Digest]  # one moment's digests, by rank
 _MOST_METRICS = 16  # elements in a collective that is only for logging

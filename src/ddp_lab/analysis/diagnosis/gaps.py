@@ -4,12 +4,12 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from ddp_lab.diagnosis.scene import Scene
-from ddp_lab.diagnosis.wording import fold
-from ddp_lab.phrases import ranks_phrase
-from ddp_lab.runs.events import Process
-from ddp_lab.runs.evidence import Evidence, RankEvidence
-from ddp_lab.runs.records import Finding, Result
+from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wording import fold
+from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.core.runs.events import Process
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
+from ddp_lab.core.runs.records import Finding, Result
 
 _FROM_ABSENCE = ("rendezvous_failure", "missing_collective", "stall")  # these blame a rank for what it did not do
 

@@ -1,10 +1,10 @@
 """What goes wrong with the numbers: unused_parameters, non_finite and wrong_gradient."""
 
-from ddp_lab.diagnosis.wording import at_line, fold, singled_out, subject
-from ddp_lab.phrases import name_some
-from ddp_lab.runs.events import NonFinite, Unreduced
-from ddp_lab.runs.evidence import Evidence, RankEvidence
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis.wording import at_line, fold, singled_out, subject
+from ddp_lab.core.phrases import name_some
+from ddp_lab.core.runs.events import NonFinite, Unreduced
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
+from ddp_lab.core.runs.records import Finding
 
 _HOPELESS_STEPS = 3  # of a NaN loss in a row, at the end of a job that skipped those updates
 _HOPELESS_STEPS_LIVE = 20

@@ -3,15 +3,15 @@
 from collections import Counter
 from dataclasses import replace
 
-from ddp_lab import frames
-from ddp_lab.diagnosis import deadlock
-from ddp_lab.diagnosis.cluster import out_of_reach
-from ddp_lab.diagnosis.scene import Scene, Wait, is_unresponsive
-from ddp_lab.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
-from ddp_lab.phrases import ranks_phrase
-from ddp_lab.runs.events import GroupMade, Joined, Joining, Left, NewGroup
-from ddp_lab.runs.evidence import RankEvidence
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis import deadlock
+from ddp_lab.analysis.diagnosis.cluster import out_of_reach
+from ddp_lab.analysis.diagnosis.wait_graph import Scene, Wait, is_unresponsive
+from ddp_lab.analysis.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
+from ddp_lab.core import frames
+from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.core.runs.events import GroupMade, Joined, Joining, Left, NewGroup
+from ddp_lab.core.runs.evidence import RankEvidence
+from ddp_lab.core.runs.records import Finding
 
 SUSPICIOUS_S = 10.0
 _SUSPICIOUS_WHEN_INTERRUPTED_S = 3.0  # the user has just seen it hang

@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from ddp_lab.diagnosis.scene import Scene
-from ddp_lab.diagnosis.wording import at_line, collective, fold, minority, subject
-from ddp_lab.phrases import counted
-from ddp_lab.runs.events import Done, Dropped, Issue, Race
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wording import at_line, collective, fold, minority, subject
+from ddp_lab.core.phrases import counted
+from ddp_lab.core.runs.events import Done, Dropped, Issue, Race
+from ddp_lab.core.runs.records import Finding
 
 _STRAGGLING_S = 1.0  # how long a verdict waits for the ranks that would make a majority
 _RACE_S = 0.1  # two calls that lie further apart reach the backend in their order

@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Literal
 
-from ddp_lab.diagnosis import cluster, deadlock, deaths, gaps, gradients, mismatch, standstill, waste
-from ddp_lab.diagnosis.divergence import replica_divergence
-from ddp_lab.diagnosis.environment import environment_mismatch
-from ddp_lab.diagnosis.scene import Scene
-from ddp_lab.diagnosis.straggler import straggler
-from ddp_lab.runs.events import StepEnd
-from ddp_lab.runs.evidence import Evidence
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis import cluster, deadlock, deaths, gaps, gradients, hangs, mismatch, waste
+from ddp_lab.analysis.diagnosis.divergence import replica_divergence
+from ddp_lab.analysis.diagnosis.environment import environment_mismatch
+from ddp_lab.analysis.diagnosis.straggler import straggler
+from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.core.runs.events import StepEnd
+from ddp_lab.core.runs.evidence import Evidence
+from ddp_lab.core.runs.records import Finding
 
 # After one of these the numbers mean nothing, so a later one is its consequence. Of two at one step, the
 # first here is the cause.
@@ -44,7 +44,7 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
     silent = min(_with_older(evidence, candidates, _SILENT), key=_onset, default=None) or gradients.wrong_gradient(
         evidence
     )
-    proved = standstill.proved(scene)
+    proved = hangs.proved(scene)
     fatal = _fatal(scene, silent, proved, has_mismatch=pairing is not None)
 
     warnings = _with_older(
@@ -71,7 +71,7 @@ def _fatal(scene: Scene, silent: Finding | None, proved: Finding | None, *, has_
         return crash
     if has_mismatch:
         return None
-    hang = proved or standstill.unproved(scene) or (None if silent else _stopped_over(scene.evidence))
+    hang = proved or hangs.unproved(scene) or (None if silent else _stopped_over(scene.evidence))
     if hang and silent and silent.kind == "collective_mismatch" and hang.kind in _DEADLOCKS:
         return None
     return hang or deaths.first_death(scene, scene.victims) or deaths.spawner_crash(scene)

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from ddp_lab.diagnosis.wording import subject
-from ddp_lab.phrases import number
-from ddp_lab.runs.events import Done, Issue, StepEnd
-from ddp_lab.runs.evidence import Evidence
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis.wording import subject
+from ddp_lab.core.phrases import number
+from ddp_lab.core.runs.events import Done, Issue, StepEnd
+from ddp_lab.core.runs.evidence import Evidence
+from ddp_lab.core.runs.records import Finding
 
 _LEAST_MS = 3.0
 _LEAST_SHARE = 0.2  # of the step's time

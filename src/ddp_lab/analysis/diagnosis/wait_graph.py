@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddp_lab.runs.events import Blocked, Done, Group, Held, Issue
-from ddp_lab.runs.evidence import Evidence, RankEvidence
+from ddp_lab.core.runs.events import Blocked, Done, Group, Held, Issue
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
 _COMMUNICATION = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|timed out|monitoredBarrier", re.IGNORECASE)
 _REFUSED = re.compile(r"does not support|not supported|unsupported|Cannot use ReduceOp", re.IGNORECASE)
-_IN_A_COLLECTIVE = re.compile(r"torch/distributed|ddp_lab/ops/")
+_IN_A_COLLECTIVE = re.compile(r"torch/distributed|ddp_lab/(distributed/ulysses|ops)/")  # format 1 has both
 _CHANNEL = re.compile(r"(\d+)>(\d+)(:\d+)?")
 _WATCHDOG_IDLE_S = 2.0
 

@@ -4,11 +4,11 @@ import statistics
 from bisect import bisect_left
 from collections import defaultdict
 
-from ddp_lab.diagnosis.wording import fold, singled_out, subject
-from ddp_lab.phrases import counted
-from ddp_lab.runs.events import Epoch, StepEnd
-from ddp_lab.runs.evidence import Evidence, RankEvidence
-from ddp_lab.runs.records import Finding
+from ddp_lab.analysis.diagnosis.wording import fold, singled_out, subject
+from ddp_lab.core.phrases import counted
+from ddp_lab.core.runs.events import Epoch, StepEnd
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
+from ddp_lab.core.runs.records import Finding
 
 _DISTINCT_BATCHES = 3  # a constant batch, as in a benchmark, is the same everywhere on purpose
 _LEAST_ELEMENTS = 4  # a single label can be equal by chance

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 
-from ddp_lab.phrases import ranks_phrase
-from ddp_lab.runs.events import Issue
+from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.core.runs.events import Issue
 
 _MAX_LINES = 6
 

@@ -4,10 +4,7 @@ from collections import defaultdict
 
 import numpy
 
-from ddp_lab.analysis.runs import Run
-from ddp_lab.analysis.step_grid import StepGrid
-from ddp_lab.phrases import counted, number
-from ddp_lab.report.chart import (
+from ddp_lab.analysis.report.chart import (
     BLUE,
     GREEN,
     INK,
@@ -20,7 +17,10 @@ from ddp_lab.report.chart import (
     size_phrase,
     upright,
 )
-from ddp_lab.runs.bucket_log import read_reductions
+from ddp_lab.analysis.runs import Run
+from ddp_lab.analysis.step_grid import StepGrid
+from ddp_lab.core.phrases import counted, number
+from ddp_lab.core.runs.bucket_log import read_reductions
 
 _HIDDEN, _EXPOSED = "hidden", "exposed"
 _COLOURS = {"input": GREEN, "forward": "#93b7e4", _HIDDEN: "#cdbbea", _EXPOSED: PURPLE}

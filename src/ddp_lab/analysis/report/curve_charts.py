@@ -5,13 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy
 
-from ddp_lab.analysis.comparison import Comparison
-from ddp_lab.analysis.groups import Group
-from ddp_lab.analysis.intervals import typical
-from ddp_lab.analysis.losses import read_curves
-from ddp_lab.analysis.runs import is_number
-from ddp_lab.analysis.step_grid import MOST_COLUMNS
-from ddp_lab.report.chart import (
+from ddp_lab.analysis.compare.comparison import Comparison
+from ddp_lab.analysis.compare.groups import Group
+from ddp_lab.analysis.compare.intervals import typical
+from ddp_lab.analysis.compare.losses import read_curves
+from ddp_lab.analysis.report.chart import (
     MOST_LINES,
     Chart,
     Trace,
@@ -24,6 +22,8 @@ from ddp_lab.report.chart import (
     step_axis,
     upright,
 )
+from ddp_lab.analysis.runs import is_number
+from ddp_lab.analysis.step_grid import MOST_COLUMNS
 
 _CURVES_A_GROUP = 5
 _DASHES = ("solid", "dash", "dot", "dashdot")  # curves that agree would hide each other

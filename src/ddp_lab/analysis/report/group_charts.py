@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy
 
-from ddp_lab.analysis.comparison import Comparison, Entry, Judgement
-from ddp_lab.analysis.groups import Group
-from ddp_lab.analysis.intervals import typical
-from ddp_lab.analysis.remarks import signed, span
-from ddp_lab.report.chart import (
+from ddp_lab.analysis.compare.comparison import Comparison, Entry, Judgement
+from ddp_lab.analysis.compare.groups import Group
+from ddp_lab.analysis.compare.intervals import typical
+from ddp_lab.analysis.compare.remarks import signed, span
+from ddp_lab.analysis.report.chart import (
     BLUE,
     GREEN,
     GREY,

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_lab.analysis.matrix import Matrix, conformance_matrix
+from ddp_lab.analysis.compare.matrix import Matrix, conformance_matrix
 from ddp_lab.analysis.runs import Run
-from ddp_lab.phrases import counted, number
+from ddp_lab.core.phrases import counted, number
 
 
 @dataclass(frozen=True)

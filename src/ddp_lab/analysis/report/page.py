@@ -10,23 +10,23 @@ import jinja2
 from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-import ddp_lab
-from ddp_lab.analysis import remarks
-from ddp_lab.analysis.comparison import Comparison
-from ddp_lab.analysis.gate import decide
-from ddp_lab.analysis.groups import Group
+from ddp_lab.analysis.compare import remarks
+from ddp_lab.analysis.compare.comparison import Comparison
+from ddp_lab.analysis.compare.gate import decide
+from ddp_lab.analysis.compare.groups import Group
+from ddp_lab.analysis.compare.tabulation import tables
 from ddp_lab.analysis.plain_text import printable
+from ddp_lab.analysis.report.chart import Chart
+from ddp_lab.analysis.report.curve_charts import bandwidth_charts, loss_charts
+from ddp_lab.analysis.report.group_charts import comparison_charts
+from ddp_lab.analysis.report.matrices import scorecards
+from ddp_lab.analysis.report.run_charts import run_charts
+from ddp_lab.analysis.report.verdict import cards, headline
 from ddp_lab.analysis.runs import Run
-from ddp_lab.analysis.tabulation import tables
-from ddp_lab.errors import InvalidInput
-from ddp_lab.phrases import counted, name_some, number, ranks_phrase
-from ddp_lab.report.chart import Chart
-from ddp_lab.report.curve_charts import bandwidth_charts, loss_charts
-from ddp_lab.report.group_charts import comparison_charts
-from ddp_lab.report.matrices import scorecards
-from ddp_lab.report.run_charts import run_charts
-from ddp_lab.report.verdict import cards, headline
-from ddp_lab.runs.files import to_json
+from ddp_lab.core import VERSION
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import counted, name_some, number, ranks_phrase
+from ddp_lab.core.runs.files import to_json
 
 _MOST_DETAILED_RUNS, _MOST_DETAILED_RANKS = 16, 2048  # of all those runs together: journals take long to read
 
@@ -51,7 +51,7 @@ def render(comparison: Comparison) -> str:
     is_checklist = sum(card.runs for card in matrices) >= len(runs) and not (comparison.comparisons or decision)
     is_compared = not is_checklist and (len(runs) > 1 or len(groups) > 1)
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("ddp_lab.report", "assets"),
+        loader=jinja2.PackageLoader("ddp_lab.analysis.report", "assets"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         finalize=_shown,
@@ -75,7 +75,7 @@ def render(comparison: Comparison) -> str:
         loss_remarks=remarks.loss_remarks(comparison),
         bandwidth_charts=list(bandwidth_charts(groups)),
         matrices=matrices,
-        version=ddp_lab.__version__,
+        version=VERSION,
         plotly=Markup(get_plotlyjs()),
     )
 

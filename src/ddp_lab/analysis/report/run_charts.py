@@ -6,11 +6,8 @@ from typing import Any
 import numpy
 from numpy.typing import NDArray
 
-from ddp_lab.analysis.runs import Run
-from ddp_lab.analysis.step_grid import MEMORY_FIELDS, MOST_COLUMNS, Grid, Outline, StepGrid, read_grid
-from ddp_lab.phrases import number
-from ddp_lab.report.bucket_chart import bucket_chart
-from ddp_lab.report.chart import (
+from ddp_lab.analysis.report.bucket_chart import bucket_chart
+from ddp_lab.analysis.report.chart import (
     BLUE,
     GREEN,
     MOST_LINES,
@@ -29,6 +26,9 @@ from ddp_lab.report.chart import (
     skipping_gaps,
     step_axis,
 )
+from ddp_lab.analysis.runs import Run
+from ddp_lab.analysis.step_grid import MEMORY_FIELDS, MOST_COLUMNS, Grid, Outline, StepGrid, read_grid
+from ddp_lab.core.phrases import number
 
 _PART_COLOURS = {"input": GREEN, "waiting for peers": ORANGE, "exposed communication": PURPLE}
 _WAIT_COLOURS = [[0, "#fffaf0"], [0.35, "#f8cf8e"], [0.7, ORANGE], [1, "#9c4a0b"]]

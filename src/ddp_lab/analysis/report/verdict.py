@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from ddp_lab.analysis import remarks
-from ddp_lab.analysis.comparison import Comparison
-from ddp_lab.analysis.gate import Decision
-from ddp_lab.analysis.metrics import TIME_PER_STEP
+from ddp_lab.analysis.compare import remarks
+from ddp_lab.analysis.compare.comparison import Comparison
+from ddp_lab.analysis.compare.gate import Decision
+from ddp_lab.analysis.compare.metrics import TIME_PER_STEP
+from ddp_lab.analysis.report.matrices import Scorecard
 from ddp_lab.analysis.runs import Run
-from ddp_lab.phrases import counted, number
-from ddp_lab.report.matrices import Scorecard
-from ddp_lab.runs.records import Finding
+from ddp_lab.core.phrases import counted, number
+from ddp_lab.core.runs.records import Finding
 
 
 @dataclass(frozen=True)

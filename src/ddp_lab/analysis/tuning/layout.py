@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from ddp_lab.runs.probes import Gradient, Model
+from ddp_lab.core.runs.probes import Gradient, Model
 
 Layout = tuple[tuple[int, ...], ...]  # the gradients of each bucket, in the order in which DDP reduces the buckets
 _DEFAULT_CAPS_MB = (1, 25)

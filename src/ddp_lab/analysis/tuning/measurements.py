@@ -9,9 +9,9 @@ from typing import Any
 from ddp_lab.analysis.summary import summarise
 from ddp_lab.analysis.tuning.layout import arrival_order
 from ddp_lab.analysis.tuning.network import Network
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.probes import Backward, Model, Probe, has_probe, read_probe
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.probes import Backward, Model, Probe, has_probe, read_probe
 
 
 @dataclass(frozen=True)

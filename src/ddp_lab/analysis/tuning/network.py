@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddp_lab.runs.probes import Cost
+from ddp_lab.core.runs.probes import Cost
 
 _TIMES = ("issue_ms", "alone_ms", "queued_ms", "drag_ms", "copy_ms")
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.analysis.metrics import TIME_PER_STEP
+from ddp_lab.analysis.compare.metrics import TIME_PER_STEP
 from ddp_lab.analysis.runs import is_number, read_runs
 from ddp_lab.analysis.tuning.choice import Choice, Metrics, Size, choose, judge
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.prediction import Prediction, Predictor, Projection
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import ONE_BUCKET_MB
-from ddp_lab.runs.folder import JOB_FILE, RunFolder
-from ddp_lab.runs.records import FORMAT_VERSION
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import ONE_BUCKET_MB
+from ddp_lab.core.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.core.runs.records import FORMAT_VERSION
 
 PROBE_FOLDER, CONFIRM_FOLDER = "probe", "confirm"
 _WORLD_SIZES, _LINKS_GBIT_S = (8, 64), (10.0, 100.0)

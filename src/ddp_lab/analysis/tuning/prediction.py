@@ -9,8 +9,8 @@ from ddp_lab.analysis.tuning.layout import Layout, layout
 from ddp_lab.analysis.tuning.measurements import GroupBackward, Measurements
 from ddp_lab.analysis.tuning.network import Network
 from ddp_lab.analysis.tuning.timeline import Bucket, added_ms
-from ddp_lab.job import ONE_BUCKET_MB
-from ddp_lab.runs.probes import Cost
+from ddp_lab.core.job import ONE_BUCKET_MB
+from ddp_lab.core.runs.probes import Cost
 
 _SMALLEST_CAP_MB = 1 / 16
 

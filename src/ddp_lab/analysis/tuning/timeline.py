@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddp_lab.runs.probes import Cost
+from ddp_lab.core.runs.probes import Cost
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ddp_lab.doctor.trials import Trial
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Result
+from ddp_lab.cli.doctor.trials import Trial
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Result
 
 State = Literal["works", "missing", "broken", "unknown"]
 _CLEAN_UP_S = 20

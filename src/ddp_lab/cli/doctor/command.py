@@ -11,13 +11,13 @@ from pathlib import Path
 from rich.text import Text
 
 from ddp_lab.cli.composer import Composer
+from ddp_lab.cli.doctor.attempt import Answer, attempt
+from ddp_lab.cli.doctor.trials import Trial, all_trials
 from ddp_lab.cli.overrides import literal, normalise, quoted
 from ddp_lab.cli.plan import plan
 from ddp_lab.cli.terminal import Terminal, short_path
-from ddp_lab.doctor.attempt import Answer, attempt
-from ddp_lab.doctor.trials import Trial, all_trials
-from ddp_lab.errors import InvalidInput, suggest
-from ddp_lab.runs.files import to_json
+from ddp_lab.core.errors import InvalidInput, suggest
+from ddp_lab.core.runs.files import to_json
 
 _COLOURS = {"works": "green", "missing": "yellow", "broken": "red", "unknown": "yellow"}
 

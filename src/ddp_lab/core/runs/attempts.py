@@ -12,9 +12,9 @@ import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
-from ddp_lab.runs.files import read_json, to_json, write_atomically
-from ddp_lab.runs.folder import WORLD_FILE, RunFolder
-from ddp_lab.runs.records import World, restore
+from ddp_lab.core.runs.files import read_json, to_json, write_atomically
+from ddp_lab.core.runs.folder import WORLD_FILE, RunFolder
+from ddp_lab.core.runs.records import World, restore
 
 _FOLDER = "attempts"
 _EVIDENCE = re.compile(

@@ -4,7 +4,7 @@ import csv
 from contextlib import suppress
 from typing import NamedTuple
 
-from ddp_lab.runs.folder import RankFiles
+from ddp_lab.core.runs.folder import RankFiles
 
 
 class Reduction(NamedTuple):

@@ -15,8 +15,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.files import read_json, to_json
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.files import read_json, to_json
 
 CHECKPOINT_VERSION = 1
 FOLDER, _MANIFEST, _STATE = "checkpoints", "checkpoint.json", "state.pt"

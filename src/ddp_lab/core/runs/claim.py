@@ -3,8 +3,8 @@
 import itertools
 from pathlib import Path
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.folder import JOB_FILE, SWEEP_FILE
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE
 
 _MARKS = (JOB_FILE, SWEEP_FILE, "result.json", ".hydra")
 

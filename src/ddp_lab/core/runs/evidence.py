@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.events import Crash, Joined, Joining, Left, Process, StepEnd
-from ddp_lab.runs.files import read_json
-from ddp_lab.runs.folder import JOB_FILE, RankFiles, RunFolder
-from ddp_lab.runs.journal import Journal, JournalFiles, list_journals, read_journal
-from ddp_lab.runs.records import Check, Contact, Ending, Exit, Exiting, Report, Sighting
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.events import Crash, Joined, Joining, Left, Process, StepEnd
+from ddp_lab.core.runs.files import read_json
+from ddp_lab.core.runs.folder import JOB_FILE, RankFiles, RunFolder
+from ddp_lab.core.runs.journal import Journal, JournalFiles, list_journals, read_journal
+from ddp_lab.core.runs.records import Check, Contact, Ending, Exit, Exiting, Report, Sighting
 
 # How much of each journal's end is read. What lies before was looked at while the job ran.
 _BUDGET_BYTES, _LEAST_WINDOW_BYTES, _MOST_WINDOW_BYTES = 32 * 2**20, 64 * 2**10, 8 * 2**20

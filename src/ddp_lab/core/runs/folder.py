@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.phrases import warn
-from ddp_lab.runs.events import Pulse
-from ddp_lab.runs.files import (
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import warn
+from ddp_lab.core.runs.events import Pulse
+from ddp_lab.core.runs.files import (
     Tail,
     append_line,
     parse_lines,
@@ -27,8 +27,8 @@ from ddp_lab.runs.files import (
     write_atomically,
     write_json,
 )
-from ddp_lab.runs.journal import list_journals
-from ddp_lab.runs.records import (
+from ddp_lab.core.runs.journal import list_journals
+from ddp_lab.core.runs.records import (
     FORMAT_VERSION,
     Contact,
     Ending,
@@ -41,7 +41,7 @@ from ddp_lab.runs.records import (
     World,
     restore,
 )
-from ddp_lab.secrets import Secrets
+from ddp_lab.core.secrets import Secrets
 
 T = TypeVar("T")
 JOB_FILE = "job.json"

@@ -5,9 +5,9 @@ import subprocess
 from contextlib import suppress
 from typing import Any
 
-from ddp_lab.frames import USER, distance
-from ddp_lab.runs.files import read_json
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.frames import USER, distance
+from ddp_lab.core.runs.files import read_json
+from ddp_lab.core.runs.folder import RunFolder
 
 _TIMEOUT_S = 5
 

@@ -26,9 +26,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ddp_lab.frames import raised_by_signal
-from ddp_lab.runs.events import Event, Fact, Group, Issue, Pulse, StepEnd
-from ddp_lab.runs.files import parse_lines
+from ddp_lab.core.frames import raised_by_signal
+from ddp_lab.core.runs.events import Event, Fact, Group, Issue, Pulse, StepEnd
+from ddp_lab.core.runs.files import parse_lines
 
 T = TypeVar("T")
 SEGMENT_BYTES, SEGMENTS, FACT_BYTES = 8 * 2**20, 4, 8 * 2**20

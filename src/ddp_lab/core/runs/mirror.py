@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.files import read_json, write_json
-from ddp_lab.runs.folder import JOB_FILE, RankFiles, RunFolder
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.files import read_json, write_json
+from ddp_lab.core.runs.folder import JOB_FILE, RankFiles, RunFolder
 
 _PIECE_BYTES = 2**18
 _FOLDERS = ("", "journal", "traces")

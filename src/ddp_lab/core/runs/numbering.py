@@ -3,7 +3,7 @@
 import re
 from contextlib import suppress
 
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.runs.folder import RunFolder
 
 
 def job_number(folder: RunFolder) -> int | None:

@@ -7,9 +7,9 @@ import typing
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.runs.files import read_json
-from ddp_lab.runs.folder import RankFiles
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.runs.files import read_json
+from ddp_lab.core.runs.folder import RankFiles
 
 TUNING_FILE = "tuning.json"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
-from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.core.errors import InvalidInput, Unsupported
 
 FORMAT_VERSION = 1
 Status = Literal["passed", "failed", "invalid", "unsupported", "interrupted"]

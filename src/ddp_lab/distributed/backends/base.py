@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.context import Context
-    from ddp_lab.hooks import Hooks
-    from ddp_lab.job import Job
+    from ddp_lab.core.job import Job
+    from ddp_lab.training.context import Context
+    from ddp_lab.training.hooks import Hooks
 
 RUN_ID_VARIABLE = "DDP_LAB_RUN_ID"  # tells the attempts apart where the user's launcher restarts the ranks
 

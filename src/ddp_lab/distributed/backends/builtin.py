@@ -7,14 +7,14 @@ import socket
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from ddp_lab.backends.base import RUN_ID_VARIABLE, Backend, Place
-from ddp_lab.backends.loopback import meet_on_loopback
-from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.distributed.backends.base import RUN_ID_VARIABLE, Backend, Place
+from ddp_lab.distributed.backends.loopback import meet_on_loopback
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.job import Job
+    from ddp_lab.core.job import Job
 
 
 class Gloo(Backend):

@@ -4,10 +4,10 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 
-from ddp_lab.backends.base import Place
-from ddp_lab.backends.builtin import exchange, meet
-from ddp_lab.job import Job
-from ddp_lab.machine import threads_per_rank
+from ddp_lab.core.job import Job
+from ddp_lab.distributed.backends.base import Place
+from ddp_lab.distributed.backends.builtin import exchange, meet
+from ddp_lab.distributed.machine import threads_per_rank
 
 _stores: list[object] = []  # rank 0's server stops when its store is collected
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ddp_lab.ops.host_group import HostGroup
-from ddp_lab.ops.mesh import MAX_MESSAGE_BYTES, Mesh
-from ddp_lab.phrases import ranks_phrase
+from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.distributed.ulysses.host_group import HostGroup
+from ddp_lab.distributed.ulysses.mesh import MAX_MESSAGE_BYTES, Mesh
 
 T = TypeVar("T")
 _MAX_ERROR_BYTES = 400

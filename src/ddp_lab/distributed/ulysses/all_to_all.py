@@ -6,10 +6,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ddp_lab.ops.agreement import Agreement, Vetoed, by_rank
-from ddp_lab.ops.base_path import GATHER_HEADS, HEADS, SCATTER_HEADS, Direction, all_to_all
-from ddp_lab.ops.fast_path import FastPath, Stance
-from ddp_lab.ops.mesh import PeerLost
+from ddp_lab.distributed.ulysses.agreement import Agreement, Vetoed, by_rank
+from ddp_lab.distributed.ulysses.base_path import GATHER_HEADS, HEADS, SCATTER_HEADS, Direction, all_to_all
+from ddp_lab.distributed.ulysses.fast_path import FastPath, Stance
+from ddp_lab.distributed.ulysses.mesh import PeerLost
 
 _NAMES = {SCATTER_HEADS: "scatter_heads", GATHER_HEADS: "gather_heads"}
 

@@ -12,7 +12,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 import torch
 
-from ddp_lab.torch_private import bytes_at
+from ddp_lab.distributed.torch_private import bytes_at
 
 # From cuda.h.
 _ALLOCATION_TYPE_PINNED = _HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = _LOCATION_TYPE_DEVICE = 1

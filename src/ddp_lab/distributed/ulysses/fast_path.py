@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ddp_lab.ops.agreement import Agreement, Vetoed, by_rank, describe, vote
-from ddp_lab.ops.base_path import Direction
-from ddp_lab.ops.mesh import Mesh
-from ddp_lab.ops.window import MEMORIES, Window
+from ddp_lab.distributed.ulysses.agreement import Agreement, Vetoed, by_rank, describe, vote
+from ddp_lab.distributed.ulysses.base_path import Direction
+from ddp_lab.distributed.ulysses.mesh import Mesh
+from ddp_lab.distributed.ulysses.window import MEMORIES, Window
 
 _log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_lab.ops.mesh import MAX_MESSAGE_BYTES, PeerLost
+from ddp_lab.distributed.ulysses.mesh import MAX_MESSAGE_BYTES, PeerLost
 
 
 class HostGroup:

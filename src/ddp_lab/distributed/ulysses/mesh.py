@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import TypeVar
 
-from ddp_lab.phrases import ranks_phrase
+from ddp_lab.core.phrases import ranks_phrase
 
 T = TypeVar("T")
 MAX_MESSAGE_BYTES = 1024

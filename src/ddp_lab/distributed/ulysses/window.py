@@ -7,8 +7,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ddp_lab.ops import cuda_memory, host_memory
-from ddp_lab.ops.base_path import Direction
+from ddp_lab.distributed.ulysses import cuda_memory, host_memory
+from ddp_lab.distributed.ulysses.base_path import Direction
 
 MEMORIES = {"cpu": host_memory, "cuda": cuda_memory}
 

@@ -5,7 +5,7 @@ import select
 from contextlib import suppress
 from pathlib import Path
 
-from ddp_lab.secrets import Secrets
+from ddp_lab.core.secrets import Secrets
 
 _LONGEST_LINE = 2**20
 

@@ -10,12 +10,12 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 
-from ddp_lab import processes
-from ddp_lab.keeper import GRACE_S
-from ddp_lab.keeper.output import Stream
-from ddp_lab.keeper.vitals import Vitals
-from ddp_lab.runs.folder import RankFiles
-from ddp_lab.runs.records import Exit
+from ddp_lab.core import processes
+from ddp_lab.core.runs.folder import RankFiles
+from ddp_lab.core.runs.records import Exit
+from ddp_lab.launch.agent import GRACE_S
+from ddp_lab.launch.agent.output import Stream
+from ddp_lab.launch.agent.vitals import Vitals
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ROUND_S = 0.5

@@ -14,11 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from ddp_lab import processes
-from ddp_lab.keeper import SCRIPT_GRACE_S
-from ddp_lab.keeper.vitals import Vitals
-from ddp_lab.runs.folder import RankFiles, RunFolder
-from ddp_lab.runs.records import Exit, Exiting
+from ddp_lab.core import processes
+from ddp_lab.core.runs.folder import RankFiles, RunFolder
+from ddp_lab.core.runs.records import Exit, Exiting
+from ddp_lab.launch.agent import SCRIPT_GRACE_S
+from ddp_lab.launch.agent.vitals import Vitals
 
 _ROUND_S, _POLL_S = 0.5, 0.05
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # from Linux 6.15

@@ -7,10 +7,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from ddp_lab import processes
-from ddp_lab.runs.folder import RankFiles
-from ddp_lab.runs.journal import STACK_SIGNAL, JournalFiles
-from ddp_lab.runs.records import Exit
+from ddp_lab.core import processes
+from ddp_lab.core.runs.folder import RankFiles
+from ddp_lab.core.runs.journal import STACK_SIGNAL, JournalFiles
+from ddp_lab.core.runs.records import Exit
 
 _SILENT_S = 1.5  # without a heartbeat
 

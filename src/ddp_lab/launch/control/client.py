@@ -7,12 +7,12 @@ import threading
 import time
 from contextlib import suppress
 
-from ddp_lab.keeper.agent import Orders
-from ddp_lab.keeper.process import Tether
-from ddp_lab.link.line import Line
-from ddp_lab.runs.folder import RankFiles, RunFolder
-from ddp_lab.runs.mirror import Changes
-from ddp_lab.runs.records import Ending
+from ddp_lab.core.runs.folder import RankFiles, RunFolder
+from ddp_lab.core.runs.mirror import Changes
+from ddp_lab.core.runs.records import Ending
+from ddp_lab.launch.agent.parent import Tether
+from ddp_lab.launch.agent.sidecar import Orders
+from ddp_lab.launch.control.connection import Line
 
 _SHARED_ROUND_S, _MIRRORED_ROUND_S = 1.0, 0.3
 _SILENT_S = 5.0  # without an answer from the supervisor

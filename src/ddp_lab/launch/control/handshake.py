@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
-from ddp_lab.link.line import Line, call
+from ddp_lab.launch.control import HUB_VARIABLE, KEY_VARIABLE
+from ddp_lab.launch.control.connection import Line, call
 
 
 class Dismissed(Exception):

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from ddp_lab import network
-from ddp_lab.link.line import Line
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.mirror import Piece, apply_piece
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.mirror import Piece, apply_piece
+from ddp_lab.distributed import network
+from ddp_lab.launch.control.connection import Line
 
 
 @dataclass

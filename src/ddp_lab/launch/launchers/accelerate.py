@@ -6,14 +6,14 @@ from pathlib import Path
 
 import yaml
 
-from ddp_lab.data.text import read_text
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.job import Job
-from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
-from ddp_lab.launchers.program import ProgramRanks
-from ddp_lab.launchers.seat import Seat
-from ddp_lab.launchers.torchrun import elastic
-from ddp_lab.network import LOOPBACK, reserve_port
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.job import Job
+from ddp_lab.core.rank_info import Seat
+from ddp_lab.distributed.network import LOOPBACK, reserve_port
+from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
+from ddp_lab.launch.launchers.program import ProgramRanks
+from ddp_lab.launch.launchers.torchrun import elastic
+from ddp_lab.workloads.data.text import read_text
 
 _PLAIN_DDP = {"compute_environment": "LOCAL_MACHINE", "distributed_type": "NO", "mixed_precision": "no"}
 _GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
@@ -34,12 +34,12 @@ class Accelerate(Launcher):
             port = str(reservation.getsockname()[1])
         options = [f"--config_file={config_file}", f"--num_processes={job.world_size}", "--num_machines=1"]
         options += ["--machine_rank=0", f"--main_process_port={port}", "--max_restarts=0", "--monitor_interval=0.5"]
-        entry = elastic("ddp_lab.rank", launch.folder.path)
+        entry = elastic("ddp_lab.launch.rank", launch.folder.path)
         is_plain = str(config.get("distributed_type")).upper().startswith(("NO", "MULTI_"))
         if is_plain and job.world_size > 1:
             options.append("--multi_gpu")  # with --cpu it would start one process
         elif is_plain:  # a plain subprocess, which is told nothing of a group
-            entry = boot_arguments("ddp_lab.rank", launch.folder.path)
+            entry = boot_arguments("ddp_lab.launch.rank", launch.folder.path)
             environment |= Seat("torchrun", 0, 1, 0, 1).variables() | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
         if job.device == "cpu" or not any(map(os.path.exists, _GPU_DEVICES)):
             environment.setdefault("ACCELERATE_USE_CPU", "true")  # else each rank believes that it is alone

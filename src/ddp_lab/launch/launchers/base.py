@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-import ddp_lab
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.job import Job
-from ddp_lab.launchers.seat import MPI_NAMES
-from ddp_lab.link.hub import Hub
-from ddp_lab.machine import threads_per_rank
-from ddp_lab.runs.folder import RunFolder
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.frames import PACKAGE
+from ddp_lab.core.job import Job
+from ddp_lab.core.rank_info import MPI_NAMES
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.distributed.machine import threads_per_rank
+from ddp_lab.launch.control.server import Hub
 
 SUPERVISOR_VARIABLE = "DDP_LAB_SUPERVISOR_PID"
 PROGRAM_VARIABLE = "DDP_LAB_PROGRAM"
@@ -187,4 +187,4 @@ def remote_interpreter(job: Job) -> str:
 
 def boot_arguments(module: str, *arguments: object) -> list[str]:
     """What to put after any interpreter to call `module.main(*arguments)` in it."""
-    return [str(Path(ddp_lab.__file__).with_name("boot.py")), module, *map(str, arguments)]
+    return [str(Path(PACKAGE) / "core" / "boot.py"), module, *map(str, arguments)]

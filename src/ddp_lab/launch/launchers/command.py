@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from ddp_lab import processes
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job
-from ddp_lab.launchers.base import Launch, Launcher, Ranks, with_job_variables
-from ddp_lab.runs.files import write_json
-from ddp_lab.source_hashes import COMMAND_FILE, describe_command
-from ddp_lab.watch import ALIASES, RUN_VARIABLE, Watch
+from ddp_lab.core import processes
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job
+from ddp_lab.core.runs.files import write_json
+from ddp_lab.core.source_hashes import COMMAND_FILE, describe_command
+from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, with_job_variables
+from ddp_lab.recorder.inject import ALIASES, RUN_VARIABLE, Watch
 
 _LAUNCHERS_WITH_ALIAS = dict(zip((("mpirun", "mpiexec", "orterun"), ("deepspeed", "ds")), ALIASES, strict=True))
 _WITNESS_S = 0.25

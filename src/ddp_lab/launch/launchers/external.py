@@ -1,8 +1,8 @@
 """launcher=external: the user's own torchrun, srun or mpirun has started the ranks. cli/external.py joins them."""
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job
-from ddp_lab.launchers.base import Launch, Launcher, Ranks
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job
+from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks
 
 
 class External(Launcher):

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import timedelta
 from pathlib import Path
 
-from ddp_lab.launchers.base import boot_arguments
+from ddp_lab.launch.launchers.base import boot_arguments
 
 
 @dataclass(frozen=True)

@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.job import Job
-from ddp_lab.launchers.base import JOB_VARIABLE, Exporter, Launch
-from ddp_lab.launchers.kubeflow_pod import UID_VARIABLE
-from ddp_lab.launchers.mpirun import open_mpi_options
-from ddp_lab.link import KEY_VARIABLE
-from ddp_lab.secrets import CARRIER, placeholders_in
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.job import Job
+from ddp_lab.core.secrets import CARRIER, placeholders_in
+from ddp_lab.launch.control import KEY_VARIABLE
+from ddp_lab.launch.launchers.base import JOB_VARIABLE, Exporter, Launch
+from ddp_lab.launch.launchers.kubeflow_pod import UID_VARIABLE
+from ddp_lab.launch.launchers.mpirun import open_mpi_options
 
 _RUNTIMES = {"torch": "torch-distributed", "mpi": "deepspeed-distributed"}
 _PODS = {"torch": ("node",), "mpi": ("launcher", "node")}  # in each, the container is called `node`
@@ -117,7 +117,7 @@ def _train_job(launch: Launch, results: PurePosixPath) -> dict[str, Any]:
     else:  # torchrun takes the sizes and the address from the runtime's PET_ variables
         torchrun = [job.python, "-m", "torch.distributed.run"] if job.python else ["torchrun"]
         command = [*torchrun, *job.torchrun.args, *entry]
-    command = [job.python or "python3", "-m", "ddp_lab.launchers.kubeflow_pod", *command]
+    command = [job.python or "python3", "-m", "ddp_lab.launch.launchers.kubeflow_pod", *command]
     variables.append({"name": UID_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": _JOB_UID}}})
     _check_sizes(command, variables, parcel)
     trainer = {

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ddp_lab.launchers.base import JOB_VARIABLE
-from ddp_lab.runs.folder import JOB_FILE, RunFolder
-from ddp_lab.secrets import Secrets
+from ddp_lab.core.runs.folder import JOB_FILE, RunFolder
+from ddp_lab.core.secrets import Secrets
+from ddp_lab.launch.launchers.base import JOB_VARIABLE
 
 UID_VARIABLE = "DDP_LAB_TRAINJOB_UID"  # the same after a restart, and another when the manifest is applied anew
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddp_lab import network
-from ddp_lab.launchers.base import Launch, Ranks
-from ddp_lab.launchers.program import ProgramRanks
-from ddp_lab.link import HUB_VARIABLE, KEY_VARIABLE
-from ddp_lab.link.hub import Caller, Hub
-from ddp_lab.runs.records import Contact, Exit, Exiting
-from ddp_lab.signals import INTERRUPTS
+from ddp_lab.core.runs.records import Contact, Exit, Exiting
+from ddp_lab.distributed import network
+from ddp_lab.launch.control import HUB_VARIABLE, KEY_VARIABLE
+from ddp_lab.launch.control.server import Caller, Hub
+from ddp_lab.launch.launchers.base import Launch, Ranks
+from ddp_lab.launch.launchers.program import ProgramRanks
+from ddp_lab.launch.signals import INTERRUPTS
 
 _SILENT_S = 3.0  # three of a keeper's rounds
 _GONE_S = 30.0  # without any rank's heartbeat

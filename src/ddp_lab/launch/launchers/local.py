@@ -11,13 +11,13 @@ from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
 
-from ddp_lab import processes
-from ddp_lab.backends import loopback
-from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
-from ddp_lab.launchers.seat import Seat
-from ddp_lab.network import reserve_port
-from ddp_lab.runs.records import Exit
-from ddp_lab.signals import WARNINGS
+from ddp_lab.core import processes
+from ddp_lab.core.rank_info import Seat
+from ddp_lab.core.runs.records import Exit
+from ddp_lab.distributed.backends import loopback
+from ddp_lab.distributed.network import reserve_port
+from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
+from ddp_lab.launch.signals import WARNINGS
 
 _AGENT_S = 0.1  # for an agent to write down its rank's end, with what only it knows
 _MAX_SERVERS = 4  # each holds a few hundred MiB
@@ -42,7 +42,10 @@ class _Server:
         ours, theirs = socket.socketpair()
         with theirs:
             self.process = subprocess.Popen(
-                [python, *boot_arguments("ddp_lab.launchers.warm_server", theirs.fileno(), "ddp_lab.rank")],
+                [
+                    python,
+                    *boot_arguments("ddp_lab.launch.launchers.warm_server", theirs.fileno(), "ddp_lab.launch.rank"),
+                ],
                 env={**environment, **_ONE_THREAD},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches only the supervisor

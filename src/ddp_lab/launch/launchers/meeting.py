@@ -18,13 +18,13 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ddp_lab import network
-from ddp_lab.errors import Unsupported
-from ddp_lab.launchers.key_exchange import Note, Notes, StoreClient
-from ddp_lab.launchers.seat import Seat
-from ddp_lab.link import KEY_VARIABLE
-from ddp_lab.link.greeting import Hello, greet
-from ddp_lab.link.line import Line, is_hub
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.rank_info import Seat
+from ddp_lab.distributed import network
+from ddp_lab.launch.control import KEY_VARIABLE
+from ddp_lab.launch.control.connection import Line, is_hub
+from ddp_lab.launch.control.handshake import Hello, greet
+from ddp_lab.launch.launchers.key_exchange import Note, Notes, StoreClient
 
 _PORTS, _TRIES = range(20000, 29000), 4  # below those that the kernel hands out, and below torch's 29500
 # Random for each job: the first is from Open MPI 4's mpirun, the second from srun --mpi=cray_shasta.

@@ -7,12 +7,12 @@ import subprocess
 from itertools import zip_longest
 from pathlib import Path
 
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.job import Job
-from ddp_lab.launchers.base import Launch, Launcher, Ranks, boot_arguments, remote_interpreter, require_program
-from ddp_lab.launchers.linked import LinkedRanks, Starter, carried, open_hub
-from ddp_lab.launchers.program import ProgramRanks
-from ddp_lab.network import is_this_host
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.job import Job
+from ddp_lab.distributed.network import is_this_host
+from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, boot_arguments, remote_interpreter, require_program
+from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_hub
+from ddp_lab.launch.launchers.program import ProgramRanks
 
 INSTALL = "Install Open MPI or MPICH (`apt install openmpi-bin`, `module load openmpi`), or set mpirun.program."
 _ALLOCATIONS = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"}  # in which mpirun finds the hosts by itself
@@ -54,7 +54,7 @@ class Mpirun(Launcher):
         else:  # MPICH passes all variables on by itself
             options = ["-n", str(job.world_size), "-ppn", str(job.world_size // job.nodes)]
             options += [*(["-f"] if hostfile else []), *hostfile, *job.mpirun.args]
-        command = [program, *options, remote_interpreter(job), *boot_arguments("ddp_lab.member")]
+        command = [program, *options, remote_interpreter(job), *boot_arguments("ddp_lab.launch.member")]
         ranks = ProgramRanks("mpirun", command, environment, launch)
         return LinkedRanks(launch, hub, [Starter(ranks, range(job.world_size))])
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from ddp_lab import processes
-from ddp_lab.launchers.base import Launch, Ranks
-from ddp_lab.runs.journal import list_journals
-from ddp_lab.signals import INTERRUPTS
+from ddp_lab.core import processes
+from ddp_lab.core.runs.journal import list_journals
+from ddp_lab.launch.launchers.base import Launch, Ranks
+from ddp_lab.launch.signals import INTERRUPTS
 
 _LAST_LINES = 8
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager, redirect_stderr, suppress
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.job import Job
-from ddp_lab.launchers.base import Launch, Scheduler, Ticket, boot_arguments, require_program
-from ddp_lab.launchers.linked import carried
-from ddp_lab.launchers.program import last_lines
-from ddp_lab.link import KEY_VARIABLE
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.job import Job
+from ddp_lab.launch.control import KEY_VARIABLE
+from ddp_lab.launch.launchers.base import Launch, Scheduler, Ticket, boot_arguments, require_program
+from ddp_lab.launch.launchers.linked import carried
+from ddp_lab.launch.launchers.program import last_lines
 
 INSTALL = "Run this on a login node of a Slurm cluster (`apt install slurm-client`), or use launcher=local."
 _NAMED = ("partition", "account", "qos", "time", "gpus_per_node", "mem")  # keys that are options of sbatch

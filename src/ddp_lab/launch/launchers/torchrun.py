@@ -4,9 +4,11 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job
-from ddp_lab.launchers.base import (
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job
+from ddp_lab.core.schema import setting
+from ddp_lab.distributed.network import is_this_host
+from ddp_lab.launch.launchers.base import (
     Launch,
     Launcher,
     Ranks,
@@ -15,10 +17,8 @@ from ddp_lab.launchers.base import (
     remote_interpreter,
     require_program,
 )
-from ddp_lab.launchers.linked import LinkedRanks, Starter, carried, open_hub
-from ddp_lab.launchers.program import ProgramRanks
-from ddp_lab.network import is_this_host
-from ddp_lab.schema import setting
+from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_hub
+from ddp_lab.launch.launchers.program import ProgramRanks
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,12 @@ class Torchrun(Launcher):
             return self._start_nodes(launch, job.torchrun.hosts[: job.nodes])
         # Port 0 takes a free one. The address spares a look-up of this host's name.
         meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command = [interpreter(job), *self._arguments(job), *meeting, *elastic("ddp_lab.rank", launch.folder.path)]
+        command = [
+            interpreter(job),
+            *self._arguments(job),
+            *meeting,
+            *elastic("ddp_lab.launch.rank", launch.folder.path),
+        ]
         return ProgramRanks("torchrun", command, launch.environment(), launch)
 
     def _arguments(self, job: Job) -> list[str]:
@@ -67,7 +72,7 @@ class Torchrun(Launcher):
         for node, host in enumerate(hosts):
             command = [
                 remote_interpreter(job),
-                *boot_arguments("ddp_lab.launchers.torchrun_node", node, share, *self._arguments(job)),
+                *boot_arguments("ddp_lab.launch.launchers.torchrun_node", node, share, *self._arguments(job)),
             ]
             # The shell reads its script from its input, where no other user sees the key and the secrets.
             exports = [f"export {name}={shlex.quote(value)}" for name, value in carried(environment).items()]

@@ -5,10 +5,10 @@ import sys
 import threading
 from contextlib import suppress
 
-from ddp_lab.launchers.torchrun import elastic
-from ddp_lab.link.greeting import Dismissed, Hello, await_welcome, greet_parent
-from ddp_lab.link.line import Line
-from ddp_lab.network import reserve_port
+from ddp_lab.distributed.network import reserve_port
+from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet_parent
+from ddp_lab.launch.launchers.torchrun import elastic
 
 
 def main(node: str, ranks_on_node: str, *arguments: str) -> None:
@@ -23,7 +23,7 @@ def main(node: str, ranks_on_node: str, *arguments: str) -> None:
         f"--master-addr={welcome['master_address'] or hub_address}",
         f"--master-port={welcome['master_port']}",
     ]
-    torchrun = subprocess.Popen([sys.executable, *arguments, *meeting, *elastic("ddp_lab.member")])
+    torchrun = subprocess.Popen([sys.executable, *arguments, *meeting, *elastic("ddp_lab.launch.member")])
     threading.Thread(target=_end_with_the_job, args=(line, torchrun, welcome["is_program"]), daemon=True).start()
     sys.exit(torchrun.wait())
 

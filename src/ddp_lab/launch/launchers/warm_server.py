@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 
-from ddp_lab.launchers.base import PROGRAM_VARIABLE
+from ddp_lab.launch.launchers.base import PROGRAM_VARIABLE
 
 
 def main(descriptor: str, entry_module: str) -> None:

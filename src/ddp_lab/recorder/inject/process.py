@@ -18,12 +18,12 @@ from pathlib import Path
 from types import FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ddp_lab.watch import Watch
+from ddp_lab.recorder.inject import Watch
 
 if TYPE_CHECKING:
+    from ddp_lab.core.runs.folder import RankFiles
+    from ddp_lab.core.runs.records import World
     from ddp_lab.recorder.core import Recorder
-    from ddp_lab.runs.folder import RankFiles
-    from ddp_lab.runs.records import World
 
 _LINGER_S = 10.0
 
@@ -48,10 +48,10 @@ class Watched:
 
     def become_rank(self, rank: int, world: World | None = None) -> Recorder:
         """Under a command, `world` tells this job from the command's other ones."""
+        from ddp_lab.core.runs.attempts import claim_rank
+        from ddp_lab.core.runs.folder import RunFolder
+        from ddp_lab.core.runs.records import Exiting
         from ddp_lab.recorder.core import Recorder
-        from ddp_lab.runs.attempts import claim_rank
-        from ddp_lab.runs.folder import RunFolder
-        from ddp_lab.runs.records import Exiting
 
         folder, is_spawned = RunFolder(Path(self.watch.folder)), self.watch.pid not in (None, os.getpid())
         if self.watch.pid is None and world is not None:
@@ -98,8 +98,8 @@ class Watched:
         own, self._own = self._own, None
         if own is None or own[0] != os.getpid():
             return
-        from ddp_lab import processes
-        from ddp_lab.runs.records import Exiting
+        from ddp_lab.core import processes
+        from ddp_lab.core.runs.records import Exiting
 
         own[1].write(Exiting(time.time(), status))
         if status is not None and (agent := self.watch.awaited_agent):
@@ -114,7 +114,7 @@ class Watched:
     def _become_the_rank_that_never_came(self) -> None:
         """A process that torchrun started has failed before init_process_group, where the others wait for it."""
         with suppress(Exception):
-            from ddp_lab.watch.world import world_of_torchrun
+            from ddp_lab.recorder.inject.world import world_of_torchrun
 
             if found := world_of_torchrun():
                 self.become_rank(*found)
@@ -125,7 +125,7 @@ def start() -> None:
         return
     watched = Watched(watch)
     if watch.pid is not None:
-        from ddp_lab.watch import spawning
+        from ddp_lab.recorder.inject import spawning
 
         spawning.track_given_variables()
         if watched.is_launched:
@@ -145,8 +145,17 @@ def _start_agent(folder: Path, rank: int) -> None:
     """Through a shell that ends at once, so that the script has no child that it does not know of."""
     import subprocess
 
-    boot = Path(__file__).parent.with_name("boot.py")
-    agent = [sys.executable, "-I", "-S", str(boot), "ddp_lab.keeper.agent", str(folder), str(rank), str(os.getpid())]
+    boot = Path(__file__).parents[2] / "core" / "boot.py"
+    agent = [
+        sys.executable,
+        "-I",
+        "-S",
+        str(boot),
+        "ddp_lab.launch.agent.sidecar",
+        str(folder),
+        str(rank),
+        str(os.getpid()),
+    ]
     quiet = subprocess.DEVNULL
     with suppress(OSError):
         subprocess.run(
@@ -159,7 +168,7 @@ def _torch_imported(watched: Watched) -> None:
         *_, (outermost, _) = traceback.walk_stack(sys._getframe())
         if outermost.f_globals.get("__name__") in ("__main__", "runpy"):
             watched.main_frame = outermost
-        from ddp_lab.watch import script
+        from ddp_lab.recorder.inject import script
 
         script.attach(watched)
         _see_child_processes_end(watched)

@@ -17,25 +17,25 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab import machine, torch_private
-from ddp_lab.backends.base import Place
-from ddp_lab.backends.builtin import pose_as_a_host
-from ddp_lab.backends.loopback import meet_on_loopback
-from ddp_lab.comm_hooks import make_comm_hook
-from ddp_lab.errors import Unsupported
-from ddp_lab.frames import calling_line
-from ddp_lab.job import Job
-from ddp_lab.launchers.seat import find_seat
-from ddp_lab.probe.hooks import BucketProbe
-from ddp_lab.recorder import taps
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.frames import calling_line
+from ddp_lab.core.job import Job
+from ddp_lab.core.rank_info import find_seat
+from ddp_lab.core.runs.events import GroupMade, NewGroup, StepEnd
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Report, World
+from ddp_lab.distributed import machine, torch_private
+from ddp_lab.distributed.backends.base import Place
+from ddp_lab.distributed.backends.builtin import pose_as_a_host
+from ddp_lab.distributed.backends.loopback import meet_on_loopback
+from ddp_lab.distributed.comm_hooks import make_comm_hook
+from ddp_lab.recorder import patches
+from ddp_lab.recorder.inject import Watch, spawning
+from ddp_lab.recorder.inject.process import Watched
+from ddp_lab.recorder.inject.stopper import Stopper
+from ddp_lab.recorder.inject.world import address_in, describe_world, find_world
 from ddp_lab.recorder.observer import Observer
-from ddp_lab.runs.events import GroupMade, NewGroup, StepEnd
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Report, World
-from ddp_lab.watch import Watch, spawning
-from ddp_lab.watch.process import Watched
-from ddp_lab.watch.stopper import Stopper
-from ddp_lab.watch.world import address_in, describe_world, find_world
+from ddp_lab.recorder.probe.hooks import BucketProbe
 
 
 def attach(watched: Watched) -> None:
@@ -45,7 +45,7 @@ def attach(watched: Watched) -> None:
     _replace("new_group", script.new_group)
     if script.job.ddp_arguments or script.job.comm_hook is not None:
         DistributedDataParallel.__init__ = _around(DistributedDataParallel.__init__, script.wrap_in_ddp)  # type: ignore[method-assign]
-    taps.attach(None)
+    patches.attach(None)
     if watched.watch.given:
         spawning.see_torch_spawn(lambda: watched.has_joined)
     if watched.recorder is not None:
@@ -93,7 +93,7 @@ class _Script:
         else:
             self._observer = Observer(self._watched.recorder, self._write_step)
         self._watched.before_end = self._observer.drain
-        taps.attach(self._observer)
+        patches.attach(self._observer)
 
     def init_process_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         if arguments.get("backend") == "fake" or dist.is_initialized() or spawning.is_helper():

@@ -14,10 +14,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from ddp_lab import processes
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.journal import list_journals
-from ddp_lab.watch import RUN_VARIABLE, Watch
+from ddp_lab.core import processes
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.journal import list_journals
+from ddp_lab.recorder.inject import RUN_VARIABLE, Watch
 
 _POLL_S, _PATIENCE_S = 0.2, 10.0
 

@@ -13,15 +13,15 @@ from typing import NoReturn
 import torch
 import torch.distributed as dist
 
-from ddp_lab.hooks import Step
-from ddp_lab.job import Job
-from ddp_lab.probe.hooks import BucketProbe
+from ddp_lab.core.job import Job
+from ddp_lab.core.runs.events import StepEnd
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.records import Exiting
+from ddp_lab.recorder.inject import spawning
+from ddp_lab.recorder.inject.process import Watched
 from ddp_lab.recorder.observer import Observer
-from ddp_lab.runs.events import StepEnd
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.runs.records import Exiting
-from ddp_lab.watch import spawning
-from ddp_lab.watch.process import Watched
+from ddp_lab.recorder.probe.hooks import BucketProbe
+from ddp_lab.training.hooks import Step
 
 _PATIENCE_S = 60.0  # for the other ranks, and for what started them to be gone
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlparse
 
-from ddp_lab.runs.records import World
+from ddp_lab.core.runs.records import World
 
 _START_DIRECTORY = os.getcwd()
 

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ddp_lab.instant import Instant
-from ddp_lab.probe.gradients import dtype_name
-from ddp_lab.runs.probes import Cost
+from ddp_lab.core.runs.probes import Cost
+from ddp_lab.distributed.instant import Instant
+from ddp_lab.recorder.probe.gradients import dtype_name
 
 _SMALLEST_BYTES, _LARGEST_BYTES = 2**10, 2**28
 _SLOWEST_MS = 150  # beyond this, time grows in proportion to size

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab import torch_private
-from ddp_lab.instant import Instant
-from ddp_lab.runs.probes import Backward, Gradient, Model
+from ddp_lab.core.runs.probes import Backward, Gradient, Model
+from ddp_lab.distributed import torch_private
+from ddp_lab.distributed.instant import Instant
 
 _KEPT_STEPS = 15
 

@@ -8,18 +8,18 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from ddp_lab.context import Context
-from ddp_lab.errors import InvalidInput
-from ddp_lab.hooks import Hooks, Step
-from ddp_lab.phrases import name_some, ranks_phrase
-from ddp_lab.runs.attempts import Beginning, write_beginning
-from ddp_lab.runs.checkpoints import Checkpoint, named_checkpoint, newest_intact
-from ddp_lab.runs.folder import RunFolder
-from ddp_lab.schema import show
-from ddp_lab.training.checkpointer import command_line_keys
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import name_some, ranks_phrase
+from ddp_lab.core.runs.attempts import Beginning, write_beginning
+from ddp_lab.core.runs.checkpoints import Checkpoint, named_checkpoint, newest_intact
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.schema import show
+from ddp_lab.training.checkpoint.save import command_line_keys
+from ddp_lab.training.checkpoint.state import State, TrainingState, fingerprint
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks, Step
 from ddp_lab.training.loop import Loop
 from ddp_lab.training.schedule import HAND_IT_OVER, Schedule, rates_of
-from ddp_lab.training.state import State, TrainingState, fingerprint
 
 T = TypeVar("T")
 _MUST_MATCH = {

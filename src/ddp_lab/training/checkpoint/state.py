@@ -9,12 +9,12 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from ddp_lab.comm_hooks import PowerSgd
-from ddp_lab.context import Context
-from ddp_lab.nested import map_tensors, tensors_in
-from ddp_lab.randomness import random_state, restore_random_state
+from ddp_lab.distributed.comm_hooks import PowerSgd
+from ddp_lab.distributed.nested import map_tensors, tensors_in
+from ddp_lab.distributed.randomness import random_state, restore_random_state
+from ddp_lab.training.context import Context
 from ddp_lab.training.schedule import Schedule
-from ddp_lab.workload import Batch
+from ddp_lab.training.workload import Batch
 
 State = dict[str, Any]
 

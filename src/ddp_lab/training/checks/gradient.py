@@ -12,15 +12,15 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.comm_hooks import POWERSGD_FIRST_STEP
-from ddp_lab.context import Context
-from ddp_lab.hooks import Hooks, Step
-from ddp_lab.nested import map_tensors
-from ddp_lab.randomness import random_state
-from ddp_lab.torch_private import version_of
+from ddp_lab.distributed.comm_hooks import POWERSGD_FIRST_STEP
+from ddp_lab.distributed.nested import map_tensors
+from ddp_lab.distributed.randomness import random_state
+from ddp_lab.distributed.torch_private import version_of
+from ddp_lab.training.checks.replay import MicroStep, Shelf, Snapshot, Tensors, gradients_of, norm
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks, Step
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.training.replay import MicroStep, Shelf, Snapshot, Tensors, gradients_of, norm
-from ddp_lab.workload import Batch, TrainingWorkload
+from ddp_lab.training.workload import Batch, TrainingWorkload
 
 NAME = "gradient_matches"
 _VERIFIED_BY_DEFAULT_BYTES = 256 * 2**20

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from ddp_lab.context import Context
-from ddp_lab.randomness import RandomState, random_state, restore_random_state
-from ddp_lab.torch_private import without_collectives
+from ddp_lab.distributed.randomness import RandomState, random_state, restore_random_state
+from ddp_lab.distributed.torch_private import without_collectives
+from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.workload import TrainingWorkload
+from ddp_lab.training.workload import TrainingWorkload
 
 Tensors = dict[str, torch.Tensor]
 

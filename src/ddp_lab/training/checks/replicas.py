@@ -7,9 +7,9 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.context import Context
-from ddp_lab.hooks import Hooks
-from ddp_lab.phrases import name_some, ranks_phrase
+from ddp_lab.core.phrases import name_some, ranks_phrase
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks
 
 
 class ReplicaCheck(Hooks):

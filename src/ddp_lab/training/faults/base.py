@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from dataclasses import MISSING, dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.hooks import Hooks, Step
-from ddp_lab.job import Job, locate
-from ddp_lab.runs.records import Firing
-from ddp_lab.schema import MAX_RANKS, MAX_STEPS, setting
-from ddp_lab.workload import TrainingWorkload
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job, locate
+from ddp_lab.core.runs.records import Firing
+from ddp_lab.core.schema import MAX_RANKS, MAX_STEPS, setting
+from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.workload import TrainingWorkload
 
 if TYPE_CHECKING:
-    from ddp_lab.context import Context
+    from ddp_lab.training.context import Context
 
 
 class NoFault:

@@ -5,10 +5,10 @@ import resource
 import signal
 import time
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.faults.base import Fault
-from ddp_lab.hooks import Step
-from ddp_lab.job import Job
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job
+from ddp_lab.training.faults.base import Fault
+from ddp_lab.training.hooks import Step
 
 
 class Raise(Fault):

@@ -7,10 +7,10 @@ import time
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ddp_lab.faults.base import Fault
-from ddp_lab.hooks import Step
-from ddp_lab.schema import MAX_SECONDS, MAX_SIZE, setting
-from ddp_lab.workload import Batch
+from ddp_lab.core.schema import MAX_SECONDS, MAX_SIZE, setting
+from ddp_lab.training.faults.base import Fault
+from ddp_lab.training.hooks import Step
+from ddp_lab.training.workload import Batch
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,7 +67,7 @@ class DuplicateData(Fault):
     _count = 0
 
     def batch_loaded(self, step: Step, batch: Batch) -> Batch:
-        from ddp_lab.nested import map_tensors
+        from ddp_lab.distributed.nested import map_tensors
 
         if not self.is_due(step):
             return batch

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import torch
 
-from ddp_lab.instant import Instant
+from ddp_lab.distributed.instant import Instant
 
 
 class StepClock:

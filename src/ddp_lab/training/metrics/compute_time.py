@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ddp_lab.hooks import Hooks, Step
-from ddp_lab.instant import Instant
-from ddp_lab.torch_private import after_backward
-from ddp_lab.workload import Batch
+from ddp_lab.distributed.instant import Instant
+from ddp_lab.distributed.torch_private import after_backward
+from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.workload import Batch
 
 
 class ComputeTime(Hooks):

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ddp_lab.context import Context
-from ddp_lab.hooks import AllHooks, Hooks, Step
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import AllHooks, Hooks, Step
 from ddp_lab.training.threads import side_thread
 
 Figures = Callable[[], dict[str, float]]  # waits until the device has finished the step

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ddp_lab.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks, Step
 
 _MIB = 2**20
 

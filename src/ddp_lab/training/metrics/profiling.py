@@ -6,9 +6,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerAction, ProfilerActivity
 
-from ddp_lab.context import Context
-from ddp_lab.errors import Unsupported
-from ddp_lab.hooks import Hooks, Step
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks, Step
 
 MAX_TRACED_STEPS = 10  # a real model's trace grows by tens of MiB a step
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ddp_lab.context import Context
-from ddp_lab.hooks import Hooks, Step
-from ddp_lab.phrases import step_line
+from ddp_lab.core.phrases import step_line
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks, Step
 
 
 class StepLog(Hooks):

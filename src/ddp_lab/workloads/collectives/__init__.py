@@ -6,16 +6,16 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, get_args
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.schema import MAX_RANKS, setting, show
-from ddp_lab.workload import Workload
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.schema import MAX_RANKS, setting, show
+from ddp_lab.training.workload import Workload
 from ddp_lab.workloads.collectives import transport
 from ddp_lab.workloads.collectives.sizes import MAX_BYTES, parse_size, size_range
 
 if TYPE_CHECKING:
-    from ddp_lab.context import Context
-    from ddp_lab.job import Job
-    from ddp_lab.runs.folder import RankFiles
+    from ddp_lab.core.job import Job
+    from ddp_lab.core.runs.folder import RankFiles
+    from ddp_lab.training.context import Context
 
 Op = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "send_recv"]
 Dtype = Literal["float32", "bfloat16", "float16", "float64", "int8", "uint8", "int32", "int64"]

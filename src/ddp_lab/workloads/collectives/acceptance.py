@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping
 import torch
 import torch.distributed as dist
 
-from ddp_lab.context import Context
-from ddp_lab.matmul_rate import matmul_tflops
+from ddp_lab.distributed.matmul_rate import matmul_tflops
+from ddp_lab.training.context import Context
 from ddp_lab.workloads.collectives import transport
 from ddp_lab.workloads.collectives.fleet import Bout, Fleet, Link
 from ddp_lab.workloads.collectives.operations import Operations, can_send

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from statistics import median_high
 from typing import TypeVar
 
-from ddp_lab.phrases import ranks_phrase
+from ddp_lab.core.phrases import ranks_phrase
 
 T = TypeVar("T")
 Link = tuple[int, int]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.schema import MAX_MIB
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.schema import MAX_MIB
 
 MAX_BYTES = MAX_MIB * 2**20
 

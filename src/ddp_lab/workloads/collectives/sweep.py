@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
-from ddp_lab.context import Context
-from ddp_lab.errors import Unsupported
-from ddp_lab.phrases import counted, ranks_phrase
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.phrases import counted, ranks_phrase
+from ddp_lab.training.context import Context
 from ddp_lab.workloads.collectives.operations import REDUCING, SHARED_AMONG_RANKS, Operations, bus_factor, can_send
 from ddp_lab.workloads.collectives.patterns import Patterns
 from ddp_lab.workloads.collectives.sizes import fit_line

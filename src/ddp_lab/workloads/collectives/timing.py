@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from ddp_lab.context import Context
-from ddp_lab.instant import Instant
+from ddp_lab.distributed.instant import Instant
+from ddp_lab.training.context import Context
 
 T = TypeVar("T")
 _BATCHES = 5

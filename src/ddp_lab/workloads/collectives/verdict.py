@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from statistics import median_high
 
-from ddp_lab.expectations import Expectations
-from ddp_lab.phrases import counted, name_some, number
-from ddp_lab.runs.records import Check
+from ddp_lab.core.expectations import Expectations
+from ddp_lab.core.phrases import counted, name_some, number
+from ddp_lab.core.runs.records import Check
 from ddp_lab.workloads.collectives.fleet import Fleet, Link, blame
 from ddp_lab.workloads.collectives.transport import matches
 

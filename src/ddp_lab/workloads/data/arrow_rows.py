@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.data.rows import Row
-from ddp_lab.data.text import read_bytes
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.rows import Row
+from ddp_lab.workloads.data.text import read_bytes
 
 
 def read_parquet(path: Path) -> list[Row]:

@@ -5,8 +5,8 @@ import random
 
 from PIL import Image, ImageDraw
 
-from ddp_lab.data.image_questions import ImageQuestion
-from ddp_lab.data.images import Picture
+from ddp_lab.workloads.data.image_questions import ImageQuestion
+from ddp_lab.workloads.data.images import Picture
 
 # Width and height, taken in turn. LLaVA-OneVision cuts them into 2, 3, 7, 2, 17, 3, 5 and 2 patches.
 _SIZES = ((320, 300), (310, 520), (800, 557), (360, 240), (1280, 1200), (640, 360), (420, 700), (200, 340))

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ddp_lab.data.messages import read_messages
-from ddp_lab.data.rows import Column, Layout, fold
-from ddp_lab.data.sources import check_source
-from ddp_lab.data.tables import load_table
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.messages import read_messages
+from ddp_lab.workloads.data.rows import Column, Layout, fold
+from ddp_lab.workloads.data.sources import check_source
+from ddp_lab.workloads.data.tables import load_table
 
 __all__ = ["Conversation", "check_source", "exchange", "load_conversations"]
 

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_lab.data.rows import Layout, Row, fold, has_layout, missing_columns
-from ddp_lab.data.text import read_text
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.rows import Layout, Row, fold, has_layout, missing_columns
+from ddp_lab.workloads.data.text import read_text
 
 _HEADER_SEARCH_LINES = 100
 _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.data.arrow_rows import arrow_rows
-from ddp_lab.data.rows import Row
-from ddp_lab.data.sources import CSV_SUFFIXES, JSON_SUFFIXES
-from ddp_lab.errors import InvalidInput, suggest
+from ddp_lab.core.errors import InvalidInput, suggest
+from ddp_lab.workloads.data.arrow_rows import arrow_rows
+from ddp_lab.workloads.data.rows import Row
+from ddp_lab.workloads.data.sources import CSV_SUFFIXES, JSON_SUFFIXES
 
 
 def read_dataset(name: str, config: str | None, split: str, *, offline: bool) -> list[Row]:

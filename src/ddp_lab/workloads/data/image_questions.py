@@ -4,12 +4,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddp_lab.data.images import Picture
-from ddp_lab.data.rows import Column, Layout, Row, Table, as_text, fold, listed
-from ddp_lab.data.sources import local_path
-from ddp_lab.data.tables import load_table
-from ddp_lab.data.verdicts import Filter
-from ddp_lab.errors import InvalidInput, suggest
+from ddp_lab.core.errors import InvalidInput, suggest
+from ddp_lab.workloads.data.images import Picture
+from ddp_lab.workloads.data.rows import Column, Layout, Row, Table, as_text, fold, listed
+from ddp_lab.workloads.data.sources import local_path
+from ddp_lab.workloads.data.tables import load_table
+from ddp_lab.workloads.data.verdicts import Filter
 
 _SETTINGS = ("workload.image_column", "workload.question_column", "workload.answer_column")
 # The plain names, those of ChartQA on the hub, and those of ChartQA's own files.

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
 
 MAX_PIXELS = 80_000_000  # 240 MB as RGB, and a processor makes several copies
 _TURN = Image.Transpose

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ddp_lab.data.rows import REPEATED, Layout, Row, has_layout, listed
-from ddp_lab.data.text import read_text
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.rows import REPEATED, Layout, Row, has_layout, listed
+from ddp_lab.workloads.data.text import read_text
 
 _GAP = re.compile(r"[\s\ufeff]*")  # Joined files have byte order marks in the middle.
 

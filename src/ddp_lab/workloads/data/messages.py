@@ -1,8 +1,8 @@
 """A cell of chat messages, checked and reduced to roles and plain text."""
 
-from ddp_lab.data.json_rows import parse_json_cell
-from ddp_lab.data.rows import REPEATED, Column, Row, as_text, fold, is_blank
-from ddp_lab.errors import InvalidInput, suggest
+from ddp_lab.core.errors import InvalidInput, suggest
+from ddp_lab.workloads.data.json_rows import parse_json_cell
+from ddp_lab.workloads.data.rows import REPEATED, Column, Row, as_text, fold, is_blank
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
-from ddp_lab.data.text import unix_newlines
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.text import unix_newlines
 
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")  # NUL, and halves of surrogate pairs.
 

@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ddp_lab.errors import InvalidInput, NotFound, suggest
+from ddp_lab.core.errors import InvalidInput, NotFound, suggest
 
 CSV_SUFFIXES = (".csv", ".tsv")
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")

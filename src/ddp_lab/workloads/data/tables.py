@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddp_lab.data import hub
-from ddp_lab.data.arrow_rows import read_parquet
-from ddp_lab.data.csv_rows import read_csv
-from ddp_lab.data.json_rows import read_json
-from ddp_lab.data.rows import Layout, Row, Table, has_layout, is_blank, missing_columns
-from ddp_lab.data.sources import CSV_SUFFIXES, JSON_SUFFIXES, local_path
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data import hub
+from ddp_lab.workloads.data.arrow_rows import read_parquet
+from ddp_lab.workloads.data.csv_rows import read_csv
+from ddp_lab.workloads.data.json_rows import read_json
+from ddp_lab.workloads.data.rows import Layout, Row, Table, has_layout, is_blank, missing_columns
+from ddp_lab.workloads.data.sources import CSV_SUFFIXES, JSON_SUFFIXES, local_path
 
 
 def load_table(

@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
 
 # UTF-32 comes first because its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = {

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ddp_lab.data.rows import Column, Layout, Row, has_layout, is_blank, missing_columns
-from ddp_lab.data.sources import local_file
-from ddp_lab.data.tables import read_file, table_of
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.rows import Column, Layout, Row, has_layout, is_blank, missing_columns
+from ddp_lab.workloads.data.sources import local_file
+from ddp_lab.workloads.data.tables import read_file, table_of
 
 _WORDS = {
     **dict.fromkeys(("true", "yes", "y", "1", "1.0", "correct"), True),

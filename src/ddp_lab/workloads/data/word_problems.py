@@ -2,7 +2,7 @@
 
 from random import Random
 
-from ddp_lab.data.conversations import Conversation, exchange
+from ddp_lab.workloads.data.conversations import Conversation, exchange
 
 _NAMES = ("Ada", "Ben", "Chen", "Dara", "Eli", "Femi", "Gus", "Hana", "Ivan", "Jo", "Kofi", "Lena", "Mia")
 _THINGS = ("apples", "beads", "books", "cards", "coins", "eggs", "nails", "pens", "shells", "stamps")

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 import transformers
 
-from ddp_lab.context import Context
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.training.context import Context
 
 
 def follow_log_level(ctx: Context) -> None:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from ddp_lab.errors import NotFound
+from ddp_lab.core.errors import NotFound
 
 
 def decoder_shape(

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ddp_lab.schema import MAX_LEARNING_RATE, MAX_SIZE, setting
-from ddp_lab.workload import Batch, TrainingWorkload
+from ddp_lab.core.schema import MAX_LEARNING_RATE, MAX_SIZE, setting
+from ddp_lab.training.workload import Batch, TrainingWorkload
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.context import Context
+    from ddp_lab.training.context import Context
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.schema import MAX_LEARNING_RATE, MAX_MIB, MAX_SECONDS, setting
-from ddp_lab.workload import Batch, TrainingWorkload
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.schema import MAX_LEARNING_RATE, MAX_MIB, MAX_SECONDS, setting
+from ddp_lab.training.workload import Batch, TrainingWorkload
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.context import Context
-    from ddp_lab.hooks import Hooks
-    from ddp_lab.job import Job
+    from ddp_lab.core.job import Job
+    from ddp_lab.training.context import Context
+    from ddp_lab.training.hooks import Hooks
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ddp_lab.instant import Instant
-from ddp_lab.torch_private import cuda_sleep
+from ddp_lab.distributed.instant import Instant
+from ddp_lab.distributed.torch_private import cuda_sleep
 
 
 def slopes(count: int, step: int) -> torch.Tensor:

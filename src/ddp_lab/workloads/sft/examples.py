@@ -8,8 +8,8 @@ import numpy
 from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from ddp_lab.data.conversations import Conversation
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.workloads.data.conversations import Conversation
 from ddp_lab.workloads.huggingface.chat import IGNORED, Span, answer_span, special_tokens
 
 

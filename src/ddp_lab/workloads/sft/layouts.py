@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ddp_lab.workloads.sft.attention import Packing
 from ddp_lab.workloads.sft.examples import IGNORED, Example
-from ddp_lab.workloads.sft.sizes import Size
+from ddp_lab.workloads.sft.fast.sizes import Size
 
 Data = dict[str, Any]  # the model's arguments, and `targets`
 

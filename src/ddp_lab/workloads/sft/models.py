@@ -8,8 +8,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama import modeling_llama  # noqa: F401  the default model, for the warm server
 
-from ddp_lab.context import Context
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.training.context import Context
 from ddp_lab.workloads.huggingface.chat import byte_tokenizer
 from ddp_lab.workloads.huggingface.loading import build_everywhere, explaining, follow_log_level
 from ddp_lab.workloads.sft import Sft

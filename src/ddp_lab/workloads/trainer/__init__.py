@@ -6,12 +6,12 @@ import importlib.util
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ddp_lab.errors import Unsupported
-from ddp_lab.schema import setting
-from ddp_lab.workload import Workload
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.schema import setting
+from ddp_lab.training.workload import Workload
 
 if TYPE_CHECKING:
-    from ddp_lab.context import Context
+    from ddp_lab.training.context import Context
 
 CheckName = Literal[
     "all",

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 from transformers import PrinterCallback, Trainer, TrainingArguments
 
-from ddp_lab.context import Context
-from ddp_lab.runs.records import Check
+from ddp_lab.core.runs.records import Check
+from ddp_lab.training.context import Context
 
 T = TypeVar("T")
 

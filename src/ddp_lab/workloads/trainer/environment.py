@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from ddp_lab.context import Context
-from ddp_lab.phrases import name_some
-from ddp_lab.schema import show
+from ddp_lab.core.phrases import name_some
+from ddp_lab.core.schema import show
+from ddp_lab.training.context import Context
 from ddp_lab.workloads.trainer.bench import Bench, Conformance, Control, Verdict, variables
 
 _STALE_RANK = Control("a stale RANK")

@@ -10,8 +10,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from ddp_lab.phrases import name_some
-from ddp_lab.runs.records import Check
+from ddp_lab.core.phrases import name_some
+from ddp_lab.core.runs.records import Check
 from ddp_lab.workloads.trainer import toys
 from ddp_lab.workloads.trainer.bench import Bench, Conformance, Control, Verdict, greatest
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-from ddp_lab.context import Context
-from ddp_lab.phrases import counted
+from ddp_lab.core.phrases import counted
+from ddp_lab.training.context import Context
 from ddp_lab.workloads.trainer.bench import Bench, Conformance, Control, Verdict, variables
 from ddp_lab.workloads.trainer.environment import ENVIRONMENT
 from ddp_lab.workloads.trainer.evaluation import EVAL, EVAL_ORDER

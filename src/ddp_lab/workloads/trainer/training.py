@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ddp_lab.context import Context
-from ddp_lab.errors import Unsupported
-from ddp_lab.precision import Precision
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import require_hardware
+from ddp_lab.training.precision import Precision
 from ddp_lab.workloads.trainer import toys
 from ddp_lab.workloads.trainer.bench import Bench, Conformance, Control, Verdict, greatest
 from ddp_lab.workloads.trainer.toys import Trace

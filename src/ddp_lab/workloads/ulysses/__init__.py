@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.hooks import Trial
-from ddp_lab.schema import MAX_MIB, MAX_SIZE, setting
-from ddp_lab.workload import Workload
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.schema import MAX_MIB, MAX_SIZE, setting
+from ddp_lab.training.hooks import Trial
+from ddp_lab.training.workload import Workload
 
 if TYPE_CHECKING:
-    from ddp_lab.context import Context
-    from ddp_lab.job import Job
+    from ddp_lab.core.job import Job
+    from ddp_lab.training.context import Context
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal
 import torch
 import torch.distributed as dist
 
-from ddp_lab.context import Context
-from ddp_lab.ops.ulysses import Ulysses
+from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+from ddp_lab.training.context import Context
 
 if TYPE_CHECKING:
     from ddp_lab.workloads.ulysses import UlyssesStudy

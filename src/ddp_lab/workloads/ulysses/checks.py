@@ -9,9 +9,9 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from ddp_lab.hooks import Trial
-from ddp_lab.ops.base_path import GATHER_HEADS, SCATTER_HEADS, all_to_all
-from ddp_lab.ops.ulysses import Ulysses
+from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+from ddp_lab.distributed.ulysses.base_path import GATHER_HEADS, SCATTER_HEADS, all_to_all
+from ddp_lab.training.hooks import Trial
 from ddp_lab.workloads.ulysses.bench import Bench
 
 

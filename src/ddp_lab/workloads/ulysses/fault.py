@@ -11,18 +11,18 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import MISSING, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.hooks import Hooks, Trial
-from ddp_lab.job import Job, locate
-from ddp_lab.runs.records import Firing
-from ddp_lab.schema import MAX_RANKS, setting
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job, locate
+from ddp_lab.core.runs.records import Firing
+from ddp_lab.core.schema import MAX_RANKS, setting
+from ddp_lab.training.hooks import Hooks, Trial
 from ddp_lab.workloads.ulysses import UlyssesStudy
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ddp_lab.context import Context
-    from ddp_lab.ops.ulysses import Ulysses
+    from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+    from ddp_lab.training.context import Context
 
 Stage = Literal[
     "capability",
@@ -104,9 +104,9 @@ def sabotaged(stage: Stage, ulysses: Ulysses, tensor: Tensor, fire: Callable[[],
 
 def broken(stage: Stage, fire: Callable[[], None]) -> AbstractContextManager[object]:
     """Meanwhile, the method behind `stage` goes wrong in this process, if there is one."""
-    from ddp_lab.ops.fast_path import FastPath
-    from ddp_lab.ops.mesh import Mesh
-    from ddp_lab.ops.window import Window
+    from ddp_lab.distributed.ulysses.fast_path import FastPath
+    from ddp_lab.distributed.ulysses.mesh import Mesh
+    from ddp_lab.distributed.ulysses.window import Window
 
     def fail(*_: Any) -> None:
         fire()

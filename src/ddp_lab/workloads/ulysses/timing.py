@@ -7,10 +7,10 @@ from contextlib import closing
 
 import torch
 
-from ddp_lab.ops.agreement import Agreement
-from ddp_lab.ops.base_path import GATHER_HEADS, SCATTER_HEADS, all_to_all
-from ddp_lab.ops.fast_path import Stance
-from ddp_lab.ops.ulysses import Ulysses
+from ddp_lab.distributed.ulysses.agreement import Agreement
+from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+from ddp_lab.distributed.ulysses.base_path import GATHER_HEADS, SCATTER_HEADS, all_to_all
+from ddp_lab.distributed.ulysses.fast_path import Stance
 from ddp_lab.workloads.ulysses.bench import Bench
 
 RoundTrip = Callable[[], object]

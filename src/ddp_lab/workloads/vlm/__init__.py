@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ddp_lab.workload import Batch, TrainingWorkload
+from ddp_lab.training.workload import Batch, TrainingWorkload
 from ddp_lab.workloads.vlm.settings import VlmSettings
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.context import Context
-    from ddp_lab.hooks import Hooks
+    from ddp_lab.training.context import Context
+    from ddp_lab.training.hooks import Hooks
 
 
 class Vlm(VlmSettings, TrainingWorkload):
@@ -39,8 +39,8 @@ class Vlm(VlmSettings, TrainingWorkload):
         return model(*data)
 
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
-        from ddp_lab.training.compute_time import ComputeTime
-        from ddp_lab.training.step_log import StepLog
+        from ddp_lab.training.metrics.compute_time import ComputeTime
+        from ddp_lab.training.metrics.step_log import StepLog
         from ddp_lab.workloads.vlm.chunk_check import ChunkCheck
         from ddp_lab.workloads.vlm.chunk_watch import ChunkWatch
 

@@ -5,8 +5,8 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
-from ddp_lab.errors import InvalidInput
-from ddp_lab.phrases import counted
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import counted
 
 Assignment = Literal["skewed", "random", "balanced", "text_only"]
 

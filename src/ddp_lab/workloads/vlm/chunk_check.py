@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.context import Context
-from ddp_lab.hooks import Hooks
+from ddp_lab.training.checks.gradient import is_verified, worst_error
+from ddp_lab.training.checks.replay import Tensors, norm
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.training.replay import Tensors, norm
-from ddp_lab.training.verify import is_verified, worst_error
 from ddp_lab.workloads.vlm.chunks import Chunk
 from ddp_lab.workloads.vlm.share import Share
 

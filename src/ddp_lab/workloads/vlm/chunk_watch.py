@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.context import Context
-from ddp_lab.hooks import Hooks, Step
-from ddp_lab.training.memory import memory_now
-from ddp_lab.workload import Batch
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.metrics.memory import memory_now
+from ddp_lab.training.workload import Batch
 
 
 class ChunkWatch(Hooks):

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from jinja2 import TemplateError
 
-from ddp_lab.data.image_questions import ImageQuestion
-from ddp_lab.errors import InvalidInput
-from ddp_lab.phrases import name_some
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import name_some
+from ddp_lab.workloads.data.image_questions import ImageQuestion
 from ddp_lab.workloads.huggingface.chat import IGNORED, answer_span, special_tokens
 from ddp_lab.workloads.vlm.settings import Objective
 

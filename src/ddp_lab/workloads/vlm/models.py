@@ -10,8 +10,8 @@ from transformers.models.qwen2 import modeling_qwen2  # noqa: F401
 from transformers.models.siglip import modeling_siglip  # noqa: F401
 from transformers.utils import is_flash_attn_2_available
 
-from ddp_lab.context import Context
-from ddp_lab.errors import InvalidInput
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.training.context import Context
 from ddp_lab.workloads.huggingface.loading import build_everywhere
 from ddp_lab.workloads.vlm.chunks import Chunked
 from ddp_lab.workloads.vlm.processors import explaining_model, load_config

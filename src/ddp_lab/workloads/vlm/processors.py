@@ -20,7 +20,7 @@ from transformers import (
 )
 from transformers.image_processing_utils import select_best_resolution
 
-from ddp_lab.errors import InvalidInput, suggest
+from ddp_lab.core.errors import InvalidInput, suggest
 from ddp_lab.workloads.huggingface.chat import byte_tokenizer
 from ddp_lab.workloads.huggingface.loading import explaining
 from ddp_lab.workloads.vlm.settings import VlmSettings

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ddp_lab.data.sources import check_source, local_file
-from ddp_lab.errors import InvalidInput
-from ddp_lab.job import Job
-from ddp_lab.schema import MAX_LEARNING_RATE, MAX_SIZE, setting
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.job import Job
+from ddp_lab.core.schema import MAX_LEARNING_RATE, MAX_SIZE, setting
+from ddp_lab.workloads.data.sources import check_source, local_file
 from ddp_lab.workloads.huggingface.names import check_model
 from ddp_lab.workloads.vlm.assignment import Assignment, check_world_size
 

@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from ddp_lab.context import Context
-from ddp_lab.data.charts import drawn_charts
-from ddp_lab.data.image_questions import ImageQuestion, load_image_questions
-from ddp_lab.data.verdicts import Filter
-from ddp_lab.errors import InvalidInput
-from ddp_lab.phrases import counted
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.phrases import counted
+from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.workload import Batch
+from ddp_lab.training.workload import Batch
+from ddp_lab.workloads.data.charts import drawn_charts
+from ddp_lab.workloads.data.image_questions import ImageQuestion, load_image_questions
+from ddp_lab.workloads.data.verdicts import Filter
 from ddp_lab.workloads.huggingface.loading import follow_log_level
 from ddp_lab.workloads.vlm.assignment import assign, judge_skew
 from ddp_lab.workloads.vlm.chunks import Chunk, default_chunk_size, encode, loss_terms

@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from ddp_lab.backends.base import Backend, Place
-from ddp_lab.backends.builtin import meet, timeout_of
-from ddp_lab.backends.mpi import library, native
-from ddp_lab.backends.mpi.library import MAX_COUNT
-from ddp_lab.errors import InvalidInput, Unsupported
-from ddp_lab.schema import setting
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.schema import setting
+from ddp_lab.distributed.backends.base import Backend, Place
+from ddp_lab.distributed.backends.builtin import meet, timeout_of
+from ddp_lab.distributed.backends.mpi import library, native
+from ddp_lab.distributed.backends.mpi.library import MAX_COUNT
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.context import Context
-    from ddp_lab.hooks import Hooks
-    from ddp_lab.job import Job
+    from ddp_lab.core.job import Job
+    from ddp_lab.training.context import Context
+    from ddp_lab.training.hooks import Hooks
 
 _LAUNCHERS_WITHOUT_MPI = ("local", "torchrun", "accelerate")
 _INSTALL = "Install mpi4py for the ranks' Python: pip install mpi4py"
@@ -60,7 +60,7 @@ class Mpi(Backend):
         if is_native:
             native.join(place, device)
         else:
-            from ddp_lab.backends.mpi import world
+            from ddp_lab.distributed.backends.mpi import world
 
             world.join(place, device, store, timeout_of(job), self.max_count, self.cuda_aware, self.shared_memory)
         return store

@@ -12,9 +12,9 @@ import torch
 from mpi4py import MPI
 from torch import Tensor
 
-from ddp_lab.backends.mpi.reductions import Reduction
-from ddp_lab.backends.mpi.staging import Staging
-from ddp_lab.backends.mpi.window import LEAST_BYTES, PIECE_BYTES, Window, open_window
+from ddp_lab.distributed.backends.mpi.reductions import Reduction
+from ddp_lab.distributed.backends.mpi.staging import Staging
+from ddp_lab.distributed.backends.mpi.window import LEAST_BYTES, PIECE_BYTES, Window, open_window
 
 _MAX_PIECE_BYTES = 2**28  # bounds the pinned memory, and libraries' own byte counts, which overflow before ours
 _SHARE_BYTES = 2**21  # of a reduction's piece, for each rank: what has arrived should still be in the cache

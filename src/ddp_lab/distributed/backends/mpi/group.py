@@ -13,13 +13,13 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch import Tensor
 
-from ddp_lab.backends.mpi.lane import Lane
-from ddp_lab.backends.mpi.reductions import reduction_of
-from ddp_lab.backends.mpi.staging import Staging
-from ddp_lab.backends.mpi.watchdog import Watchdog
-from ddp_lab.backends.mpi.wire import Wire
-from ddp_lab.backends.mpi.work import Transfer
-from ddp_lab.torch_private import reduction_name
+from ddp_lab.distributed.backends.mpi.communicator import Wire
+from ddp_lab.distributed.backends.mpi.reductions import reduction_of
+from ddp_lab.distributed.backends.mpi.staging import Staging
+from ddp_lab.distributed.backends.mpi.watchdog import Watchdog
+from ddp_lab.distributed.backends.mpi.work import Transfer
+from ddp_lab.distributed.backends.mpi.work_queue import Lane
+from ddp_lab.distributed.torch_private import reduction_name
 
 NAME = "mpi4py"  # torch keeps "mpi" for its own
 Tensors = Sequence[Tensor]

@@ -9,9 +9,9 @@ from collections.abc import Mapping, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 
-from ddp_lab.backends.base import Place
-from ddp_lab.backends.mpi.alias import load_as
-from ddp_lab.errors import InvalidInput, Unsupported
+from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.distributed.backends.base import Place
+from ddp_lab.distributed.backends.mpi.alias import load_as
 
 MAX_COUNT = 2**31 - 1
 Library = ctypes.CDLL

@@ -5,16 +5,16 @@ from __future__ import annotations
 import ctypes
 from typing import TYPE_CHECKING
 
-from ddp_lab.backends.base import Place
-from ddp_lab.backends.mpi import library
-from ddp_lab.errors import Unsupported
-from ddp_lab.hooks import Hooks
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.distributed.backends.base import Place
+from ddp_lab.distributed.backends.mpi import library
+from ddp_lab.training.hooks import Hooks
 
 if TYPE_CHECKING:
     import torch
     from torch.nn.parallel import DistributedDataParallel
 
-    from ddp_lab.job import Job
+    from ddp_lab.core.job import Job
 
 
 def obstacle(job: Job) -> str | None:

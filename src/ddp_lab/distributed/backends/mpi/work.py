@@ -11,7 +11,7 @@ from mpi4py import MPI
 from torch import Tensor
 from torch.futures import Future
 
-from ddp_lab.backends.mpi.watchdog import Watchdog
+from ddp_lab.distributed.backends.mpi.watchdog import Watchdog
 
 _NO_TIMEOUT = timedelta(0)
 

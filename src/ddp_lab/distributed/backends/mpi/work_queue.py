@@ -14,8 +14,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ddp_lab.backends.mpi.watchdog import Watchdog
-from ddp_lab.backends.mpi.work import Queued
+from ddp_lab.distributed.backends.mpi.watchdog import Watchdog
+from ddp_lab.distributed.backends.mpi.work import Queued
 
 
 class Lane:

@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 from mpi4py import MPI
 
-from ddp_lab.backends.base import Place
-from ddp_lab.backends.mpi import library
-from ddp_lab.backends.mpi.group import NAME, MpiGroup
-from ddp_lab.backends.mpi.staging import Staging
-from ddp_lab.errors import Unsupported
+from ddp_lab.core.errors import Unsupported
+from ddp_lab.distributed.backends.base import Place
+from ddp_lab.distributed.backends.mpi import library
+from ddp_lab.distributed.backends.mpi.group import NAME, MpiGroup
+from ddp_lab.distributed.backends.mpi.staging import Staging
 
 
 def join(

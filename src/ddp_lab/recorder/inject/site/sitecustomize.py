@@ -20,8 +20,8 @@ def _start() -> None:
 
     # A job may start tools in any other Python, and they must run as if nobody watched.
     with contextlib.suppress(Exception):
-        runpy.run_path(os.path.join(here, os.pardir, os.pardir, "boot.py"))["load_package"]()
-        importlib.import_module("ddp_lab.watch.process").start()
+        runpy.run_path(os.path.join(here, *[os.pardir] * 3, "core", "boot.py"))["load_package"]()
+        importlib.import_module("ddp_lab.recorder.inject.process").start()
 
 
 _start()

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from ddp_lab.torch_private import borrowed
-from ddp_lab.training.places import offering
+from ddp_lab.distributed.torch_private import borrowed
+from ddp_lab.workloads.sft.fast.places import offering
 
 _MOST_PIECES = 64
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from ddp_lab import torch_private
-from ddp_lab.context import Context
-from ddp_lab.training import one_pass
-from ddp_lab.training.graphs import can_fill_buckets
+from ddp_lab.distributed import torch_private
+from ddp_lab.training.context import Context
 from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import Sft
-from ddp_lab.workloads.sft.linear import Linear, replace_linear_layers
-from ddp_lab.workloads.sft.speed import Speed, fall_back, on_any_rank
-from ddp_lab.workloads.sft.tied import join_tied_gradients
+from ddp_lab.workloads.sft.fast import one_pass
+from ddp_lab.workloads.sft.fast.graphs import can_fill_buckets
+from ddp_lab.workloads.sft.fast.linear import Linear, replace_linear_layers
+from ddp_lab.workloads.sft.fast.options import Speed, fall_back, on_any_rank
+from ddp_lab.workloads.sft.fast.tied import join_tied_gradients
 
 LEAST_ROUNDED_WEIGHTS = 2**21  # for a smaller layer, launching AdamW's kernel takes far longer than running it
 

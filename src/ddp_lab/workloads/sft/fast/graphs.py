@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from ddp_lab.context import Context
-from ddp_lab.hooks import Hooks
-from ddp_lab.job import Job
-from ddp_lab.nested import tensors_in
-from ddp_lab.training.capture import Capture, Piece, capture
+from ddp_lab.core.job import Job
+from ddp_lab.distributed.nested import tensors_in
+from ddp_lab.training.context import Context
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.workloads.sft.fast.capture import Capture, Piece, capture
 
 LossOf = Callable[[torch.nn.Module, Any], torch.Tensor]  # the model and a batch's data
 _Shapes = tuple[torch.Size, ...]

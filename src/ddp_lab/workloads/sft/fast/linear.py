@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ddp_lab.training.places import take_place
+from ddp_lab.workloads.sft.fast.places import take_place
 
 
 class Linear(torch.nn.Linear):

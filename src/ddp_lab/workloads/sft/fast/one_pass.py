@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.adamw import adamw
 
-from ddp_lab.torch_private import count_up, version_of
+from ddp_lab.distributed.torch_private import count_up, version_of
 
 _ALIGNMENT = 16  # Triton compiles anew for a length or an address that is no multiple of this
 
@@ -53,7 +53,7 @@ class AdamW(torch.optim.AdamW):
         self.gradient_norm = torch.nn.utils.get_total_norm(norms)
 
     def _update_matrices(self, weights: Sequence[Any], group: dict[str, Any]) -> torch.Tensor:
-        from ddp_lab.training.adamw_kernel import BLOCK, update_matrix
+        from ddp_lab.workloads.sft.fast.adamw_kernel import BLOCK, update_matrix
 
         lr, (beta1, beta2), states = group["lr"], group["betas"], [self.state[weight] for weight in weights]
         counts = [state["step"] for state in states]

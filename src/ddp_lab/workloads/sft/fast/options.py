@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from ddp_lab.context import Context
-from ddp_lab.job import Job
-from ddp_lab.phrases import ranks_phrase
-from ddp_lab.training import one_pass
-from ddp_lab.training.graphs import GraphedLoss
+from ddp_lab.core.job import Job
+from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workloads.sft import Sft
+from ddp_lab.workloads.sft.fast import one_pass
+from ddp_lab.workloads.sft.fast.graphs import GraphedLoss
+from ddp_lab.workloads.sft.fast.trials import Trials
 from ddp_lab.workloads.sft.flops import FlopCount
 from ddp_lab.workloads.sft.loss import Criterion, mean_cross_entropy, next_token_loss
-from ddp_lab.workloads.sft.trials import Trials
 
 
 @dataclass

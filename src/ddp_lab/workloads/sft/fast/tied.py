@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ddp_lab.workloads.sft.linear import Linear, copied_as
+from ddp_lab.workloads.sft.fast.linear import Linear, copied_as
 
 
 def join_tied_gradients(model: Any) -> None:

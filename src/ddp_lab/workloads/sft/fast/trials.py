@@ -12,8 +12,8 @@ import numpy
 import torch
 from numpy.typing import NDArray
 
-from ddp_lab.nested import map_tensors
-from ddp_lab.torch_private import version_of
+from ddp_lab.distributed.nested import map_tensors
+from ddp_lab.distributed.torch_private import version_of
 from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import layouts
 from ddp_lab.workloads.sft.attention import PACKED

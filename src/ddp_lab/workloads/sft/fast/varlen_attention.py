@@ -28,10 +28,10 @@ def band_attention(
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, keys_seen: Tensor, seen_by: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    from ddp_lab.workloads.sft import band_kernels
+    from ddp_lab.workloads.sft.fast import varlen_kernels
 
     outputs = _empty_outputs(query)
-    band_kernels.forward((query, key, value, keys_seen, seen_by), scale, outputs)
+    varlen_kernels.forward((query, key, value, keys_seen, seen_by), scale, outputs)
     return outputs
 
 
@@ -47,10 +47,10 @@ def _backward(
     log_totals: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from ddp_lab.workloads.sft import band_kernels
+    from ddp_lab.workloads.sft.fast import varlen_kernels
 
     results = _empty_gradients(gradient, query, key)
-    band_kernels.backward(gradient, (query, key, value, keys_seen, seen_by), scale, (output, log_totals), results)
+    varlen_kernels.backward(gradient, (query, key, value, keys_seen, seen_by), scale, (output, log_totals), results)
     return results
 
 

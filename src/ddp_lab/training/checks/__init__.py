@@ -1,0 +1,1 @@
+"""Whether the training computed the right thing."""
