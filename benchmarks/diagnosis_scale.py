@@ -40,7 +40,7 @@ def write_rank(folder: Path, rank: int, ranks: int, steps: int, first_step: int 
             )
     if not is_culprit:
         seq = journal.issue(form, steps)
-    journal.pulse(events.Pulse(time.time(), 1, 60.0, steps, "backward", False, {"0": seq}, False))
+    journal.heartbeat(events.Heartbeat(time.time(), 1, 60.0, steps, "backward", False, {"0": seq}, False))
     journal.close()
 
 

@@ -2,7 +2,7 @@
 
 Two processes running the same bare script differ by several percent, which would drown the answer. So
 one process takes turns, in short rounds of random order, between the recorder and torch exactly as
-it was before the recorder came. The heartbeat, the keepers and the supervisor run through both, so
+it was before the recorder came. The heartbeat, the agents and the supervisor run through both, so
 their CPU time is measured apart.
 """
 
@@ -59,10 +59,10 @@ def fitted(batch_size: int, times_ms: list[float]) -> int:
 
 
 def background_s() -> float:
-    """The CPU time of this rank's heartbeat, its keeper and the supervisor."""
-    keeper, _server, supervisor = psutil.Process().parents()[:3]
+    """The CPU time of this rank's heartbeat, its agent and the supervisor."""
+    agent, _server, supervisor = psutil.Process().parents()[:3]
     heart = next(thread for thread in threading.enumerate() if "heartbeat" in thread.name)
-    others = sum(sum(process.cpu_times()[:2]) for process in (keeper, supervisor))
+    others = sum(sum(process.cpu_times()[:2]) for process in (agent, supervisor))
     return others + time.clock_gettime(time.pthread_getcpuclockid(heart.ident))
 
 
@@ -85,6 +85,6 @@ if dist.get_rank() == 0:
     medians = sorted(statistics.median(order.choices(ratios, k=rounds)) for _ in range(1000))
     print(f"{dist.get_world_size()} ranks on {device.type}, step {statistics.median(bare):.1f} ms")
     print(f"recorded: {statistics.median(ratios):+.2%} (95% interval {medians[25]:+.2%} to {medians[-25]:+.2%})")
-    print(f"heartbeat, keeper and supervisor: {background:.2%} of one core")
+    print(f"heartbeat, agent and supervisor: {background:.2%} of one core")
 del model
 dist.destroy_process_group()

@@ -8,7 +8,7 @@ import torch
 
 from ddp_lab import Batch
 from ddp_lab.core import frames
-from ddp_lab.core.runs.events import Pulse
+from ddp_lab.core.runs.events import Heartbeat
 from ddp_lab.recorder.core import _with_stack
 from ddp_lab.training.feed import Feed
 from ddp_lab.training.hooks import Step
@@ -40,11 +40,11 @@ def test_a_loop_that_waits_for_its_input_thread_stands_where_that_thread_does(tm
     seen = []
 
     def look():
-        pulse = _with_stack(Pulse(0, 0, 1, 0, "input", False, {}, False))
+        heartbeat = _with_stack(Heartbeat(0, 0, 1, 0, "input", False, {}, False))
         with (tmp_path / "dump").open("w+") as file:
             faulthandler.dump_traceback(file)
             file.seek(0)
-            return pulse.stack, [name for _, _, name in frames.parse_dump(file.read())]
+            return heartbeat.stack, [name for _, _, name in frames.parse_dump(file.read())]
 
     def batches(_ctx):
         while not any(line.endswith(" in take") for line in look()[0]):
@@ -57,8 +57,8 @@ def test_a_loop_that_waits_for_its_input_thread_stands_where_that_thread_does(tm
     feed = Feed(ctx, SimpleNamespace(batches=batches, prefetches=lambda: True), SimpleNamespace(place=lambda x: x))
     feed.prepare_after(Step(0, 0))
     feed.take(Step(1, 1))
-    in_pulse, in_dump = seen
-    names = [line.rpartition(" in ")[2] for line in in_pulse]
+    in_heartbeat, in_dump = seen
+    names = [line.rpartition(" in ")[2] for line in in_heartbeat]
     assert names.index("take") < names.index("batches")
     assert in_dump.index("batches") < in_dump.index("take")
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ddp_lab.analysis.diagnosis.rules import diagnose
-from ddp_lab.core.runs.events import Done, Group, Issue, Process, Pulse
+from ddp_lab.core.runs.events import Done, Group, Heartbeat, Issue, Process
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.core.runs.journal import JournalFiles, JournalWriter, read_journal
 from ddp_lab.core.runs.records import Ending
@@ -90,8 +90,8 @@ class Rank:
 
     def waits(self):
         """As the second of two heartbeats at one line sees them."""
-        blocking, pulse = Blocking(self.collectives), Pulse(0, 0, 1, 0, "", False, {}, False)
-        first, second = (blocking.describe(pulse, False).waits for _ in range(2))
+        blocking, heartbeat = Blocking(self.collectives), Heartbeat(0, 0, 1, 0, "", False, {}, False)
+        first, second = (blocking.describe(heartbeat, False).waits for _ in range(2))
         assert first == []
         return second
 

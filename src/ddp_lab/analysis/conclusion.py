@@ -136,7 +136,7 @@ def _coverage(evidence: Evidence) -> list[Check]:
 
 def _gaps(evidence: Evidence) -> list[str]:
     """Say so where no finding is no good news."""
-    broken = [rank.rank for rank in evidence.ranks if rank.journal.pulse and rank.journal.pulse.broken]
+    broken = [rank.rank for rank in evidence.ranks if rank.journal.heartbeat and rank.journal.heartbeat.broken]
     if broken:
         return [
             f"The recorder stopped early on {ranks_phrase(broken)}, so a fault may have been missed. See its output."

@@ -19,7 +19,7 @@ from ddp_lab.core.rank_info import Seat
 from ddp_lab.core.runs.folder import JOB_FILE
 from ddp_lab.core.runs.records import Contact, Ending
 from ddp_lab.core.secrets import Secrets
-from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.control.server import ControlServer
 from ddp_lab.launch.launchers.base import interpreter, with_job_variables
 from ddp_lab.launch.launchers.linked import start_limit_s
 from ddp_lab.launch.supervisor import record_conclusion
@@ -32,10 +32,10 @@ def run_as_rank(seat: Seat, composer: Composer, overrides: Sequence[str], *, is_
     def planned() -> Plan:
         return _plan(seat, composer, overrides, is_sweep)
 
-    def supervise(hub: Hub) -> int:
+    def supervise(server: ControlServer) -> int:
         with composer.explaining_errors():
             path = claim_output(planned().config, "run", JOB_FILE)
-        return exit_status([execute(planned(), path, Display(stderr=planned().program is not None), hub)])
+        return exit_status([execute(planned(), path, Display(stderr=planned().program is not None), server)])
 
     def find_secrets() -> Mapping[str, str]:
         secrets = Secrets(os.environ)

@@ -12,7 +12,7 @@ from ddp_lab.core.job import Job, add_import_paths, locate
 from ddp_lab.core.rank_info import find_seat
 from ddp_lab.core.runs.claim import claim
 from ddp_lab.core.runs.folder import JOB_FILE, RunFolder
-from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.control.server import ControlServer
 from ddp_lab.launch.launchers.base import JOB_VARIABLE, Launch
 from ddp_lab.launch.launchers.linked import start_limit_s
 from ddp_lab.training.workload import Program
@@ -26,7 +26,7 @@ def main(run_dir: str | None = None) -> None:
     parcel: dict[str, Any] = {"folder": run_dir, "job": RunFolder(Path(run_dir)).read_job()} if run_dir else _parcel()
     job, path = Job.from_dict(parcel["job"]), Path(parcel["folder"])
 
-    def supervise(hub: Hub) -> int:
+    def supervise(server: ControlServer) -> int:
         from ddp_lab.cli.display import Display
         from ddp_lab.cli.execution import Prepared, exit_status, finish
 
@@ -41,7 +41,7 @@ def main(run_dir: str | None = None) -> None:
                 f"The job has world_size={job.world_size} and nodes={job.nodes}, but {seat.starter} started "
                 f"{seat.world_size} ranks on {seat.nodes} nodes. Remove the options that set sizes of their own."
             )
-        launch = Launch(job, folder, {}, program=program, hub=hub)
+        launch = Launch(job, folder, {}, program=program, server=server)
         return exit_status([finish(Prepared(launch, refusal), Display(stderr=program is not None))])
 
     def without_rank_0(waited_s: float, advice: str) -> int | None:

@@ -19,7 +19,7 @@ from ddp_lab.core.runs.claim import claim
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.records import Finding, Result
 from ddp_lab.core.secrets import Secrets
-from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.control.server import ControlServer
 from ddp_lab.launch.follower import follow
 from ddp_lab.launch.launchers.base import Exporter, Launch, Scheduler, Ticket
 from ddp_lab.launch.restarts import obstacle, with_restarts
@@ -63,18 +63,18 @@ class Prepared:
     ticket: Ticket | None = None
 
 
-def execute(plan: Plan, path: Path, display: Display, hub: Hub | None = None) -> Result:
-    """With a `hub`, the ranks have been started already."""
-    return finish(prepare(plan, path, hub), display)
+def execute(plan: Plan, path: Path, display: Display, server: ControlServer | None = None) -> Result:
+    """With a `server`, the ranks have been started already."""
+    return finish(prepare(plan, path, server), display)
 
 
-def prepare(plan: Plan, path: Path, hub: Hub | None = None) -> Prepared:
+def prepare(plan: Plan, path: Path, server: ControlServer | None = None) -> Prepared:
     try:
-        launch = replace(plan.write(path), hub=hub)
+        launch = replace(plan.write(path), server=server)
     except OSError as error:
         raise InvalidInput(f"Cannot write to {path}: {error.strerror}. Choose another output_root.") from None
     launcher = plan.launcher
-    refusal = plan.refusal or obstacle(plan.job, can_start_again=hub is None and not isinstance(launcher, Exporter))
+    refusal = plan.refusal or obstacle(plan.job, can_start_again=server is None and not isinstance(launcher, Exporter))
     return Prepared(launch, refusal) if refusal or not isinstance(launcher, Scheduler) else _queue(launch, launcher)
 
 

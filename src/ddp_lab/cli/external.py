@@ -13,9 +13,9 @@ from typing import NoReturn
 from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.rank_info import Seat, find_seat
 from ddp_lab.core.secrets import Secrets
-from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control.connection import Connection
 from ddp_lab.launch.control.handshake import Dismissed, Hello
-from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.control.server import ControlServer
 from ddp_lab.launch.launchers.meeting import Meeting
 from ddp_lab.launch.member import take_part
 from ddp_lab.launch.signals import WARNINGS
@@ -41,7 +41,7 @@ def typed_value(overrides: Sequence[str], key: str) -> str | None:
 
 def join(
     seat: Seat,
-    supervise: Callable[[Hub], int],
+    supervise: Callable[[ControlServer], int],
     without_rank_0: Callable[[float, str], int | None],
     find_secrets: Callable[[], Mapping[str, str]] = dict,
     note_folder: Path | None = None,
@@ -59,11 +59,11 @@ def join(
             sys.stdout.flush()
             if (between := os.fork()) == 0:  # twice, so that a script has no child that it does not know of
                 if os.fork() == 0:
-                    _be_supervisor(Hub(listener, meeting.key, seat.world_size), meeting, supervise)
+                    _be_supervisor(ControlServer(listener, meeting.key, seat.world_size), meeting, supervise)
                 os._exit(0)
             os.waitpid(between, 0)
 
-    def greet_rank_0(hello: Hello) -> tuple[Line, str]:
+    def greet_rank_0(hello: Hello) -> tuple[Connection, str]:
         started = time.monotonic()
         try:
             while not (found := meeting.greet(hello)):
@@ -84,20 +84,20 @@ def join(
     return take_part(seat, greet_rank_0, find_secrets)
 
 
-def _clear_once_all_have_come(hub: Hub, meeting: Meeting) -> None:
-    hub.wait(lambda: len(hub.keepers) == hub.world_size, None)
+def _clear_once_all_have_come(server: ControlServer, meeting: Meeting) -> None:
+    server.wait(lambda: len(server.agents) == server.world_size, None)
     meeting.clear()
 
 
-def _be_supervisor(hub: Hub, meeting: Meeting, supervise: Callable[[Hub], int]) -> NoReturn:
+def _be_supervisor(server: ControlServer, meeting: Meeting, supervise: Callable[[ControlServer], int]) -> NoReturn:
     status = 1
     try:
         os.setsid()  # it must outlive the ranks, which their launcher may kill by process group
         for number in WARNINGS:  # a scheduler sends them to every process
             signal.signal(number, signal.SIG_IGN)
         meeting.publish()
-        threading.Thread(target=_clear_once_all_have_come, args=(hub, meeting), daemon=True).start()
-        status = supervise(hub)
+        threading.Thread(target=_clear_once_all_have_come, args=(server, meeting), daemon=True).start()
+        status = supervise(server)
     except (InvalidInput, Unsupported) as error:
         print(f"error: {Secrets(os.environ).scrub(str(error))}", file=sys.stderr)
         status = 2
@@ -109,9 +109,9 @@ def _be_supervisor(hub: Hub, meeting: Meeting, supervise: Callable[[Hub], int]) 
         try:
             sys.stdout.flush()
         finally:
-            hub.wait(lambda: len(hub.keepers) == hub.world_size, _STRAGGLERS_S if status == 2 else 0)
+            server.wait(lambda: len(server.agents) == server.world_size, _STRAGGLERS_S if status == 2 else 0)
             meeting.clear()
-            hub.release(status)
-            # Closing a line with unread words on it would reset it, and the status could be lost.
-            hub.wait(lambda: all(keeper.has_hung_up for keeper in hub.keepers), 1.0)
+            server.release(status)
+            # Closing a connection with unread words on it would reset it, and the status could be lost.
+            server.wait(lambda: all(agent.has_hung_up for agent in server.agents), 1.0)
             os._exit(status)

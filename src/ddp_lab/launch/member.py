@@ -1,4 +1,4 @@
-"""What a launcher across hosts starts for each rank: it calls the hub, is told the job, and runs the rank."""
+"""What a launcher across hosts starts for each rank: it calls the server, is told the job, and runs the rank."""
 
 import os
 import shutil
@@ -22,9 +22,9 @@ from ddp_lab.distributed.backends.base import RUN_ID_VARIABLE
 from ddp_lab.distributed.machine import usable_cores
 from ddp_lab.launch.agent.parent import keep
 from ddp_lab.launch.agent.sidecar import start_agent
-from ddp_lab.launch.control import HUB_VARIABLE, KEY_VARIABLE
-from ddp_lab.launch.control.client import AgentCourier, KeeperCourier
-from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control import KEY_VARIABLE, SERVER_VARIABLE
+from ddp_lab.launch.control.client import ParentClient, SidecarClient
+from ddp_lab.launch.control.connection import Connection
 from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet_parent
 from ddp_lab.launch.launchers.base import boot_arguments, interpreter, with_job_variables
 from ddp_lab.recorder.inject import Watch, script_environment
@@ -38,13 +38,13 @@ def main() -> NoReturn:
 
 
 def take_part(
-    seat: Seat, greet: Callable[[Hello], tuple[Line, str]], find_secrets: Callable[[], Mapping[str, str]] = dict
+    seat: Seat, greet: Callable[[Hello], tuple[Connection, str]], find_secrets: Callable[[], Mapping[str, str]] = dict
 ) -> int:
     """Returns the job's exit status. `find_secrets` gives the variables for those that this process was not given."""
     reservation = network.reserve_port(loopback=seat.nodes == 1) if seat.rank == 0 else None
     try:
-        line, hub_address = greet(Hello(seat.rank, reservation.getsockname()[1] if reservation else None))
-        welcome = await_welcome(line)
+        connection, server_address = greet(Hello(seat.rank, reservation.getsockname()[1] if reservation else None))
+        welcome = await_welcome(connection)
     except Dismissed as dismissal:
         return dismissal.status
     with suppress(OSError, TypeError):
@@ -54,12 +54,12 @@ def take_part(
     job = Job.from_dict(Secrets(os.environ).reveal(welcome["job"]))
     folder, is_shared = _find_folder(Path(welcome["folder"]), welcome["run_id"], welcome["job"])
     files = folder.rank(seat.rank)
-    line.send("ready", shares_folder=is_shared)
+    connection.send("ready", shares_folder=is_shared)
 
     def start_rank() -> int:
         # A fresh interpreter, since the loader and Python read some of the job's variables at their start.
         try:
-            python, environment = interpreter(job), _environment(job, seat, welcome, hub_address, line.near)
+            python, environment = interpreter(job), _environment(job, seat, welcome, server_address, connection.near)
             if welcome["is_program"]:
                 become_script(python, environment)
             os.execve(python, [python, *boot_arguments("ddp_lab.launch.rank_process", folder.path)], environment)
@@ -68,11 +68,11 @@ def take_part(
         return 2
 
     def become_script(python: str, environment: dict[str, str]) -> NoReturn:
-        def connect(own_files: RankFiles) -> AgentCourier:
-            courier = AgentCourier(line, own_files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
-            courier.awaited = welcome["is_beside_rank_0"]
-            courier.start()
-            return courier
+        def connect(own_files: RankFiles) -> SidecarClient:
+            client = SidecarClient(connection, own_files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
+            client.awaited = welcome["is_beside_rank_0"]
+            client.start()
+            return client
 
         add_import_paths(job.origin.import_paths)
         arguments, agent = job.workload.build().arguments(), start_agent(files, connect)
@@ -85,8 +85,8 @@ def take_part(
 
     if welcome["is_program"] and shutil.which(os.path.expanduser(job.python or sys.executable)):
         return start_rank()
-    courier = KeeperCourier(line, files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
-    return courier.finish(keep(start_rank, files, courier))
+    client = ParentClient(connection, files, shares_folder=is_shared, hang_timeout_s=job.hang_timeout_s)
+    return client.finish(keep(start_rank, files, client))
 
 
 def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolder, bool]:
@@ -98,8 +98,8 @@ def _find_folder(path: Path, run_id: str, job: dict[str, Any]) -> tuple[RunFolde
     return node_folder(path, run_id, job), False
 
 
-def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: str, near: str) -> dict[str, str]:
-    own = {name: value for name, value in os.environ.items() if name not in (HUB_VARIABLE, KEY_VARIABLE)}
+def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], server_address: str, near: str) -> dict[str, str]:
+    own = {name: value for name, value in os.environ.items() if name not in (SERVER_VARIABLE, KEY_VARIABLE)}
     environment = with_job_variables(own, job, seat.local_world_size, _cores_of(seat), welcome["is_program"])
     if not welcome["is_program"]:
         environment[RUN_ID_VARIABLE] = welcome["run_id"]
@@ -113,7 +113,7 @@ def _environment(job: Job, seat: Seat, welcome: Mapping[str, Any], hub_address: 
         environment = loopback.variables(welcome["master_port"], environment | seat.variables())
     else:
         environment |= seat.variables()
-        environment |= {"MASTER_ADDR": welcome["master_address"] or hub_address}
+        environment |= {"MASTER_ADDR": welcome["master_address"] or server_address}
         environment |= {"MASTER_PORT": str(welcome["master_port"])}
     if seat.nodes > 1 and _is_misnamed() and (interface := network.interfaces().get(near)):
         environment.setdefault("GLOO_SOCKET_IFNAME", interface)

@@ -24,7 +24,7 @@ SETTLE_S = 0.5  # for the other ranks to meet the same failure, so that the firs
 Verdict = Literal["failing", "dead", "deadlock", "hung"]
 
 
-class Lookout:
+class Monitor:
     def __init__(self, folder: RunFolder, hang_timeout_s: float | None, on_finding: Callable[[Finding], None]) -> None:
         self._folder, self._hang_timeout_s, self._on_finding = folder, hang_timeout_s, on_finding
         self._marks: dict[object, object] = {}
@@ -73,9 +73,12 @@ class Lookout:
         journals, before = list_journals(self._folder.path), self._written
         self._written = max((bytes_written(files, segments) for files, segments in journals.items()), default=0)
         if self._written == before:
-            pulses = {files: pulse for files in journals if (pulse := files.read_pulse())}
-            marks, self._marks = self._marks, self._marks | {files: pulse.progress for files, pulse in pulses.items()}
-            if marks == self._marks and marks and not any(pulse.patient for pulse in pulses.values()):
+            heartbeats = {files: heartbeat for files in journals if (heartbeat := files.read_heartbeat())}
+            marks, self._marks = (
+                self._marks,
+                self._marks | {files: heartbeat.progress for files, heartbeat in heartbeats.items()},
+            )
+            if marks == self._marks and marks and not any(heartbeat.patient for heartbeat in heartbeats.values()):
                 return
         self._progressed_at = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""The process below a keeper: one of the lab's own ranks."""
+"""The process below an agent: one of the lab's own ranks."""
 
 import gc
 import os
@@ -13,7 +13,7 @@ def work(path: Path) -> int:
     """Returns the exit status."""
     recorder = Recorder(path, int(os.environ["RANK"]), patient=True)
     gc.disable()  # imports make next to no garbage, so collecting would only slow them
-    from ddp_lab.launch.runner import run_rank  # torch is loaded in the rank, not in its keeper
+    from ddp_lab.launch.runner import run_rank  # torch is loaded in the rank, not in its agent
 
     gc.freeze()
     gc.enable()
@@ -21,7 +21,7 @@ def work(path: Path) -> int:
 
 
 def main(run_dir: str) -> NoReturn:
-    """For a keeper that starts its rank in a fresh interpreter."""
+    """For an agent that starts its rank in a fresh interpreter."""
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     status = work(Path(run_dir))
     sys.stdout.flush()

@@ -38,7 +38,7 @@ def obstacle(job: Job, *, can_start_again: bool) -> InvalidInput | None:
 
 def with_restarts(launch: Launch, attempt: Callable[[], Result], on_restart: Callable[[Finding, str], None]) -> Result:
     """`attempt` runs the job once and concludes it. `on_restart` gets the cause, and a sentence on what comes next."""
-    most = 0 if launch.hub else launch.job.max_restarts  # whoever queued such a job queues it again
+    most = 0 if launch.server else launch.job.max_restarts  # whoever queued such a job queues it again
     with noting_signals() as signals:
         result = attempt()
         for number in range(1, most + 1):

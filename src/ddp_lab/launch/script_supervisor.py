@@ -21,7 +21,7 @@ from ddp_lab.core.runs.records import Check, Ending, Exit, Finding, Reason, Resu
 from ddp_lab.launch.agent import SCRIPT_GRACE_S
 from ddp_lab.launch.launchers.base import Launch, Ranks
 from ddp_lab.launch.launchers.command import CommandRanks
-from ddp_lab.launch.monitor import SETTLE_S, Lookout, Verdict
+from ddp_lab.launch.monitor import SETTLE_S, Monitor, Verdict
 from ddp_lab.launch.signals import INTERRUPTS, Interrupts, noting_signals, passing_signals_on
 from ddp_lab.launch.supervisor import record_conclusion, refuse, start_ranks
 
@@ -44,7 +44,7 @@ def supervise_script(launch: Launch, on_finding: Callable[[Finding], None]) -> R
                 ranks.send_signal(signal.SIGTERM)
             if isinstance(ranks, CommandRanks):
                 watch.command(ranks)
-            elif launch.hub is None:
+            elif launch.server is None:
                 watch.own_ranks(ranks)
             else:
                 watch.ranks_of_another_launcher(ranks)
@@ -65,9 +65,9 @@ class _Watch:
     ) -> None:
         self._launch, self._folder, self._interrupts = launch, folder, interrupts
         self._on_finding, self._started = on_finding, started
-        self._lookouts: dict[RunFolder, Lookout] = {}
+        self._monitors: dict[RunFolder, Monitor] = {}
         self.ending = Ending(time.time(), "finished")
-        self._has_witness = launch.hub is None
+        self._has_witness = launch.server is None
 
     def own_ranks(self, ranks: Ranks) -> None:
         """As torchrun would: the first failure or interrupt ends all ranks, which get time to save."""
@@ -164,10 +164,10 @@ class _Watch:
                 time.sleep(0.02)
 
     def _verdict(self, folder: RunFolder) -> Verdict | None:
-        if folder not in self._lookouts:
-            self._lookouts[folder] = Lookout(folder, self._launch.job.hang_timeout_s, self._on_finding)
+        if folder not in self._monitors:
+            self._monitors[folder] = Monitor(folder, self._launch.job.hang_timeout_s, self._on_finding)
         try:
-            return self._lookouts[folder].verdict()
+            return self._monitors[folder].verdict()
         except Exception as error:
             warn(f"{self._launch.folder.path} cannot be read ({type(error).__name__}). The job goes on, unwatched.")
             return None
@@ -175,7 +175,7 @@ class _Watch:
     def _tell(self, folder: RunFolder) -> None:
         """Say why the job fails now, since its ranks may take long to leave."""
         with suppress(Exception):
-            self._lookouts[folder].tell()
+            self._monitors[folder].tell()
 
     def _end(self, verdict: Verdict | None, error: str | None = None, status: int | None = None) -> None:
         reason = "interrupted" if self._interrupts else _REASONS[verdict]
@@ -191,9 +191,9 @@ class _Watch:
 
     def result_from_memory(self) -> Result:
         """For a job whose folder is gone: by what was seen until then, and by how it ended."""
-        job, ending, lookouts = self._launch.job, self.ending, self._lookouts.values()
-        errors = [finding for lookout in lookouts for finding in lookout.errors]
-        world_size = max((lookout.ranks_seen for lookout in lookouts), default=0)
+        job, ending, monitors = self._launch.job, self.ending, self._monitors.values()
+        errors = [finding for monitor in monitors for finding in monitor.errors]
+        world_size = max((monitor.ranks_seen for monitor in monitors), default=0)
         error = ending.launcher_error or (None if world_size else "No rank was recorded, so nothing was checked.")
         has_passed = ending.reason == "finished" and not (error or errors)
         return Result(

@@ -12,7 +12,7 @@ from ddp_lab.core.secrets import Secrets
 from ddp_lab.launch.agent import GRACE_S
 from ddp_lab.launch.launchers.base import Launch, Ranks
 from ddp_lab.launch.launchers.linked import LinkedRanks
-from ddp_lab.launch.monitor import SETTLE_S, Lookout
+from ddp_lab.launch.monitor import SETTLE_S, Monitor
 from ddp_lab.launch.signals import Interrupts, noting_signals
 
 _TICK_S = 0.2
@@ -27,7 +27,7 @@ def supervise(launch: Launch, on_tick: Callable[[], None], on_finding: Callable[
             return refuse(launch, error)
         try:
             launch.folder.reserve_conclusion()
-            reason = _watch(ranks, Lookout(launch.folder, launch.job.hang_timeout_s, on_finding), signals, on_tick)
+            reason = _watch(ranks, Monitor(launch.folder, launch.job.hang_timeout_s, on_finding), signals, on_tick)
             error_text = ranks.error() if reason == "finished" else None
             with suppress(OSError):
                 launch.folder.write_ending(Ending(time.time(), reason, time.monotonic() - started, error_text))
@@ -40,7 +40,7 @@ def supervise(launch: Launch, on_tick: Callable[[], None], on_finding: Callable[
 
 
 def start_ranks(launch: Launch) -> Ranks:
-    return LinkedRanks(launch, launch.hub) if launch.hub else launch.job.launcher.build().start(launch)
+    return LinkedRanks(launch, launch.server) if launch.server else launch.job.launcher.build().start(launch)
 
 
 def refuse(launch: Launch, error: InvalidInput | Unsupported) -> Result:
@@ -49,12 +49,12 @@ def refuse(launch: Launch, error: InvalidInput | Unsupported) -> Result:
     return record_conclusion(launch)
 
 
-def _watch(ranks: Ranks, lookout: Lookout, signals: Interrupts, on_tick: Callable[[], None]) -> Reason:
+def _watch(ranks: Ranks, monitor: Monitor, signals: Interrupts, on_tick: Callable[[], None]) -> Reason:
     while not ranks.wait(_TICK_S):
         on_tick()
         if signals or ranks.were_interrupted():
             return "interrupted"
-        if (verdict := lookout.verdict()) == "hung":
+        if (verdict := monitor.verdict()) == "hung":
             return "hung"
         if verdict:
             ranks.wait(SETTLE_S)

@@ -10,7 +10,7 @@ import time
 import torch
 
 from ddp_lab.core import frames
-from ddp_lab.core.runs.events import Blocked, Held, Pulse
+from ddp_lab.core.runs.events import Blocked, Heartbeat, Held
 from ddp_lab.distributed import torch_private
 from ddp_lab.recorder import threads
 from ddp_lab.recorder.collectives import Call, Collectives
@@ -28,12 +28,12 @@ class Blocking:
         before, self._cpu_ns = self._cpu_ns, time.clock_gettime_ns(time.pthread_getcpuclockid(self._main))
         self._is_asleep = self._cpu_ns == before
 
-    def describe(self, pulse: Pulse, has_left: bool) -> Pulse:
+    def describe(self, heartbeat: Heartbeat, has_left: bool) -> Heartbeat:
         # The waits come first, so that a thread which was started just before one of them is not missed.
         held, waiting = self._collectives.held_threads(), set(self._collectives.awaited)
         stacks = {ident: frames.walk(frame) for ident, frame in sys._current_frames().items()}
-        # A signal's handler can raise an exception just as a tap would note that its call is over.
-        held = {ident: calls for ident, calls in held.items() if _is_in_a_tap(stacks.get(ident, []))}
+        # A signal's handler can raise an exception just as a patch would note that its call is over.
+        held = {ident: calls for ident, calls in held.items() if _is_in_a_patch(stacks.get(ident, []))}
         main, background = stacks.get(self._main, []), threads.background_threads().keys()
         in_backward = bool(main) and main[0][2] == torch_private.BACKWARD_FUNCTION
         training = (stacks.keys() - background if in_backward else set()) - {self._main} or {self._main}
@@ -47,18 +47,20 @@ class Blocking:
             on_host = []
         waits = [Blocked(call.form.group, call.seq, call.form.on_gpu, "host") for call in on_host]
         # A host that waits for its GPU spins, so all that shows is that it stays at one line.
-        stands_still, self._position = self._position == (pulse.progress, main), (pulse.progress, main)
+        stands_still, self._position = self._position == (heartbeat.progress, main), (heartbeat.progress, main)
         last = {(call.form.group, _stream_of(call)): call.seq for call in own if stands_still and call.holds_stream}
         waits += [Blocked(group, seq, True, stream) for (group, stream), seq in last.items()]
-        return pulse._replace(
+        return heartbeat._replace(
             waits=waits,
             threads=[str(thread) for thread in threads.may_issue(stacks, with_daemons=not has_left)][:4],
-            blocked=pulse.blocked or bool(waiting & training) or (threads.is_joining(main) and bool(held or waiting)),
+            blocked=heartbeat.blocked
+            or bool(waiting & training)
+            or (threads.is_joining(main) and bool(held or waiting)),
         )
 
 
-def _is_in_a_tap(stack: frames.Stack) -> bool:
-    return any(function in ("tapped", "intercept") and file.startswith(frames.PACKAGE) for file, _, function in stack)
+def _is_in_a_patch(stack: frames.Stack) -> bool:
+    return any(function in ("patched", "intercept") and file.startswith(frames.PACKAGE) for file, _, function in stack)
 
 
 def _stream_of(call: Call) -> Held:

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from ddp_lab.core import frames
-from ddp_lab.core.runs.events import Crash, Joined, Joining, Left, Process, Pulse
+from ddp_lab.core.runs.events import Crash, Heartbeat, Joined, Joining, Left, Process
 from ddp_lab.core.runs.journal import STACK_SIGNAL, JournalFiles, JournalWriter
 from ddp_lab.core.secrets import Secrets
 
-PULSE_S = 0.25
+HEARTBEAT_S = 0.25
 _MESH = os.path.join("ddp_lab", "distributed", "ulysses", "mesh.py")  # where ranks wait for each other outside torch
 _COMPILERS = ("torch/_dynamo/convert_frame.py", "torch/_inductor/compile_fx.py")
 _MAX_TEXT = 20_000
@@ -34,8 +34,8 @@ class Recorder:
         self.spares_compiler = False  # be patient whenever torch.compile is at work, which may be at any step
         self._beating = threading.RLock()
         self.progress = 0  # whoever sees the rank get something done adds to this
-        self.on_pulse: Callable[[], None] = lambda: None
-        self.describe_waits: Callable[[Pulse, bool], Pulse] = lambda pulse, _has_left: pulse
+        self.on_heartbeat: Callable[[], None] = lambda: None
+        self.describe_waits: Callable[[Heartbeat, bool], Heartbeat] = lambda heartbeat, _has_left: heartbeat
         self._seen, self._seen_at = 0, time.monotonic()
         self._has_left = False
         self._closed = threading.Event()
@@ -45,7 +45,7 @@ class Recorder:
 
     def _start(self) -> None:
         if self.journal.stack >= 0:
-            # A rank that is stuck with the GIL held has no heartbeat. Its keeper then asks for the stack.
+            # A rank that is stuck with the GIL held has no heartbeat. Its agent then asks for the stack.
             faulthandler.register(STACK_SIGNAL, self.journal.stack, chain=False)
             if not faulthandler.is_enabled():
                 faulthandler.enable(self.journal.stack)
@@ -106,8 +106,8 @@ class Recorder:
         self.safely(self._beat)
 
     def _keep_beating(self) -> None:
-        while not self._closed.wait(PULSE_S):
-            self.safely(self.on_pulse)
+        while not self._closed.wait(HEARTBEAT_S):
+            self.safely(self.on_heartbeat)
             self.safely(self._beat)
 
     def _beat(self) -> None:
@@ -116,15 +116,17 @@ class Recorder:
             if progress != self._seen:
                 self._seen, self._seen_at = progress, now
             journal, idle_s = self.journal, round(now - self._seen_at, 2)
-            pulse = Pulse(time.time(), progress, idle_s, self.step, self.phase, self._patient, {}, False, waits=[])
+            heartbeat = Heartbeat(
+                time.time(), progress, idle_s, self.step, self.phase, self._patient, {}, False, waits=[]
+            )
             if idle_s and self.spares_compiler and _is_compiling():
-                pulse = pulse._replace(patient=True)
+                heartbeat = heartbeat._replace(patient=True)
             if idle_s:
-                pulse = _with_stack(pulse)
+                heartbeat = _with_stack(heartbeat)
             if (idle_s or self._has_left) and not journal.broken:
-                pulse = self.safely(self.describe_waits, pulse, self._has_left) or pulse
+                heartbeat = self.safely(self.describe_waits, heartbeat, self._has_left) or heartbeat
             # The counts are read last: the proof of a deadlock needs them to be no older than the waits.
-            journal.pulse(pulse._replace(issued=dict(journal.issued), broken=journal.broken))
+            journal.heartbeat(heartbeat._replace(issued=dict(journal.issued), broken=journal.broken))
 
 
 def describe_error(error: BaseException) -> str:
@@ -137,12 +139,12 @@ def _is_compiling() -> bool:
     return any(file.endswith(_COMPILERS) for stack in stacks for file, _, _ in stack)
 
 
-def _with_stack(pulse: Pulse) -> Pulse:
+def _with_stack(heartbeat: Heartbeat) -> Heartbeat:
     threads = {thread: frames.walk(frame) for thread, frame in sys._current_frames().items()}
     stack = frames.follow_input(threads.pop(threading.main_thread().ident or 0, []), threads.values())
     outside = next((file for file, _, _ in stack if not file.startswith(frames.PACKAGE)), "")
     is_voting = bool(stack) and stack[0][0].endswith(_MESH)
-    return pulse._replace(
+    return heartbeat._replace(
         blocked=is_voting or outside.startswith(frames.torch_folder("distributed")),
         where=frames.nearest_line((file, line) for file, line, _ in stack),
         stack=frames.describe_stack(stack),

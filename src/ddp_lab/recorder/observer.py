@@ -1,4 +1,4 @@
-"""Turns what the taps see of a rank's training into steps and phases, and feeds the other parts."""
+"""Turns what the patches see of a rank's training into steps and phases, and feeds the other parts."""
 
 import threading
 import time
@@ -25,7 +25,7 @@ from ddp_lab.recorder.reductions import Reductions
 from ddp_lab.recorder.threads import issuing_thread
 from ddp_lab.recorder.weights import Weights
 
-_TAP_FRAMES = 2  # at least so many are the lab's own, from a method here up to the tap that led to it
+_PATCH_FRAMES = 2  # at least so many are the lab's own, from a method here up to the patch that led to it
 
 
 class _Step:
@@ -58,9 +58,9 @@ class Observer:
         self._stepping: int | None = None  # the id of the outermost optimizer whose step runs
         self._last_stepper: int | None = None
         self._blocking = Blocking(self.collectives)
-        recorder.on_pulse, recorder.describe_waits = self._on_pulse, self._blocking.describe
+        recorder.on_heartbeat, recorder.describe_waits = self._on_heartbeat, self._blocking.describe
 
-    def _on_pulse(self) -> None:
+    def _on_heartbeat(self) -> None:
         self._blocking.tick()
         self.poll()
 
@@ -99,7 +99,7 @@ class Observer:
         ident = threading.get_ident()
         thread = None if ident == self._main_thread else issuing_thread()
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where = calling_line(_TAP_FRAMES) or (thread.origin if thread else self._backward_line)
+        where = calling_line(_PATCH_FRAMES) or (thread.origin if thread else self._backward_line)
         role = "ddp" if self._ddp_thread == ident else ""
         call = self.collectives.issuing(
             self.collectives.describe(signature, arguments, tensors, on_gpu, role, where, thread)
@@ -145,12 +145,12 @@ class Observer:
 
     def forward_ended(self, model: DistributedDataParallel, output: Any) -> None:
         if torch.is_grad_enabled() and not self._backward_depth:
-            self._reductions.forward_ended(model, output, calling_line(_TAP_FRAMES))
+            self._reductions.forward_ended(model, output, calling_line(_PATCH_FRAMES))
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_depth += 1
         if self._backward_depth == 1:
-            self._backward_line = calling_line(_TAP_FRAMES)
+            self._backward_line = calling_line(_PATCH_FRAMES)
             self._enter("backward")
             self.epochs.trained()
             for root in tensors_in(roots):

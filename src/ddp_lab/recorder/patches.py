@@ -1,4 +1,4 @@
-"""Connects torch to the process's Observer. Each tap calls the original as it was called, whatever happens."""
+"""Connects torch to the process's Observer. Each patch calls the original as it was called, whatever happens."""
 
 import functools
 import os
@@ -23,9 +23,9 @@ from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.python_groups import Method, methods_of
 
 _observer: Observer | None = None
-_installed: ExitStack | None = None  # undoes the taps
+_installed: ExitStack | None = None  # undoes the patches
 _python_groups: set[type] = set()
-_python_works: set[type] = set()  # whose wait is tapped
+_python_works: set[type] = set()  # whose wait is patched
 
 
 def attach(observer: Observer | None) -> None:
@@ -41,7 +41,7 @@ def follow(group: dist.ProcessGroup) -> None:
     """See the collectives of this group and its like, also if its class is written in Python."""
     if type(group) not in _python_groups:
         _python_groups.add(type(group))
-        _tap_group(type(group))
+        _patch_group(type(group))
 
 
 @contextmanager
@@ -69,14 +69,14 @@ def _tell(action: Callable[..., Any], *arguments: Any) -> Any:
         return observer.recorder.failed(action, error)
 
 
-def _tap(
+def _patch(
     owner: Any, name: str, before: Callable[..., Any] | None = None, after: Callable[..., Any] | None = None
 ) -> None:
     """Around each call, run `before(observer, args, kwargs)` and `after(observer, args, before's value, result)`."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def tapped(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: Any, **kwargs: Any) -> Any:
         value, result = _tell(before, args, kwargs) if before else None, FAILED
         try:
             result = original(*args, **kwargs)
@@ -85,7 +85,7 @@ def _tap(
             if after:
                 _tell(after, args, value, result)
 
-    setattr(owner, name, hidden_from_compiler(tapped, with_callees=False))
+    setattr(owner, name, hidden_from_compiler(patched, with_callees=False))
     assert _installed is not None
     _installed.callback(setattr, owner, name, original)
 
@@ -99,20 +99,20 @@ def _install() -> None:
     }
     issued = functools.partial(_tell, Observer.collective_issued)
     _installed.callback(torch_private.intercept_collectives(begins, issued))
-    _tap(dist.Work, "wait", _waiting, _waited)
-    _tap(*torch_private.BATCH_BEGIN, after=lambda observer, *_: observer.collectives.batch_begins())
-    _tap(*torch_private.BATCH_END, after=lambda observer, _args, _, work: observer.collectives.batch_ended(work))
-    _tap(threading.Thread, "start", lambda _, args, _kwargs: threads.note_origin(args[0]))
-    _tap(Future, "__init__", lambda _, args, _kwargs: threads.note_origin(args[0]))
-    _tap(Future, "set_running_or_notify_cancel", lambda _, args, _kwargs: threads.task_begins(args[0]))
+    _patch(dist.Work, "wait", _waiting, _waited)
+    _patch(*torch_private.BATCH_BEGIN, after=lambda observer, *_: observer.collectives.batch_begins())
+    _patch(*torch_private.BATCH_END, after=lambda observer, _args, _, work: observer.collectives.batch_ended(work))
+    _patch(threading.Thread, "start", lambda _, args, _kwargs: threads.note_origin(args[0]))
+    _patch(Future, "__init__", lambda _, args, _kwargs: threads.note_origin(args[0]))
+    _patch(Future, "set_running_or_notify_cancel", lambda _, args, _kwargs: threads.task_begins(args[0]))
     _python_works.clear()
     for group_class in _python_groups:
-        _tap_group(group_class)
+        _patch_group(group_class)
 
-    _tap(DistributedDataParallel, "__init__", lambda observer, *_: observer.ddp_enters(), _wrapped)
-    _tap(*torch_private.DDP_BEFORE_FORWARD, _forward_begins, lambda observer, *_: observer.ddp_leaves())
-    _tap(*torch_private.DDP_AFTER_FORWARD, after=_forward_ended)
-    _tap(torch.autograd, "backward", _backward_begins, _backward_ended)
+    _patch(DistributedDataParallel, "__init__", lambda observer, *_: observer.ddp_enters(), _wrapped)
+    _patch(*torch_private.DDP_BEFORE_FORWARD, _forward_begins, lambda observer, *_: observer.ddp_leaves())
+    _patch(*torch_private.DDP_AFTER_FORWARD, after=_forward_ended)
+    _patch(torch.autograd, "backward", _backward_begins, _backward_ended)
 
     _installed.enter_context(
         register_optimizer_step_pre_hook(hidden_from_compiler(_optimizer_begins, with_callees=True))
@@ -120,19 +120,19 @@ def _install() -> None:
     _installed.enter_context(
         register_optimizer_step_post_hook(hidden_from_compiler(_optimizer_ended, with_callees=True))
     )
-    _tap(torch.amp.GradScaler, "update", after=_scaler_updated)
+    _patch(torch.amp.GradScaler, "update", after=_scaler_updated)
 
-    _tap(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))
-    _tap(*torch_private.LOADER_NEXT, lambda observer, *_: observer.loading_begins(), _batch_loaded)
-    _tap(*torch_private.LOADER_NEXT_INDICES, after=_indices_drawn)
+    _patch(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))
+    _patch(*torch_private.LOADER_NEXT, lambda observer, *_: observer.loading_begins(), _batch_loaded)
+    _patch(*torch_private.LOADER_NEXT_INDICES, after=_indices_drawn)
 
-    _tap(torch.cuda.CUDAGraph, "capture_begin", before=lambda observer, *_: _set_capturing(observer, True))
-    _tap(torch.cuda.CUDAGraph, "capture_end", after=lambda observer, *_: _set_capturing(observer, False))
+    _patch(torch.cuda.CUDAGraph, "capture_begin", before=lambda observer, *_: _set_capturing(observer, True))
+    _patch(torch.cuda.CUDAGraph, "capture_end", after=lambda observer, *_: _set_capturing(observer, False))
 
 
-def _tap_group(group_class: type) -> None:
+def _patch_group(group_class: type) -> None:
     for method in methods_of(group_class):
-        _tap(group_class, method.name, functools.partial(_method_begins, method), _method_returned)
+        _patch(group_class, method.name, functools.partial(_method_begins, method), _method_returned)
 
 
 def _method_begins(method: Method, observer: Observer, args: Any, kwargs: Any) -> Call | None:
@@ -145,7 +145,7 @@ def _method_returned(observer: Observer, _args: Any, call: Call | None, work: An
     if work is not None and work is not FAILED and type(work) not in _python_works:
         _python_works.add(type(work))
         if type(work).wait is not dist.Work.wait:
-            _tap(type(work), "wait", _waiting, _waited)
+            _patch(type(work), "wait", _waiting, _waited)
     observer.collectives.issued(call, work)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from ddp_lab.analysis.diagnosis import deadlock
 from ddp_lab.analysis.diagnosis.rules import assess
-from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.runs.evidence import read_evidence
 from ddp_lab.core.runs.folder import RunFolder
@@ -42,7 +42,7 @@ def test_no_random_healthy_program_is_ever_taken_for_deadlocked(lab, tmp_path, m
             except InvalidInput:  # it has not begun
                 continue
             verdicts.append(assess(evidence)[1])
-            circles.append(len(Scene(evidence).holds) > 1)
+            circles.append(len(WaitGraph(evidence).holds) > 1)
 
     looker = threading.Thread(target=keep_looking)
     looker.start()

@@ -47,7 +47,7 @@ class Rank(RankEvidence):
         return self.idles(20, waits=[] if issue.role == "async" else [(issue.group, issue.seq, False, "host")])
 
     def on_gpu(self, holds="default stream"):
-        waits = [(group, seq, True, holds) for group, seq, *_ in self.journal.pulse.waits]
+        waits = [(group, seq, True, holds) for group, seq, *_ in self.journal.heartbeat.waits]
         return self.beats(waits=waits)
 
     def on_thread(self, name, origin="train.py:7"):
@@ -56,11 +56,13 @@ class Rank(RankEvidence):
         return self.beats(waits=[])
 
     def beats(self, **fields):
-        self.journal.pulse = self.journal.pulse._replace(**fields)
+        self.journal.heartbeat = self.journal.heartbeat._replace(**fields)
         return self
 
     def idles(self, seconds, **fields):
-        self.journal.pulse = events.Pulse(self.now, 0, seconds, self.steps, "forward", False, dict(self.seqs), False)
+        self.journal.heartbeat = events.Heartbeat(
+            self.now, 0, seconds, self.steps, "forward", False, dict(self.seqs), False
+        )
         return self.beats(**{"waits": [], **fields})
 
     def raises(self, error):
@@ -122,7 +124,7 @@ STANDSTILLS = {
 
 
 @pytest.mark.parametrize(("story", "expected"), STANDSTILLS.values(), ids=STANDSTILLS)
-def test_a_standstill_is_an_error_only_once_the_job_was_ended_over_it(story, expected):
+def test_a_hang_is_an_error_only_once_the_job_was_ended_over_it(story, expected):
     assert said(job(story, ending="hung")) == expected
     findings, is_hopeless = assess(job(story, ending=None))
     assert not is_hopeless and [finding.severity for finding in findings] == ["warning"]

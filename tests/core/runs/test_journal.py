@@ -50,7 +50,7 @@ def test_a_journal_is_bounded_and_keeps_its_facts_and_its_end(tmp_path, monkeypa
 
 def test_a_writer_that_cannot_write_warns_once_and_never_raises(tmp_path, capfd):
     files = JournalFiles(tmp_path, 3, 1)
-    files.pulse.parent.mkdir()
+    files.heartbeat.parent.mkdir()
     files.path("0.jsonl").symlink_to("/dev/full")
     writer = JournalWriter(files)
     for seq in range(3):

@@ -122,7 +122,7 @@ def test_many_jobs_neither_hang_nor_leak(lab, tmp_path):
             wait_for((sweep.path / str(job) / "result.json").exists, timeout_s=600)
             (server,) = parent.children()
             family |= set(parent.children(recursive=True))
-            assert len(parent.children(recursive=True)) <= 5  # the server, and two ranks with their keepers
+            assert len(parent.children(recursive=True)) <= 5  # the server, and two ranks with their agents
             samples.append([(member.num_fds(), member.memory_info().rss / 2**20) for member in (parent, server)])
         assert process.wait(120) == 0
     finally:

@@ -14,7 +14,7 @@ from ddp_lab.core.errors import Unsupported
 from ddp_lab.core.rank_info import find_seat
 from ddp_lab.launch.control.connection import call
 from ddp_lab.launch.control.handshake import Hello
-from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.control.server import ControlServer
 from ddp_lab.launch.launchers import meeting as meetings
 from ddp_lab.launch.launchers.key_exchange import StoreClient
 from ddp_lab.launch.launchers.meeting import Meeting
@@ -38,7 +38,7 @@ def mpirun(rank):
 
 @pytest.fixture
 def meet(tmp_path, monkeypatch):
-    """Makes the meeting of a rank that sees nothing but the folder `disk`. Rank 0's has a hub."""
+    """Makes the meeting of a rank that sees nothing but the folder `disk`. Rank 0's has a server."""
 
     def make(environ, disk="shared"):
         folder, seat = tmp_path / disk, find_seat(environ)
@@ -47,7 +47,7 @@ def meet(tmp_path, monkeypatch):
         monkeypatch.setattr(tempfile, "tempdir", str(folder))
         meeting = Meeting(seat, environ, folder)
         if seat.rank == 0:
-            hubs.callback(Hub(meeting.listen(), meeting.key, seat.world_size).close)
+            hubs.callback(ControlServer(meeting.listen(), meeting.key, seat.world_size).close)
         return meeting
 
     with ExitStack() as hubs:
@@ -123,7 +123,7 @@ def test_a_node_that_joins_an_elastic_job_has_counted_no_restart(meet, given):
     assert first.ports[0] in second.ports and is_admitted(second)
 
 
-def test_the_next_attempt_meets_while_the_last_ones_hub_is_still_up(meet):
+def test_the_next_attempt_meets_while_the_last_ones_server_is_still_up(meet):
     attempts = []
     for _ in range(2):
         attempts.append((meet(torchrun(0)), meet(torchrun(1))))
@@ -155,11 +155,11 @@ def test_a_proof_of_the_key_holds_only_for_the_port_that_was_called(meet):
 
     with socket.create_server(("127.0.0.1", 0)) as relay, ThreadPoolExecutor() as pool:
         relay.settimeout(10)
-        line = pool.submit(call, "127.0.0.1", relay.getsockname()[1], first.key)
-        with relay.accept()[0] as caller, socket.create_connection(("127.0.0.1", first.ports[0])) as hub:
-            for ends in ((caller, hub), (hub, caller)):
+        connection = pool.submit(call, "127.0.0.1", relay.getsockname()[1], first.key)
+        with relay.accept()[0] as caller, socket.create_connection(("127.0.0.1", first.ports[0])) as server:
+            for ends in ((caller, server), (server, caller)):
                 threading.Thread(target=forward, args=ends, daemon=True).start()
-            assert line.result(20) is None
+            assert connection.result(20) is None
 
 
 def test_under_mpirun_a_store_on_the_users_port_gets_the_key_only_if_it_is_the_jobs_own():

@@ -50,7 +50,7 @@ def test_none_of_the_labs_ranks_outlives_the_parent_of_mpirun(lab, open_mpi, num
         assert (run.code, run.result["status"]) == (130, "interrupted")
 
 
-def test_a_killed_keeper_counts_as_its_ranks_death(lab, open_mpi):
+def test_a_killed_agent_counts_as_its_ranks_death(lab, open_mpi):
     process, run = lab.start(*TINY_REDUCER, "steps=1000000", "launcher=mpirun", f"mpirun.program={open_mpi}")
     wait_for(lambda: run.steps(0) and run.steps(1))
     os.kill(psutil.Process(run.json("env_rank1.json")["pid"]).ppid(), signal.SIGKILL)

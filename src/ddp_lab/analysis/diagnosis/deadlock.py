@@ -9,7 +9,7 @@ import functools
 import math
 
 from ddp_lab.analysis.diagnosis.mismatch import Pairing, is_unequal
-from ddp_lab.analysis.diagnosis.wait_graph import Hold, Scene, Wait
+from ddp_lab.analysis.diagnosis.wait_graph import Hold, Wait, WaitGraph
 from ddp_lab.core.runs.events import Joining
 from ddp_lab.core.runs.evidence import RankEvidence
 
@@ -19,16 +19,16 @@ _BLOCKED_AFTER_MISMATCH_S = 10.0
 _ROOTED = ("broadcast", "scatter", "reduce", "gather", "gather_into_tensor")  # these can end without some members
 
 
-def stuck_ranks(scene: Scene) -> dict[int, Wait]:
+def stuck_ranks(graph: WaitGraph) -> dict[int, Wait]:
     """The ranks whose wait can never end.
 
     It takes all blocked ranks for stuck, and strikes out those that could yet be released, until none is left.
     """
-    holds = {rank: own for rank, own in scene.holds.items() if scene.ranks[rank].idle_s >= _BLOCKED_S}
+    holds = {rank: own for rank, own in graph.holds.items() if graph.ranks[rank].idle_s >= _BLOCKED_S}
     if not holds:
         return {}
-    gone = _gone(scene, rounds=max(len(scene.ranks[rank].journal.all(Joining)) for rank in holds))
-    threaded = {rank.rank for rank in scene.ranks if _has_threads(rank)}
+    gone = _gone(graph, rounds=max(len(graph.ranks[rank].journal.all(Joining)) for rank in holds))
+    threaded = {rank.rank for rank in graph.ranks if _has_threads(rank)}
     stuck = holds
     while True:
         # A rank whose default stream is stuck can still enter a collective on the CPU. A side stream holds up nothing.
@@ -51,47 +51,47 @@ def _still_held(holds: list[Hold], hopeless: set[_Kind]) -> list[Hold]:
     return [hold for hold in holds if (is_host_stuck if hold.holds_host else _kind(hold) in hopeless)]
 
 
-def in_rendezvous(scene: Scene) -> bool:
+def in_rendezvous(graph: WaitGraph) -> bool:
     """A rank waits for the whole world to join, and one of that world has exited."""
-    exited = min((len(rank.journal.all(Joining)) for rank in scene.ranks if _has_exited(rank)), default=None)
-    for rank in scene.ranks if exited is not None else ():
-        joinings, pulse = rank.journal.all(Joining), rank.journal.pulse
+    exited = min((len(rank.journal.all(Joining)) for rank in graph.ranks if _has_exited(rank)), default=None)
+    for rank in graph.ranks if exited is not None else ():
+        joinings, heartbeat = rank.journal.all(Joining), rank.journal.heartbeat
         # NCCL may connect only in the first collective, so a rank can have joined and still wait for that.
-        waits = rank.rank in scene.holds or (rank.is_joining and bool(pulse and pulse.blocked))
+        waits = rank.rank in graph.holds or (rank.is_joining and bool(heartbeat and heartbeat.blocked))
         is_alive = rank.died_at is None and not rank.succeeded
-        if waits and is_alive and len(joinings) > (exited or 0) and joinings[-1].world_size >= len(scene.ranks):
+        if waits and is_alive and len(joinings) > (exited or 0) and joinings[-1].world_size >= len(graph.ranks):
             return True
     return False
 
 
-def after_mismatch(scene: Scene, pairing: Pairing) -> bool:
+def after_mismatch(graph: WaitGraph, pairing: Pairing) -> bool:
     """Some mismatches complete with wrong values, and then the script runs on. This one, or one after it, has not."""
 
     @functools.cache
     def seconds_needed(group: str, seq: int) -> float:
-        if not all(_has_rested_in(scene, member, group, seq) for member in scene.members(group)):
+        if not all(_has_rested_in(graph, member, group, seq) for member in graph.members(group)):
             return math.inf
-        if is_unequal(scene, group, seq):
+        if is_unequal(graph, group, seq):
             return _BLOCKED_S
         return _BLOCKED_AFTER_MISMATCH_S if group == pairing.group and seq > pairing.seq else math.inf
 
-    for rank, holds in scene.holds.items():
+    for rank, holds in graph.holds.items():
         groups = {hold.oldest.group for hold in holds if hold.holds_host}
         certain = [hold.oldest for hold in holds if len(groups) == 1 or not hold.holds_host]
-        if any(scene.ranks[rank].idle_s >= seconds_needed(issue.group, issue.seq) for issue in certain):
+        if any(graph.ranks[rank].idle_s >= seconds_needed(issue.group, issue.seq) for issue in certain):
             return True
     return False
 
 
-def _has_rested_in(scene: Scene, member: int, group: str, seq: int) -> bool:
+def _has_rested_in(graph: WaitGraph, member: int, group: str, seq: int) -> bool:
     """It entered a while ago, so the collective has had its chance to complete."""
-    rank = scene.ranks[member]
-    pulse = rank.journal.pulse
+    rank = graph.ranks[member]
+    heartbeat = rank.journal.heartbeat
     if rank.exit is not None or rank.has_left:
-        return scene.issued[member].get(group, 0) >= seq
-    if pulse is None or pulse.idle_s < _BLOCKED_S:
+        return graph.issued[member].get(group, 0) >= seq
+    if heartbeat is None or heartbeat.idle_s < _BLOCKED_S:
         return False
-    return (pulse.issued if pulse.waits is not None else scene.issued[member]).get(group, 0) >= seq
+    return (heartbeat.issued if heartbeat.waits is not None else graph.issued[member]).get(group, 0) >= seq
 
 
 def _kind(hold: Hold) -> _Kind:
@@ -105,11 +105,11 @@ def _needs_one_of(wait: Wait, ranks: set[int]) -> bool:
     return not ranks.isdisjoint(wait.absent)
 
 
-def _gone(scene: Scene, rounds: int) -> set[int]:
+def _gone(graph: WaitGraph, rounds: int) -> set[int]:
     """The ranks that have finished. One that died has not, and one that is a world behind may yet join the next."""
     return {
         rank.rank
-        for rank in scene.ranks
+        for rank in graph.ranks
         if rank.succeeded
         or (
             rank.has_left
@@ -126,4 +126,4 @@ def _has_exited(rank: RankEvidence) -> bool:
 
 
 def _has_threads(rank: RankEvidence) -> bool:
-    return bool(rank.journal.pulse and rank.journal.pulse.threads)
+    return bool(rank.journal.heartbeat and rank.journal.heartbeat.threads)

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import at_line, at_step, fold, singled_out, subject
 from ddp_lab.core import frames
 from ddp_lab.core.runs.events import StepEnd
@@ -16,27 +16,27 @@ _OUT_OF_MEMORY = re.compile(
 _LESS_MEMORY = "Lower the batch size or the sequence length and raise the accumulation, or use a shorter precision."
 
 
-def crash(scene: Scene, *, aborts_explained: bool = False) -> Finding | None:
+def crash(graph: WaitGraph, *, aborts_explained: bool = False) -> Finding | None:
     """With `aborts_explained`, a mismatch is known, on which gloo aborts a rank."""
     dead = [
         rank
-        for rank in scene.ranks
-        if _has_failed(scene, rank)
-        and not scene.is_victim(rank)
+        for rank in graph.ranks
+        if _has_failed(graph, rank)
+        and not graph.is_victim(rank)
         and not (aborts_explained and rank.exit and rank.exit.code == -signal.SIGABRT)
     ]
-    return first_death(scene, dead)
+    return first_death(graph, dead)
 
 
-def first_death(scene: Scene, dead: list[RankEvidence]) -> Finding | None:
+def first_death(graph: WaitGraph, dead: list[RankEvidence]) -> Finding | None:
     if not dead:
         return None
     first = min(dead, key=lambda rank: rank.crash.time if rank.crash else rank.died_at or 0.0)
     alike = [rank.rank for rank in dead if _manner(rank) == _manner(first)]
-    ranks = singled_out(alike, len(scene.ranks))
+    ranks = singled_out(alike, len(graph.ranks))
     step = first.crash.step if first.crash else first.step
     where, what, advice, cause, details = _from_exception(first) if first.crash else _from_exit(first)
-    others = {rank.rank: "then lost its connection or timed out" for rank in scene.victims if rank.rank not in alike}
+    others = {rank.rank: "then lost its connection or timed out" for rank in graph.victims if rank.rank not in alike}
     others |= {rank.rank: f"also failed: {_manner(rank)[0]}" for rank in dead if rank.rank not in alike}
     message = f"{subject(ranks) if ranks else 'Every rank'} {what[0]}{at_step(step)}{at_line(where)}{what[1]}"
     return Finding(
@@ -52,9 +52,9 @@ def first_death(scene: Scene, dead: list[RankEvidence]) -> Finding | None:
     )
 
 
-def spawner_crash(scene: Scene) -> Finding | None:
+def spawner_crash(graph: WaitGraph) -> Finding | None:
     """The script's own launching process failed, and none of its ranks explains why."""
-    for spawner in scene.evidence.spawners:
+    for spawner in graph.evidence.spawners:
         if spawner.died_at is not None:
             where, what, advice, cause, details = _from_exception(spawner) if spawner.crash else _from_exit(spawner)
             message = f"The process that spawned the ranks {what[0]}{at_line(where)}{what[1]}"
@@ -62,10 +62,10 @@ def spawner_crash(scene: Scene) -> Finding | None:
     return None
 
 
-def _has_failed(scene: Scene, rank: RankEvidence) -> bool:
+def _has_failed(graph: WaitGraph, rank: RankEvidence) -> bool:
     # An exception on its way through a `finally` counts once the rank is missed.
     return rank.died_at is not None or (
-        rank.crash is not None and any(rank.rank in wait.absent for wait in scene.waits.values())
+        rank.crash is not None and any(rank.rank in wait.absent for wait in graph.waits.values())
     )
 
 

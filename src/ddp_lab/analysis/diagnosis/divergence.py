@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 
-from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import fold, minority
 from ddp_lab.core.phrases import counted, name_some, ranks_phrase
 from ddp_lab.core.runs.events import Averaging, Digest, Issue, Layout
@@ -14,18 +14,18 @@ _Sample = dict[int, Digest]  # one moment's digests, by rank
 _MOST_METRICS = 16  # elements in a collective that is only for logging
 
 
-def replica_divergence(scene: Scene) -> Finding | None:
-    found = [] if any(rank.journal.all(Averaging) for rank in scene.ranks) else _from_digests(scene)
+def replica_divergence(graph: WaitGraph) -> Finding | None:
+    found = [] if any(rank.journal.all(Averaging) for rank in graph.ranks) else _from_digests(graph)
     if found:
         return min(found, key=lambda finding: finding.step or 0)
-    check = scene.evidence.failed_check("replicas_equal")
+    check = graph.evidence.failed_check("replicas_equal")
     return Finding("replica_divergence", "error", check.detail, _cause({}, None, [])[1]) if check else None
 
 
-def _from_digests(scene: Scene) -> list[Finding]:
-    layouts = {layout.id: layout for rank in scene.ranks for layout in rank.journal.all(Layout)}
+def _from_digests(graph: WaitGraph) -> list[Finding]:
+    layouts = {layout.id: layout for rank in graph.ranks for layout in rank.journal.all(Layout)}
     series: dict[tuple[str, int], dict[tuple[int, int], _Sample]] = defaultdict(lambda: defaultdict(dict))
-    for rank in scene.ranks:
+    for rank in graph.ranks:
         for digest in rank.journal.all(Digest):
             series[digest.group, digest.layout][digest.reduced, digest.updates_since][rank.rank] = digest
     findings = []
@@ -41,8 +41,8 @@ def _from_digests(scene: Scene) -> list[Finding]:
             (i for i, sample in enumerate(samples) if len(sample) == widest and not _differs(sample)), default=-1
         )
         parted = [sample for sample in samples[healed + 1 :] if _differs(sample)]
-        is_settled = parted and (len(parted[0]) == widest or parted[1:] or scene.evidence.ending)
-        if is_settled and (layout.wrapped or _are_replicas(scene, layout, samples[0], parted[0])):
+        is_settled = parted and (len(parted[0]) == widest or parted[1:] or graph.evidence.ending)
+        if is_settled and (layout.wrapped or _are_replicas(graph, layout, samples[0], parted[0])):
             findings.append(_describe(parted[0], layout, samples[healed] if healed >= 0 else None))
     return findings
 
@@ -57,14 +57,14 @@ def _differs(sample: _Sample) -> bool:
     return len({digest.checksums for digest in sample.values()}) > 1
 
 
-def _are_replicas(scene: Scene, layout: Layout, first: _Sample, parted: _Sample) -> bool:
+def _are_replicas(graph: WaitGraph, layout: Layout, first: _Sample, parted: _Sample) -> bool:
     """Parameters outside DDP may be shards, or each rank's own on purpose."""
     if set(_differing(parted, layout)) - set(layout.loose):  # the script itself all-reduces their gradients here
         return True
     if _differs(first):
         return False
     rank, step = next((rank, digest.step) for rank, digest in parted.items())
-    journal = scene.ranks[rank].journal
+    journal = graph.ranks[rank].journal
     issues = [issue for issue in journal.all(Issue) if issue.step == step]
     by_hand = _reduced_by_hand(journal.all(Layout))
     exchanged = Counter(_elements(issue.shape) for issue in issues if _may_carry_activations(issue))

@@ -4,7 +4,7 @@ import signal
 from collections.abc import Callable
 from dataclasses import replace
 
-from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import fold
 from ddp_lab.core.phrases import ranks_phrase
 from ddp_lab.core.runs.events import Process
@@ -80,7 +80,7 @@ def _has_run(rank: RankEvidence) -> bool:
     """One that never started, or died before it could record, has lost nothing: that is what there is to know."""
     journal = rank.journal
     has_lived = rank.exit is not None and rank.died_at is None
-    return bool(journal.last(Process) or journal.pulse or rank.env or rank.report or has_lived)
+    return bool(journal.last(Process) or journal.heartbeat or rank.env or rank.report or has_lived)
 
 
 def _may_be_a_victim(rank: RankEvidence, evidence: Evidence) -> bool:
@@ -88,8 +88,8 @@ def _may_be_a_victim(rank: RankEvidence, evidence: Evidence) -> bool:
     if rank.exit is None or rank.died_at is None or rank.crash is not None:
         return False
     if rank.exit.code == 1:  # if all others lost their connection, then it was the one that went
-        scene = Scene(evidence)
-        return not (scene.peer_was_lost and len(scene.victims) == len(evidence.ranks) - 1)
+        graph = WaitGraph(evidence)
+        return not (graph.peer_was_lost and len(graph.victims) == len(evidence.ranks) - 1)
     return rank.exit.code == -signal.SIGABRT
 
 
@@ -99,9 +99,9 @@ def _rests_on_a_gap(finding: Finding, evidence: Evidence, lost: list[int]) -> bo
         dead = [rank for rank in blamed if rank.died_at is not None]
         # Ranks that a collective failed are blamed when nobody else can be. Here a lost journal may hold the reason,
         # such as the other size on which gloo aborts a rank.
-        waits = Scene(evidence).waits
+        waits = WaitGraph(evidence).waits
         aborted = {rank.rank for rank in dead if rank.exit and rank.exit.code == -signal.SIGABRT and rank.rank in waits}
-        return bool(dead) and all(rank.rank in aborted or Scene.failed_to_communicate(rank) for rank in dead)
+        return bool(dead) and all(rank.rank in aborted or WaitGraph.failed_to_communicate(rank) for rank in dead)
     if finding.kind == "rendezvous_failure" and not finding.ranks and finding.cause is None:
         return all(rank.rank in lost for rank in evidence.ranks if rank.is_joining)  # its Joined may be what is lost
     return finding.kind in _FROM_ABSENCE and any(

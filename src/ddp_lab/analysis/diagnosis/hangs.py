@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ddp_lab.analysis.diagnosis import deadlock
 from ddp_lab.analysis.diagnosis.cluster import out_of_reach
-from ddp_lab.analysis.diagnosis.wait_graph import Scene, Wait, is_unresponsive
+from ddp_lab.analysis.diagnosis.wait_graph import Wait, WaitGraph, is_unresponsive
 from ddp_lab.analysis.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
 from ddp_lab.core import frames
 from ddp_lab.core.phrases import ranks_phrase
@@ -18,32 +18,32 @@ _SUSPICIOUS_WHEN_INTERRUPTED_S = 3.0  # the user has just seen it hang
 _MORE_TIME = "If it was only busy, raise hang_timeout_s, or timeout_s if that ran out."
 
 
-def proved(scene: Scene) -> Finding | None:
+def proved(graph: WaitGraph) -> Finding | None:
     """A deadlock that no amount of waiting would end."""
-    if deadlock.in_rendezvous(scene):
-        return _rendezvous(scene, only_if_gone=True)
-    stuck = deadlock.stuck_ranks(scene)
-    return _missing(scene, stuck) or _circle(scene, stuck)
+    if deadlock.in_rendezvous(graph):
+        return _rendezvous(graph, only_if_gone=True)
+    stuck = deadlock.stuck_ranks(graph)
+    return _missing(graph, stuck) or _circle(graph, stuck)
 
 
-def unproved(scene: Scene) -> Finding | None:
+def unproved(graph: WaitGraph) -> Finding | None:
     """An error once the job has ended over it. Until then a suspicion, since a long pause can be healthy."""
-    ending = scene.evidence.ending
-    has_ended = bool(scene.victims) or (ending is not None and ending.reason == "hung")
-    if not has_ended and not _seems_stuck(scene):
+    ending = graph.evidence.ending
+    has_ended = bool(graph.victims) or (ending is not None and ending.reason == "hung")
+    if not has_ended and not _seems_stuck(graph):
         return None
-    waits = {rank: wait for rank, wait in scene.waits.items() if wait.blocks}
+    waits = {rank: wait for rank, wait in graph.waits.items() if wait.blocks}
     finding = (
-        out_of_reach(scene.evidence)
-        or _rendezvous(scene, only_if_gone=True)
-        or _missing(scene, waits)
-        or _circle(scene, waits)
-        or _rendezvous(scene, only_if_gone=False)
-        or _vanished(scene)
-        or _skipped_group(scene)
-        or _stall(scene)
-        or _transport(scene)
-        or _idle(scene)
+        out_of_reach(graph.evidence)
+        or _rendezvous(graph, only_if_gone=True)
+        or _missing(graph, waits)
+        or _circle(graph, waits)
+        or _rendezvous(graph, only_if_gone=False)
+        or _vanished(graph)
+        or _skipped_group(graph)
+        or _stall(graph)
+        or _transport(graph)
+        or _idle(graph)
     )
     if finding is None or has_ended:
         return finding
@@ -53,29 +53,33 @@ def unproved(scene: Scene) -> Finding | None:
     return replace(finding, severity="warning", message=f"Suspected: {finding.message}", advice=advice)
 
 
-def _seems_stuck(scene: Scene) -> bool:
-    ending = scene.evidence.ending
+def _seems_stuck(graph: WaitGraph) -> bool:
+    ending = graph.evidence.ending
     if ending is not None and ending.reason != "interrupted":
         return False
     limit_s = SUSPICIOUS_S if ending is None else _SUSPICIOUS_WHEN_INTERRUPTED_S
-    pulses = [rank.journal.pulse for rank in _alive(scene) if not (is_unresponsive(rank) or rank.is_out_of_reach)]
-    return bool(pulses) and all(pulse and pulse.idle_s >= limit_s and not pulse.patient for pulse in pulses)
+    heartbeats = [
+        rank.journal.heartbeat for rank in _alive(graph) if not (is_unresponsive(rank) or rank.is_out_of_reach)
+    ]
+    return bool(heartbeats) and all(
+        heartbeat and heartbeat.idle_s >= limit_s and not heartbeat.patient for heartbeat in heartbeats
+    )
 
 
-def _alive(scene: Scene) -> list[RankEvidence]:
-    return [rank for rank in scene.ranks if not rank.succeeded and rank.died_at is None]
+def _alive(graph: WaitGraph) -> list[RankEvidence]:
+    return [rank for rank in graph.ranks if not rank.succeeded and rank.died_at is None]
 
 
-def _rendezvous(scene: Scene, *, only_if_gone: bool) -> Finding | None:
-    arrived = {rank.rank: joining for rank in scene.ranks if (joining := rank.journal.last(Joining))}
+def _rendezvous(graph: WaitGraph, *, only_if_gone: bool) -> Finding | None:
+    arrived = {rank.rank: joining for rank in graph.ranks if (joining := rank.journal.last(Joining))}
     # NCCL may connect only in the first collective, so a rank can have joined and still wait here.
-    waiting = [rank for rank in scene.ranks if rank.is_joining or (rank.rank in scene.waits and rank.rank in arrived)]
+    waiting = [rank for rank in graph.ranks if rank.is_joining or (rank.rank in graph.waits and rank.rank in arrived)]
     forming = any(rank.is_joining for rank in waiting)
     rounds = max((len(rank.journal.all(Joining)) for rank in waiting), default=0)
     late = [
         rank
-        for rank in scene.ranks
-        if len(rank.journal.all(Joining)) < rounds and (rank.is_recorded or (forming and not rank.journal.pulse))
+        for rank in graph.ranks
+        if len(rank.journal.all(Joining)) < rounds and (rank.is_recorded or (forming and not rank.journal.heartbeat))
     ]
     if only_if_gone:
         late = [rank for rank in late if rank.succeeded]
@@ -106,20 +110,20 @@ def _rendezvous(scene: Scene, *, only_if_gone: bool) -> Finding | None:
         "Every rank must start and call init_process_group. See what their logs end with.",
         ranks,
         where=_position(late[0])[0],
-        evidence=fold(sayings | {rank.rank: _doing(scene, rank) for rank in late}),
+        evidence=fold(sayings | {rank.rank: _doing(graph, rank) for rank in late}),
     )
 
 
-def _missing(scene: Scene, waits: dict[int, Wait]) -> Finding | None:
+def _missing(graph: WaitGraph, waits: dict[int, Wait]) -> Finding | None:
     def is_done(member: int) -> bool:
-        return scene.ranks[member].succeeded or scene.ranks[member].has_left
+        return graph.ranks[member].succeeded or graph.ranks[member].has_left
 
     gone = sorted(filter(is_done, {member for absent in {wait.absent for wait in waits.values()} for member in absent}))
     if not gone:
         return None
     issue = next(wait.issue for wait in waits.values() if gone[0] in wait.absent)
     advice = "Call this collective on every rank of its group, or on none."
-    if issue.role in ("gradient", "ddp") or scene.ranks[gone[0]].step != issue.step:
+    if issue.role in ("gradient", "ddp") or graph.ranks[gone[0]].step != issue.step:
         advice = "Give every rank the same number of batches, stop on all of them together, or use model.join()."
     return Finding(
         "missing_collective",
@@ -130,11 +134,11 @@ def _missing(scene: Scene, waits: dict[int, Wait]) -> Finding | None:
         gone,
         step=issue.step,
         where=issue.where,
-        evidence=_everyone(scene) + scene.earlier_shift(issue.group, issue.seq),
+        evidence=_everyone(graph) + graph.earlier_shift(issue.group, issue.seq),
     )
 
 
-def _circle(scene: Scene, stuck: dict[int, Wait]) -> Finding | None:
+def _circle(graph: WaitGraph, stuck: dict[int, Wait]) -> Finding | None:
     """Each waits for another that waits too, in different groups or on different channels."""
     while True:
         held = {absent for absent in {wait.absent for wait in stuck.values()} if not stuck.keys().isdisjoint(absent)}
@@ -147,8 +151,12 @@ def _circle(scene: Scene, stuck: dict[int, Wait]) -> Finding | None:
         return None
     odd = minority({rank: wait.issue.group for rank, wait in stuck.items()})
     issue = stuck[odd[0] if odd else min(stuck)].issue
-    pulses = {rank: scene.ranks[rank].journal.pulse for rank in stuck}
-    threads = {rank: f"also runs {pulse.threads[0]}" for rank, pulse in pulses.items() if pulse and pulse.threads}
+    heartbeats = {rank: graph.ranks[rank].journal.heartbeat for rank in stuck}
+    threads = {
+        rank: f"also runs {heartbeat.threads[0]}"
+        for rank, heartbeat in heartbeats.items()
+        if heartbeat and heartbeat.threads
+    }
     return Finding(
         "collective_mismatch",
         "error",
@@ -158,19 +166,19 @@ def _circle(scene: Scene, stuck: dict[int, Wait]) -> Finding | None:
         odd,
         step=issue.step,
         where=issue.where,
-        evidence=_everyone(scene) + fold(threads),
+        evidence=_everyone(graph) + fold(threads),
     )
 
 
-def _awaited(scene: Scene) -> list[RankEvidence]:
+def _awaited(graph: WaitGraph) -> list[RankEvidence]:
     """The ranks that others wait for, and that wait for nobody themselves."""
-    absent = {member for absent in {wait.absent for wait in scene.waits.values() if wait.blocks} for member in absent}
-    return [scene.ranks[rank] for rank in sorted(absent) if not (rank in scene.waits and scene.waits[rank].blocks)]
+    absent = {member for absent in {wait.absent for wait in graph.waits.values() if wait.blocks} for member in absent}
+    return [graph.ranks[rank] for rank in sorted(absent) if not (rank in graph.waits and graph.waits[rank].blocks)]
 
 
-def _vanished(scene: Scene) -> Finding | None:
+def _vanished(graph: WaitGraph) -> Finding | None:
     """Its peers lost their connection to it, and nothing recorded its end, as when a host goes down."""
-    lost = [rank for rank in _awaited(scene) if rank.exit is None] if scene.peer_was_lost else []
+    lost = [rank for rank in _awaited(graph) if rank.exit is None] if graph.peer_was_lost else []
     if not lost:
         return None
     ranks, step = [rank.rank for rank in lost], lost[0].step
@@ -182,20 +190,20 @@ def _vanished(scene: Scene) -> Finding | None:
         "Check that host's and the scheduler's logs.",
         ranks,
         step=step,
-        evidence=_everyone(scene),
+        evidence=_everyone(graph),
     )
 
 
-def _skipped_group(scene: Scene) -> Finding | None:
+def _skipped_group(graph: WaitGraph) -> Finding | None:
     """Groups are named by counting, so after one skipped new_group the ranks wait under different names."""
-    calls = {rank.rank: rank.journal.all(NewGroup) for rank in scene.ranks if rank.is_recorded}
-    is_forming = any(len(made) > len(scene.ranks[rank].journal.all(GroupMade)) for rank, made in calls.items())
+    calls = {rank.rank: rank.journal.all(NewGroup) for rank in graph.ranks if rank.is_recorded}
+    is_forming = any(len(made) > len(graph.ranks[rank].journal.all(GroupMade)) for rank, made in calls.items())
     fewest = min(map(len, calls.values()), default=0)
     behind = [rank for rank, made in calls.items() if len(made) == fewest]
 
     def is_waiting(rank: int) -> bool:
-        pulse, wait = scene.ranks[rank].journal.pulse, scene.waits.get(rank)
-        return bool(pulse and pulse.blocked) or bool(wait and wait.blocks)
+        heartbeat, wait = graph.ranks[rank].journal.heartbeat, graph.waits.get(rank)
+        return bool(heartbeat and heartbeat.blocked) or bool(wait and wait.blocks)
 
     # One that is not waiting itself may only be slow to get there.
     if not is_forming or len(behind) == len(calls) or not all(map(is_waiting, behind)):
@@ -204,28 +212,28 @@ def _skipped_group(scene: Scene) -> Finding | None:
     where = next(iter(Counter(call.where for call in max(calls.values(), key=len)) - made))
     message = f"{subject(behind)} did not call the new_group{at_line(where)} that the others called."
     advice = "Call every new_group on all ranks, in one order, also on ranks that are not in it."
-    return Finding("collective_mismatch", "error", message, advice, behind, where=where, evidence=_everyone(scene))
+    return Finding("collective_mismatch", "error", message, advice, behind, where=where, evidence=_everyone(graph))
 
 
-def _stall(scene: Scene) -> Finding | None:
-    alive = _alive(scene)
+def _stall(graph: WaitGraph) -> Finding | None:
+    alive = _alive(graph)
     culprits = (
-        [rank for rank in alive if rank.journal.paused] or _awaited(scene) or list(filter(is_unresponsive, alive))
+        [rank for rank in alive if rank.journal.paused] or _awaited(graph) or list(filter(is_unresponsive, alive))
     )
-    return _stall_of(scene, culprits) if culprits else None
+    return _stall_of(graph, culprits) if culprits else None
 
 
-def _transport(scene: Scene) -> Finding | None:
-    waits = [wait for wait in scene.waits.values() if wait.blocks and not wait.absent]
+def _transport(graph: WaitGraph) -> Finding | None:
+    waits = [wait for wait in graph.waits.values() if wait.blocks and not wait.absent]
     # Where a member's journal is missing, it may as well not have entered.
     waits = [
-        wait for wait in waits if all(scene.ranks[member].is_recorded for member in scene.members(wait.issue.group))
+        wait for wait in waits if all(graph.ranks[member].is_recorded for member in graph.members(wait.issue.group))
     ]
-    if not (waits := [wait for wait in waits[:64] if scene.members(wait.issue.group)]):
+    if not (waits := [wait for wait in waits[:64] if graph.members(wait.issue.group)]):
         return None
     issue = min((wait.issue for wait in waits), key=lambda issue: issue.seq)
     # A GPU's host runs ahead, so it can exit with collectives queued that its device never carries out.
-    if gone := [member for member in scene.members(issue.group) if scene.ranks[member].succeeded]:
+    if gone := [member for member in graph.members(issue.group) if graph.ranks[member].succeeded]:
         message = f"{subject(gone)} exited before completing the {collective(issue)}, which the others wait in."
         advice = "End every rank with a barrier and destroy_process_group()."
         return Finding(
@@ -236,7 +244,7 @@ def _transport(scene: Scene) -> Finding | None:
             gone,
             step=issue.step,
             where=issue.where,
-            evidence=_everyone(scene),
+            evidence=_everyone(graph),
         )
     return Finding(
         "transport_stall",
@@ -245,26 +253,26 @@ def _transport(scene: Scene) -> Finding | None:
         "Check the network between the hosts (NCCL_DEBUG=INFO, the *_SOCKET_IFNAME variables), and each GPU's health.",
         step=issue.step,
         where=issue.where,
-        evidence=_everyone(scene),
+        evidence=_everyone(graph),
     )
 
 
-def _idle(scene: Scene) -> Finding | None:
+def _idle(graph: WaitGraph) -> Finding | None:
     """No collective is open. Ranks inside torch.distributed, as in new_group, still wait for the others."""
-    alive = [rank for rank in _alive(scene) if rank.is_recorded and not scene.is_victim(rank)]
-    outside = [rank for rank in alive if not (rank.journal.pulse and rank.journal.pulse.blocked)]
-    outside = [rank for rank in outside if not (rank.rank in scene.waits and scene.waits[rank.rank].blocks)]
+    alive = [rank for rank in _alive(graph) if rank.is_recorded and not graph.is_victim(rank)]
+    outside = [rank for rank in alive if not (rank.journal.heartbeat and rank.journal.heartbeat.blocked)]
+    outside = [rank for rank in outside if not (rank.rank in graph.waits and graph.waits[rank.rank].blocks)]
     if outside:
-        return _stall_of(scene, outside)
-    if scene.victims:
+        return _stall_of(graph, outside)
+    if graph.victims:
         return None
     message = "Nothing progresses, and the journals do not show who is awaited."
-    return Finding("stall", "error", message, _MORE_TIME, evidence=_everyone(scene))
+    return Finding("stall", "error", message, _MORE_TIME, evidence=_everyone(graph))
 
 
-def _stall_of(scene: Scene, culprits: list[RankEvidence]) -> Finding:
+def _stall_of(graph: WaitGraph, culprits: list[RankEvidence]) -> Finding:
     first = culprits[0]
-    ranks = singled_out([rank.rank for rank in culprits], len(scene.ranks))
+    ranks = singled_out([rank.rank for rank in culprits], len(graph.ranks))
     where, stack = _position(first)
     what, advice = "stopped making progress", f"Find what that line waits for. {_MORE_TIME}"
     if first.journal.paused:
@@ -273,7 +281,7 @@ def _stall_of(scene: Scene, culprits: list[RankEvidence]) -> Finding:
         what = "hangs on its way out"
         advice = "Delete the DDP wrapper before destroy_process_group(), and end the script's threads and workers."
     message = f"{subject(ranks) if ranks else 'Every rank'} {what}{at_step(first.step)}{at_line(where)}."
-    evidence = _everyone(scene) + (
+    evidence = _everyone(graph) + (
         [f"the stack of rank {first.rank}, innermost last:", *(f"  {line}" for line in stack)] if stack else []
     )
     return Finding("stall", "error", message, advice, ranks, step=first.step, where=where, evidence=evidence)
@@ -283,16 +291,16 @@ def _position(rank: RankEvidence) -> tuple[str | None, list[str]]:
     """The line of the user's code that its main thread stands at, and the stack around that."""
     if dump := frames.parse_dump(rank.journal.stack):
         return frames.nearest_line((file, line) for file, line, _ in dump), frames.describe_stack(dump)
-    pulse = rank.journal.pulse
-    return (pulse.where, pulse.stack) if pulse and not rank.journal.paused else (None, [])
+    heartbeat = rank.journal.heartbeat
+    return (heartbeat.where, heartbeat.stack) if heartbeat and not rank.journal.paused else (None, [])
 
 
-def _everyone(scene: Scene) -> list[str]:
-    return fold({rank.rank: _doing(scene, rank) for rank in scene.ranks})
+def _everyone(graph: WaitGraph) -> list[str]:
+    return fold({rank.rank: _doing(graph, rank) for rank in graph.ranks})
 
 
-def _doing(scene: Scene, rank: RankEvidence) -> str:
-    wait, left = scene.waits.get(rank.rank), rank.journal.last(Left)
+def _doing(graph: WaitGraph, rank: RankEvidence) -> str:
+    wait, left = graph.waits.get(rank.rank), rank.journal.last(Left)
     if wait and wait.blocks:
         return f"in the {collective(wait.issue)}" + (
             f", waiting for {ranks_phrase(wait.absent)}" if wait.absent else ""
@@ -304,8 +312,8 @@ def _doing(scene: Scene, rank: RankEvidence) -> str:
         return "no journal"
     if rank.journal.paused:
         return "stopped by a signal"
-    phase = rank.journal.pulse.phase if rank.journal.pulse and rank.journal.last(Joined) else "setup"
+    phase = rank.journal.heartbeat.phase if rank.journal.heartbeat and rank.journal.last(Joined) else "setup"
     state = "holds the GIL" if is_unresponsive(rank) else "outside any collective"
-    if rank.journal.pulse and rank.journal.pulse.blocked and not is_unresponsive(rank):
+    if rank.journal.heartbeat and rank.journal.heartbeat.blocked and not is_unresponsive(rank):
         state = "waits inside torch.distributed"
     return f"{state}, in phase '{phase}'{at_line(_position(rank)[0])}"

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import at_line, collective, fold, minority, subject
 from ddp_lab.core.phrases import counted
 from ddp_lab.core.runs.events import Done, Dropped, Issue, Race
@@ -24,70 +24,70 @@ class Pairing:
     issues: dict[int, Issue]
 
 
-def first_mismatch(scene: Scene) -> Pairing | None:
+def first_mismatch(graph: WaitGraph) -> Pairing | None:
     """Later ones in its group follow from it."""
     seen: dict[tuple[str, int], tuple[str, ...]] = {}
     suspects = set()
-    for rank in scene.ranks:
+    for rank in graph.ranks:
         for issue in rank.journal.all(Issue):
             call = issue[3:7]  # op, shape, dtype and argument
             if seen.setdefault((issue.group, issue.seq), call) != call:
                 suspects.add((issue.group, issue.seq))
     pairings: dict[tuple[str, int], dict[int, Issue]] = defaultdict(dict)
-    for rank in scene.ranks if suspects else ():
+    for rank in graph.ranks if suspects else ():
         for issue in rank.journal.all(Issue):
             # What a dying rank issues on its way out is no mistake of its own.
             if (issue.group, issue.seq) in suspects and issue.time < (rank.died_at or math.inf):
                 pairings[issue.group, issue.seq][rank.rank] = issue
     earliest: dict[str, Pairing] = {}
     for (group, seq), issues in sorted(pairings.items()):
-        if group not in earliest and _disagree(scene, group, issues):
+        if group not in earliest and _disagree(graph, group, issues):
             earliest[group] = Pairing(group, seq, issues)
     first = min(earliest.values(), key=lambda each: min(issue.time for issue in each.issues.values()), default=None)
-    return first or _swapped(scene)
+    return first or _swapped(graph)
 
 
-def is_unequal(scene: Scene, group: str, seq: int) -> bool:
-    return _disagree(scene, group, _issues_at(scene, group, seq))
+def is_unequal(graph: WaitGraph, group: str, seq: int) -> bool:
+    return _disagree(graph, group, _issues_at(graph, group, seq))
 
 
-def _issues_at(scene: Scene, group: str, seq: int) -> dict[int, Issue]:
+def _issues_at(graph: WaitGraph, group: str, seq: int) -> dict[int, Issue]:
     def find(member: int) -> Issue | None:
-        issues = reversed(scene.ranks[member].journal.all(Issue))
+        issues = reversed(graph.ranks[member].journal.all(Issue))
         return next((issue for issue in issues if issue.seq == seq and issue.group == group), None)
 
-    return {member: issue for member in scene.members(group) if (issue := find(member))}
+    return {member: issue for member in graph.members(group) if (issue := find(member))}
 
 
-def _disagree(scene: Scene, group: str, issues: dict[int, Issue]) -> bool:
-    if not scene.members(group) or _agree(list(issues.values())):
+def _disagree(graph: WaitGraph, group: str, issues: dict[int, Issue]) -> bool:
+    if not graph.members(group) or _agree(list(issues.values())):
         return False
-    return "/" not in group or not _mixes_tags(scene, group)
+    return "/" not in group or not _mixes_tags(graph, group)
 
 
-def _swapped(scene: Scene) -> Pairing | None:
+def _swapped(graph: WaitGraph) -> Pairing | None:
     """The calls of two threads can reach the backend in another order than the journal, so that all journals agree.
 
     It shows only when the job has failed in two such calls, which all members had entered.
     """
-    ending = scene.evidence.ending
-    has_aborted = any(rank.exit and rank.exit.code == -signal.SIGABRT for rank in scene.ranks)
-    if not (has_aborted or (scene.victims and not scene.peer_was_lost) or (ending and ending.reason == "hung")):
+    ending = graph.evidence.ending
+    has_aborted = any(rank.exit and rank.exit.code == -signal.SIGABRT for rank in graph.ranks)
+    if not (has_aborted or (graph.victims and not graph.peer_was_lost) or (ending and ending.reason == "hung")):
         return None
-    for group, issues in (item for own in scene.open.values() for item in own.items() if "/" not in item[0]):
+    for group, issues in (item for own in graph.open.values() for item in own.items() if "/" not in item[0]):
         for first, second in itertools.pairwise(issues):
             is_close = second.time - first.time < _RACE_S and first.thread != second.thread
-            if is_close and not _agree([first, second]) and not scene.absent(group, second.seq):
-                pairing = Pairing(group, first.seq, _issues_at(scene, group, first.seq))
-                if _race(scene, pairing):
+            if is_close and not _agree([first, second]) and not graph.absent(group, second.seq):
+                pairing = Pairing(group, first.seq, _issues_at(graph, group, first.seq))
+                if _race(graph, pairing):
                     return pairing
     return None
 
 
-def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
-    if pairing is None or _awaits_more_ranks(scene, pairing):
+def paired_wrongly(graph: WaitGraph, pairing: Pairing | None) -> Finding | None:
+    if pairing is None or _awaits_more_ranks(graph, pairing):
         return None
-    if race := _race(scene, pairing):
+    if race := _race(graph, pairing):
         return race
     issues = pairing.issues
     odd = minority({rank: _essence(issue) for rank, issue in issues.items()})
@@ -108,29 +108,29 @@ def paired_wrongly(scene: Scene, pairing: Pairing | None) -> Finding | None:
         step=theirs.step,
         where=theirs.where,
         evidence=fold({rank: _saying(issue) for rank, issue in issues.items()})
-        + scene.earlier_shift(pairing.group, pairing.seq),
+        + graph.earlier_shift(pairing.group, pairing.seq),
     )
 
 
-def harmless_race(scene: Scene) -> Finding | None:
+def harmless_race(graph: WaitGraph) -> Finding | None:
     """Two threads raced on one group, and by luck all ranks took one order."""
-    for rank in scene.ranks:
+    for rank in graph.ranks:
         for race in rank.journal.all(Race):
-            pairing = Pairing(race.group, race.seq, _issues_at(scene, race.group, race.seq))
-            if len(scene.members(race.group)) > 1 and pairing.issues and (finding := _race(scene, pairing)):
+            pairing = Pairing(race.group, race.seq, _issues_at(graph, race.group, race.seq))
+            if len(graph.members(race.group)) > 1 and pairing.issues and (finding := _race(graph, pairing)):
                 return replace(finding, severity="warning", message=f"{finding.message} This time the order held.")
     return None
 
 
-def _race(scene: Scene, pairing: Pairing) -> Finding | None:
+def _race(graph: WaitGraph, pairing: Pairing) -> Finding | None:
     """Which rank differs is then left to chance, so none is to blame."""
     near = {
-        rank: [issue for issue in scene.ranks[rank].journal.all(Issue) if issue.group == pairing.group]
+        rank: [issue for issue in graph.ranks[rank].journal.all(Issue) if issue.group == pairing.group]
         for rank in pairing.issues
     }
     rivals = list(pairing.issues.values())
     if len({(issue.thread is None, issue.origin) for issue in rivals}) == 1:
-        rivals = next(filter(None, (_overlap(scene, rank, near[rank], pairing.seq) for rank in near)), [])
+        rivals = next(filter(None, (_overlap(graph, rank, near[rank], pairing.seq) for rank in near)), [])
     if not rivals or all(len({issue.thread for issue in issues}) == 1 for issues in near.values()):
         return None
     theirs = next(issue for issue in rivals if issue.thread is not None)
@@ -149,30 +149,30 @@ def _race(scene: Scene, pairing: Pairing) -> Finding | None:
     )
 
 
-def _overlap(scene: Scene, rank: int, issues: list[Issue], seq: int) -> list[Issue]:
+def _overlap(graph: WaitGraph, rank: int, issues: list[Issue], seq: int) -> list[Issue]:
     """Two collectives around `seq`, of which one thread issued the second before another thread's first had ended."""
-    ended = {done.seq: done.time for done in scene.ranks[rank].journal.all(Done) if done.group == issues[0].group}
+    ended = {done.seq: done.time for done in graph.ranks[rank].journal.all(Done) if done.group == issues[0].group}
     for first, second in itertools.pairwise(issue for issue in issues if abs(issue.seq - seq) <= 1):
         if first.thread != second.thread and second.time < ended.get(first.seq, math.inf):
             return [first, second]
     return []
 
 
-def _mixes_tags(scene: Scene, channel: str) -> bool:
+def _mixes_tags(graph: WaitGraph, channel: str) -> bool:
     """Tags let messages overtake each other, so the n-th send need not be the n-th receive's."""
-    journals = (scene.ranks[member].journal for member in scene.members(channel))
+    journals = (graph.ranks[member].journal for member in graph.members(channel))
     return len({issue.argument for journal in journals for issue in journal.all(Issue) if issue.group == channel}) > 1
 
 
-def paired_across_steps(scene: Scene) -> Finding | None:
+def paired_across_steps(graph: WaitGraph) -> Finding | None:
     """After a skipped backward pass the all-reduces still look alike, so only the rank's own count shows it."""
     drops: dict[tuple[str, int], dict[int, Dropped]] = defaultdict(dict)
-    for rank in scene.ranks:
+    for rank in graph.ranks:
         for drop in rank.journal.all(Dropped):
             drops[drop.group, drop.seq][rank.rank] = drop
     for (group, seq), dropped in sorted(drops.items(), key=lambda item: min(drop.time for drop in item[1].values())):
         # A rank writes its count after the all-reduce, so its silence counts once it has gone further.
-        witnesses = [rank for rank in scene.members(group) if rank in dropped or _is_past(scene, rank, group, seq)]
+        witnesses = [rank for rank in graph.members(group) if rank in dropped or _is_past(graph, rank, group, seq)]
         counts = {rank: dropped[rank].forwards if rank in dropped else 0 for rank in witnesses}
         if ahead := [rank for rank, count in counts.items() if count > min(counts.values())]:
             drop = dropped[ahead[0]]
@@ -192,18 +192,18 @@ def paired_across_steps(scene: Scene) -> Finding | None:
     return None
 
 
-def _is_past(scene: Scene, rank: int, group: str, seq: int) -> bool:
-    evidence = scene.ranks[rank]
+def _is_past(graph: WaitGraph, rank: int, group: str, seq: int) -> bool:
+    evidence = graph.ranks[rank]
     issues = evidence.journal.all(Issue)
     first = next((issue.seq for issue in issues if issue.group == group), math.inf)
     stepped = any(issue.group == group and issue.seq > seq for issue in reversed(issues))
     return evidence.is_recorded and first <= seq and (stepped or evidence.has_left)
 
 
-def _awaits_more_ranks(scene: Scene, pairing: Pairing) -> bool:
-    if scene.evidence.ending is not None or not scene.absent(pairing.group, pairing.seq):
+def _awaits_more_ranks(graph: WaitGraph, pairing: Pairing) -> bool:
+    if graph.evidence.ending is not None or not graph.absent(pairing.group, pairing.seq):
         return False
-    return all(scene.ranks[rank].idle_s < _STRAGGLING_S and scene.ranks[rank].exit is None for rank in pairing.issues)
+    return all(graph.ranks[rank].idle_s < _STRAGGLING_S and graph.ranks[rank].exit is None for rank in pairing.issues)
 
 
 def _agree(issues: list[Issue]) -> bool:

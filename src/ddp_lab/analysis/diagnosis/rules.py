@@ -9,7 +9,7 @@ from ddp_lab.analysis.diagnosis import cluster, deadlock, deaths, gaps, gradient
 from ddp_lab.analysis.diagnosis.divergence import replica_divergence
 from ddp_lab.analysis.diagnosis.environment import environment_mismatch
 from ddp_lab.analysis.diagnosis.straggler import straggler
-from ddp_lab.analysis.diagnosis.wait_graph import Scene
+from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.core.runs.events import StepEnd
 from ddp_lab.core.runs.evidence import Evidence
 from ddp_lab.core.runs.records import Finding
@@ -32,49 +32,49 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
     """The findings, and why the job can no longer go on, if it cannot. A deadlock wins over a dead rank."""
     if any(rank.report and rank.report.refusal for rank in evidence.ranks):
         return [], "dead"
-    scene = Scene(evidence)
-    pairing = mismatch.first_mismatch(scene)
+    graph = WaitGraph(evidence)
+    pairing = mismatch.first_mismatch(graph)
     candidates = [
         gradients.unused_parameters(evidence),
-        mismatch.paired_across_steps(scene),
-        mismatch.paired_wrongly(scene, pairing),
+        mismatch.paired_across_steps(graph),
+        mismatch.paired_wrongly(graph, pairing),
         gradients.non_finite(evidence),
-        replica_divergence(scene),
+        replica_divergence(graph),
     ]
     silent = min(_with_older(evidence, candidates, _SILENT), key=_onset, default=None) or gradients.wrong_gradient(
         evidence
     )
-    proved = hangs.proved(scene)
-    fatal = _fatal(scene, silent, proved, has_mismatch=pairing is not None)
+    proved = hangs.proved(graph)
+    fatal = _fatal(graph, silent, proved, has_mismatch=pairing is not None)
 
     warnings = _with_older(
         evidence, [waste.duplicate_data(evidence), waste.redundant_sync(evidence)], ("duplicate_data", "redundant_sync")
     )
     warnings = environment_mismatch(evidence) + warnings
-    race = None if pairing else mismatch.harmless_race(scene)
+    race = None if pairing else mismatch.harmless_race(graph)
     findings = [silent, fatal, race, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
     fatality: Fatality | None = None
-    if proved is not None or (pairing is not None and deadlock.after_mismatch(scene, pairing)):
+    if proved is not None or (pairing is not None and deadlock.after_mismatch(graph, pairing)):
         fatality = "deadlock"
     elif any(rank.died_at is not None for rank in evidence.launched) or cluster.never_started(evidence):
         fatality = "dead"
     return [_with_hosts(evidence, finding) for finding in findings if finding], fatality
 
 
-def _fatal(scene: Scene, silent: Finding | None, proved: Finding | None, *, has_mismatch: bool) -> Finding | None:
+def _fatal(graph: WaitGraph, silent: Finding | None, proved: Finding | None, *, has_mismatch: bool) -> Finding | None:
     """What ended or halted the job, unless the silent finding has said it already."""
-    if outside := cluster.ended_by_scheduler(scene.evidence) or cluster.never_started(scene.evidence):
+    if outside := cluster.ended_by_scheduler(graph.evidence) or cluster.never_started(graph.evidence):
         return outside
     if silent and silent.kind == "unused_parameters":  # DDP raises in the next forward, and the others wait
         return None
-    if crash := deaths.crash(scene, aborts_explained=has_mismatch):
+    if crash := deaths.crash(graph, aborts_explained=has_mismatch):
         return crash
     if has_mismatch:
         return None
-    hang = proved or hangs.unproved(scene) or (None if silent else _stopped_over(scene.evidence))
+    hang = proved or hangs.unproved(graph) or (None if silent else _stopped_over(graph.evidence))
     if hang and silent and silent.kind == "collective_mismatch" and hang.kind in _DEADLOCKS:
         return None
-    return hang or deaths.first_death(scene, scene.victims) or deaths.spawner_crash(scene)
+    return hang or deaths.first_death(graph, graph.victims) or deaths.spawner_crash(graph)
 
 
 def _stopped_over(evidence: Evidence) -> Finding | None:

@@ -40,7 +40,7 @@ class Hold:
         return self.holds == "host"
 
 
-class Scene:
+class WaitGraph:
     def __init__(self, evidence: Evidence) -> None:
         self.evidence, self.ranks = evidence, evidence.ranks
         self._world = list(range(len(self.ranks)))
@@ -67,8 +67,10 @@ class Scene:
         result = []
         for rank in self.ranks:
             last = {issue.group: issue.seq for issue in rank.journal.all(Issue)}
-            if pulse := rank.journal.pulse:  # it also knows groups that were last used before the window
-                last = pulse.issued | {group: max(seq, pulse.issued.get(group, 0)) for group, seq in last.items()}
+            if heartbeat := rank.journal.heartbeat:  # it also knows groups that were last used before the window
+                last = heartbeat.issued | {
+                    group: max(seq, heartbeat.issued.get(group, 0)) for group, seq in last.items()
+                }
             result.append(last)
         return result
 
@@ -88,7 +90,7 @@ class Scene:
     def _can_tell(self, member: int, group: str) -> bool:
         rank = self.ranks[member]
         return rank.is_recorded and (
-            group in self.issued[member] or rank.journal.whole or rank.journal.pulse is not None
+            group in self.issued[member] or rank.journal.whole or rank.journal.heartbeat is not None
         )
 
     @cached_property
@@ -119,14 +121,14 @@ class Scene:
         return dict(result)
 
     def _holds_of(self, rank: RankEvidence) -> list[Hold]:
-        pulse = rank.journal.pulse
-        if pulse is None:
+        heartbeat = rank.journal.heartbeat
+        if heartbeat is None:
             return []
-        if pulse.waits is None:  # the journal's own word is lacking
+        if heartbeat.waits is None:  # the journal's own word is lacking
             wait = _foremost(self._apparent_waits(rank))
             return [Hold(wait, wait.issue)] if wait.blocks else []
         holds = []
-        for blocked in map(Blocked._make, pulse.waits):
+        for blocked in map(Blocked._make, heartbeat.waits):
             issues = [issue for issue in self.open[rank.rank].get(blocked.group, ()) if issue.seq <= blocked.seq]
             if issues and issues[-1].seq == blocked.seq:
                 issues = issues if blocked.on_gpu else issues[-1:]
@@ -137,8 +139,8 @@ class Scene:
 
     def _apparent_waits(self, rank: RankEvidence) -> list[Wait]:
         """Good enough to say who is awaited, also of a rank that has died, but not to stop a job."""
-        pulse, waits = rank.journal.pulse, []
-        in_torch = bool(pulse and pulse.blocked) or self.failed_to_communicate(rank)
+        heartbeat, waits = rank.journal.heartbeat, []
+        in_torch = bool(heartbeat and heartbeat.blocked) or self.failed_to_communicate(rank)
         for issues in self.open[rank.rank].values():
             first = self._wait_in(issues, False).issue
             blocks = in_torch or any(

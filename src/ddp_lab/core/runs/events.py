@@ -199,7 +199,7 @@ Held = Literal["host", "default stream", "side stream"]
 
 
 class Blocked(NamedTuple):
-    """Part of a Pulse: a collective that the training thread waits for, with no timeout of its own."""
+    """Part of a Heartbeat: a collective that the training thread waits for, with no timeout of its own."""
 
     group: str
     seq: int
@@ -207,7 +207,7 @@ class Blocked(NamedTuple):
     holds: Held  # of several that hold the host, any one may be the one that it waits for
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     """The heartbeat. Only the last one is kept."""
 
     time: float

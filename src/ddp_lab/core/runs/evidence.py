@@ -41,16 +41,16 @@ class RankEvidence:
     @property
     def step(self) -> int | None:
         """The step that it was in, if it got to train."""
-        ended, pulse = self.journal.last(StepEnd), self.journal.pulse
-        if ended is None and (pulse is None or pulse.phase == "setup"):
+        ended, heartbeat = self.journal.last(StepEnd), self.journal.heartbeat
+        if ended is None and (heartbeat is None or heartbeat.phase == "setup"):
             return None
-        return max(ended.step + 1 if ended else 0, pulse.step if pulse else 0)
+        return max(ended.step + 1 if ended else 0, heartbeat.step if heartbeat else 0)
 
     @cached_property
     def is_recorded(self) -> bool:
         """Whether the absence of a record means anything."""
-        pulse = self.journal.pulse
-        return self.journal.last(Process) is not None and not self.journal.torn and not (pulse and pulse.broken)
+        heartbeat = self.journal.heartbeat
+        return self.journal.last(Process) is not None and not self.journal.torn and not (heartbeat and heartbeat.broken)
 
     @property
     def is_joining(self) -> bool:
@@ -80,7 +80,7 @@ class RankEvidence:
 
     @property
     def idle_s(self) -> float:
-        return self.journal.pulse.idle_s if self.journal.pulse else 0.0
+        return self.journal.heartbeat.idle_s if self.journal.heartbeat else 0.0
 
 
 @dataclass
@@ -120,7 +120,7 @@ def _newest_copies(folders: Sequence[RunFolder]) -> dict[JournalFiles, list[int]
     listing = {files: segments for folder in folders for files, segments in list_journals(folder.path).items()}
     if len(folders) == 1:
         return listing
-    by_age = sorted(listing, key=lambda files: pulse.time if (pulse := files.read_pulse()) else 0.0)
+    by_age = sorted(listing, key=lambda files: heartbeat.time if (heartbeat := files.read_heartbeat()) else 0.0)
     return {files: listing[files] for files in {(files.rank, files.pid): files for files in by_age}.values()}
 
 
@@ -152,7 +152,7 @@ def _read(folders: Sequence[RunFolder], window_bytes: int, ending: Ending | None
     def rank_evidence(rank: int, journal: Journal | None, exit: Exit | None) -> RankEvidence:
         files, journal = homes.get(rank, folder).rank(rank), journal or Journal()
         lost_at = contact.lost.get(str(rank)) if contact and exit is None else None
-        is_out_of_reach = lost_at is not None and (journal.pulse is None or journal.pulse.time <= lost_at)
+        is_out_of_reach = lost_at is not None and (journal.heartbeat is None or journal.heartbeat.time <= lost_at)
         exit = _as_stopped(exit, journal, ending, first_failure)
         if exit and exit.stopped_at is not None:
             journal.forget_after(exit.stopped_at)  # what being stopped caused is no evidence

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import warn
-from ddp_lab.core.runs.events import Pulse
+from ddp_lab.core.runs.events import Heartbeat
 from ddp_lab.core.runs.files import (
     Tail,
     append_line,
@@ -85,9 +85,9 @@ class RankFiles:
         with _surviving_a_full_disk(self.folder):
             write_json(self.path(stem, "json"), Secrets(os.environ).scrub_values(json.loads(to_json(data))))
 
-    def read_pulse(self) -> Pulse | None:
-        pulses = [files.read_pulse() for files in list_journals(self.folder) if files.rank == self.rank]
-        return max(filter(None, pulses), key=lambda pulse: pulse.time, default=None)
+    def read_heartbeat(self) -> Heartbeat | None:
+        heartbeats = [files.read_heartbeat() for files in list_journals(self.folder) if files.rank == self.rank]
+        return max(filter(None, heartbeats), key=lambda heartbeat: heartbeat.time, default=None)
 
     def read_env(self) -> dict[str, Any]:
         return read_json(self.path("env", "json")) or {}
@@ -215,7 +215,7 @@ class RunFolder:
     def heartbeat_age_s(self) -> float:
         """Of the newest one, by the file system's clock against this host's."""
         with suppress(OSError, ValueError):
-            return time.time() - max(files.pulse.stat().st_mtime for files in list_journals(self.path))
+            return time.time() - max(files.heartbeat.stat().st_mtime for files in list_journals(self.path))
         return math.inf
 
     def refresh(self) -> None:

@@ -27,15 +27,17 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ddp_lab.core.frames import raised_by_signal
-from ddp_lab.core.runs.events import Event, Fact, Group, Issue, Pulse, StepEnd
+from ddp_lab.core.runs.events import Event, Fact, Group, Heartbeat, Issue, StepEnd
 from ddp_lab.core.runs.files import parse_lines
 
 T = TypeVar("T")
 SEGMENT_BYTES, SEGMENTS, FACT_BYTES = 8 * 2**20, 4, 8 * 2**20
 STACK_SIGNAL = signal.SIGURG  # asks a rank for its stack; ignored by default, so harmless wherever it arrives
-_PULSE_BYTES = 4096  # always written whole, so that it still fits when the disk has filled up
+_HEARTBEAT_BYTES = 4096  # always written whole, so that it still fits when the disk has filled up
 _FIRST_DESCRIPTOR = 100  # the low numbers are the first that a script gets, or takes for its standard streams
-_KINDS: dict[str, Any] = {kind.__name__: kind for kind in (*typing.get_args(Fact), *typing.get_args(Event), Pulse)}
+# A record is stored under its class's name, unless that has changed since format 1.
+_NAMES = {kind: kind.__name__ for kind in (*typing.get_args(Fact), *typing.get_args(Event))} | {Heartbeat: "Pulse"}
+_KINDS: dict[str, Any] = {name: kind for kind, name in _NAMES.items()}
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -49,7 +51,7 @@ class JournalFiles:
         return self.folder / "journal" / f"rank{self.rank}.{self.pid}.{part}"
 
     @property
-    def pulse(self) -> Path:
+    def heartbeat(self) -> Path:
         return self.path("pulse.json")
 
     @property
@@ -61,8 +63,8 @@ class JournalFiles:
             self.paused.parent.mkdir(exist_ok=True)
             self.paused.touch() if paused else self.paused.unlink()
 
-    def read_pulse(self) -> Pulse | None:
-        return next(iter(_records(_read(self.pulse).strip()).get(Pulse, ())), None)
+    def read_heartbeat(self) -> Heartbeat | None:
+        return next(iter(_records(_read(self.heartbeat).strip()).get(Heartbeat, ())), None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +104,7 @@ def form_of(
 
 
 class JournalWriter:
-    """Raises no error of its own: after the first failure it warns, and from then on only the pulse is tried."""
+    """Raises no error of its own: after the first failure it warns, and from then on only the heartbeat is tried."""
 
     def __init__(self, files: JournalFiles) -> None:
         self.files, self.broken = files, False
@@ -110,11 +112,11 @@ class JournalWriter:
         self.issued: dict[str, int] = {}  # the last seq in each group
         self._unwritten = b""
         self._segment = self._segment_bytes = self._fact_bytes = 0
-        self._facts = self._events = self._pulse = self.stack = -1
+        self._facts = self._events = self._heartbeat = self.stack = -1
         self._opened: dict[int, os.stat_result] = {}
         try:
-            files.pulse.parent.mkdir(exist_ok=True)
-            self._pulse = self._open("pulse.json", append=False)
+            files.heartbeat.parent.mkdir(exist_ok=True)
+            self._heartbeat = self._open("pulse.json", append=False)
             self._facts, self._events, self.stack = map(self._open, ("facts.jsonl", "0.jsonl", "stack.txt"))
         except OSError as error:
             self.give_up(error)
@@ -163,13 +165,13 @@ class JournalWriter:
         if self._segment_bytes >= SEGMENT_BYTES:
             self._rotate()
 
-    def pulse(self, record: Pulse) -> None:
+    def heartbeat(self, record: Heartbeat) -> None:
         self._check_descriptors()
         self.flush()
-        line = _line(record._replace(fact_bytes=self._fact_bytes)).ljust(_PULSE_BYTES)
+        line = _line(record._replace(fact_bytes=self._fact_bytes)).ljust(_HEARTBEAT_BYTES)
         with suppress(OSError):
-            os.pwrite(self._pulse, line, 0)
-            os.ftruncate(self._pulse, len(line))
+            os.pwrite(self._heartbeat, line, 0)
+            os.ftruncate(self._heartbeat, len(line))
             if os.fstat(self.stack).st_size:  # from a pause that is over
                 os.ftruncate(self.stack, 0)
 
@@ -231,7 +233,7 @@ class JournalWriter:
 
     def _forget_descriptors(self) -> list[int]:
         descriptors, self._opened = list(self._opened), {}
-        self._facts = self._events = self._pulse = self.stack = -1
+        self._facts = self._events = self._heartbeat = self.stack = -1
         return descriptors
 
 
@@ -253,8 +255,8 @@ def _warn(text: str) -> None:
             writer.join(0.2)
 
 
-def _line(record: Fact | Event | Pulse) -> bytes:
-    return f"{_encode([type(record).__name__, *record])}\n".encode()
+def _line(record: Fact | Event | Heartbeat) -> bytes:
+    return f"{_encode([_NAMES[type(record)], *record])}\n".encode()
 
 
 @functools.lru_cache(maxsize=4096)
@@ -267,7 +269,7 @@ class Journal:
     """One process's facts, and its newest events."""
 
     records: dict[type, list[Any]] = field(default_factory=dict)
-    pulse: Pulse | None = None
+    heartbeat: Heartbeat | None = None
     stack: str = ""
     paused: bool = False
     whole: bool = True  # no older events were dropped or left unread
@@ -305,7 +307,7 @@ def bytes_written(files: JournalFiles, segments: list[int]) -> int:
 
 def read_journal(files: JournalFiles, segments: Iterable[int], window_bytes: int) -> Journal:
     """The facts, and the events in the last `window_bytes`."""
-    promise = files.read_pulse()  # first, so that all it counts was written before the rest is read
+    promise = files.read_heartbeat()  # first, so that all it counts was written before the rest is read
     chunks, whole = [], False
     for number in sorted(segments, reverse=True):
         data = _read(files.path(f"{number}.jsonl"), last=window_bytes)
@@ -317,7 +319,7 @@ def read_journal(files: JournalFiles, segments: Iterable[int], window_bytes: int
     chunks.append(facts := _read(files.path("facts.jsonl")))
     stack = _read(files.path("stack.txt"), last=2**16).decode(errors="replace")
     records = _records(b"".join(map(_whole_lines, reversed(chunks))))
-    journal = Journal(records, files.read_pulse(), stack, files.paused.exists(), whole)
+    journal = Journal(records, files.read_heartbeat(), stack, files.paused.exists(), whole)
     lines = sum(chunk.count(b"\n") + (chunk[-1:] not in b"\n") for chunk in chunks)
     journal.torn = (
         promise is None
@@ -328,7 +330,7 @@ def read_journal(files: JournalFiles, segments: Iterable[int], window_bytes: int
     return journal
 
 
-def _lacks_collectives(journal: Journal, promise: Pulse, *, is_windowed: bool) -> bool:
+def _lacks_collectives(journal: Journal, promise: Heartbeat, *, is_windowed: bool) -> bool:
     """Whether the heartbeat counts collectives, or groups, that the journal does not hold."""
     groups = {group.name for group in journal.all(Group)}
     last = {issue.group: issue.seq for issue in journal.all(Issue)}

@@ -22,7 +22,7 @@ _ROUND_S = 0.5
 
 
 class Tether:
-    """Ties a keeper to a supervisor on the same host."""
+    """Ties an agent to a supervisor on the same host."""
 
     def __init__(self, supervisor_pid: int | None = None) -> None:
         self._supervisor_pid = supervisor_pid
@@ -34,7 +34,7 @@ class Tether:
         return self._supervisor_pid is not None and not processes.is_alive(self._supervisor_pid)
 
     def signalled(self) -> None:
-        """The keeper was told to stop."""
+        """The agent was told to stop."""
 
 
 def keep(work: Callable[[], int], files: RankFiles, tether: Tether) -> int:
@@ -50,13 +50,13 @@ def keep(work: Callable[[], int], files: RankFiles, tether: Tether) -> int:
     for descriptor in (their_lifeline, stream.theirs):
         os.close(descriptor)
     tether.start()
-    return _Keeper(pid, files, tether).watch(stream)
+    return _Parent(pid, files, tether).watch(stream)
 
 
 def _become_rank(work: Callable[[], int], stream: Stream, lifeline: int) -> None:
     status = 1
     try:
-        # When the keeper ends, however it does, the kernel kills this process group: a stopped rank
+        # When the agent ends, however it does, the kernel kills this process group: a stopped rank
         # and a rank's data-loader workers included, which a watchdog thread would miss.
         os.setsid()
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
@@ -82,7 +82,7 @@ def _become_rank(work: Callable[[], int], stream: Stream, lifeline: int) -> None
         os._exit(status)
 
 
-class _Keeper:
+class _Parent:
     def __init__(self, pid: int, files: RankFiles, tether: Tether) -> None:
         self._pid, self._files, self._tether = pid, files, tether
         self._vitals = Vitals(pid, files)

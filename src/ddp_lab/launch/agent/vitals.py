@@ -19,7 +19,7 @@ class Vitals:
     def __init__(self, pid: int, files: RankFiles) -> None:
         self._pid, self._journal = pid, JournalFiles(files.folder, files.rank, pid)
         self._memory_kills = [_memory_kills()] * 2  # of the last looks: a large process takes a while to die
-        self._pulse: tuple[int, float] = (0, float("inf"))  # its last change, and when that was noticed
+        self._heartbeat: tuple[int, float] = (0, float("inf"))  # its last change, and when that was noticed
         self._is_paused = False
 
     def look(self) -> None:
@@ -32,11 +32,11 @@ class Vitals:
             self._is_paused = not self._is_paused
             self._journal.mark_paused(self._is_paused)
         with suppress(OSError):
-            changed = self._journal.pulse.stat().st_mtime_ns
-            if changed != self._pulse[0] or self._is_paused:
-                self._pulse = changed, now
-            elif now - self._pulse[1] >= _SILENT_S:
-                self._pulse = changed, float("inf")  # once for each silence
+            changed = self._journal.heartbeat.stat().st_mtime_ns
+            if changed != self._heartbeat[0] or self._is_paused:
+                self._heartbeat = changed, now
+            elif now - self._heartbeat[1] >= _SILENT_S:
+                self._heartbeat = changed, float("inf")  # once for each silence
                 os.kill(self._pid, STACK_SIGNAL)
 
     def exit(self, code: int, stopped_at: float | None) -> Exit:

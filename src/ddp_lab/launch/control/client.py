@@ -1,4 +1,4 @@
-"""Ties a keeper or an agent to a supervisor that may be on another host: sends it the rank's files, and obeys it."""
+"""Ties an agent or an agent to a supervisor that may be on another host: sends it the rank's files, and obeys it."""
 
 import os
 import select
@@ -12,16 +12,23 @@ from ddp_lab.core.runs.mirror import Changes
 from ddp_lab.core.runs.records import Ending
 from ddp_lab.launch.agent.parent import Tether
 from ddp_lab.launch.agent.sidecar import Orders
-from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control.connection import Connection
 
 _SHARED_ROUND_S, _MIRRORED_ROUND_S = 1.0, 0.3
 _SILENT_S = 5.0  # without an answer from the supervisor
 _LINGER_S = 60.0  # the same, for a rank that has succeeded
 
 
-class Courier:
-    def __init__(self, line: Line, files: RankFiles, *, shares_folder: bool, hang_timeout_s: float | None) -> None:
-        self._line, self._files, self._shares_folder, self._hang_timeout_s = line, files, shares_folder, hang_timeout_s
+class ControlClient:
+    def __init__(
+        self, connection: Connection, files: RankFiles, *, shares_folder: bool, hang_timeout_s: float | None
+    ) -> None:
+        self._connection, self._files, self._shares_folder, self._hang_timeout_s = (
+            connection,
+            files,
+            shares_folder,
+            hang_timeout_s,
+        )
         self._changes, self._heard_at = Changes(files), time.monotonic()
         self._nudged, self._nudge = os.pipe()
         self._was_ordered = self._was_signalled = self._has_exited = self._is_cut = False
@@ -56,8 +63,8 @@ class Courier:
         folder = RunFolder(self._files.folder)
         if self._shares_folder:
             return (ending := folder.read_ending()) is not None and self._obeys(ending)
-        pulse, limit_s = self._files.read_pulse(), self._hang_timeout_s
-        if limit_s is None or pulse is None or pulse.patient or pulse.idle_s < limit_s:
+        heartbeat, limit_s = self._files.read_heartbeat(), self._hang_timeout_s
+        if limit_s is None or heartbeat is None or heartbeat.patient or heartbeat.idle_s < limit_s:
             return False
         with suppress(OSError):
             folder.write_ending(Ending(time.time(), "hung"))
@@ -74,14 +81,14 @@ class Courier:
         while True:
             has_exited = self._has_exited
             if self._was_signalled:
-                self._line.send("signalled")
+                self._connection.send("signalled")
             if self._shares_folder:
                 self._changes.look()
             for piece in () if self._shares_folder else self._changes.pieces():
-                self._line.send("file", piece.data, name=piece.name, offset=piece.offset, is_last=piece.is_last)
+                self._connection.send("file", piece.data, name=piece.name, offset=piece.offset, is_last=piece.is_last)
                 if len(piece.data) > 2**16:
-                    self._line.send("ping")  # a slow link is no silence
-            self._line.send("exited" if has_exited and not told_exit else "ping", code=self._code)
+                    self._connection.send("ping")  # a slow link is no silence
+            self._connection.send("exited" if has_exited and not told_exit else "ping", code=self._code)
             told_exit = has_exited
             if select.select([self._nudged], [], [], _SHARED_ROUND_S if self._shares_folder else _MIRRORED_ROUND_S)[0]:
                 os.read(self._nudged, 256)
@@ -89,7 +96,7 @@ class Courier:
     def _listen(self) -> None:
         try:
             while self._status is None:
-                state = self._line.receive()[0]
+                state = self._connection.receive()[0]
                 self._heard_at, self._status = time.monotonic(), state["status"]
                 self._signals = state["signals"]
                 if state["stop"]:
@@ -101,7 +108,7 @@ class Courier:
         self._dismissed.set()
 
 
-class KeeperCourier(Courier, Tether):
+class ParentClient(ControlClient, Tether):
     """One of the lab's own ranks ends with its supervisor."""
 
     def is_cut(self) -> bool:
@@ -120,7 +127,7 @@ class KeeperCourier(Courier, Tether):
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-class AgentCourier(Courier, Orders):
+class SidecarClient(ControlClient, Orders):
     """A script outlives its supervisor."""
 
     _passed_on = 0

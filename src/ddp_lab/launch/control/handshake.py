@@ -1,4 +1,4 @@
-"""A caller's first words: find the hub, and be told the job or to go home."""
+"""A caller's first words: find the server, and be told the job or to go home."""
 
 import os
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from ddp_lab.launch.control import HUB_VARIABLE, KEY_VARIABLE
-from ddp_lab.launch.control.connection import Line, call
+from ddp_lab.launch.control import KEY_VARIABLE, SERVER_VARIABLE
+from ddp_lab.launch.control.connection import Connection, call
 
 
 class Dismissed(Exception):
@@ -25,21 +25,21 @@ class Hello:
     is_node: bool = False
 
 
-def greet(endpoints: Iterable[tuple[str, int]], key: str, hello: Hello) -> tuple[Line, str] | None:
-    """The line to the first hub that admits this caller, and the address that reached it."""
+def greet(endpoints: Iterable[tuple[str, int]], key: str, hello: Hello) -> tuple[Connection, str] | None:
+    """The connection to the first server that admits this caller, and the address that reached it."""
     for address, port in endpoints:
-        if line := call(address, port, key):
-            line.send("hello", **vars(hello))
+        if connection := call(address, port, key):
+            connection.send("hello", **vars(hello))
             with suppress(EOFError, OSError):
-                line.receive()
-                return line, address
-            line.close()
+                connection.receive()
+                return connection, address
+            connection.close()
     return None
 
 
-def greet_parent(hello: Hello) -> tuple[Line, str]:
-    """Greet the hub that the launching ddp_lab named in the environment."""
-    port, *addresses = os.environ[HUB_VARIABLE].split()
+def greet_parent(hello: Hello) -> tuple[Connection, str]:
+    """Greet the server that the launching ddp_lab named in the environment."""
+    port, *addresses = os.environ[SERVER_VARIABLE].split()
     if found := greet([(address, int(port)) for address in addresses * 2], os.environ[KEY_VARIABLE], hello):
         return found
     raise SystemExit(
@@ -48,10 +48,10 @@ def greet_parent(hello: Hello) -> tuple[Line, str]:
     )
 
 
-def await_welcome(line: Line) -> dict[str, Any]:
+def await_welcome(connection: Connection) -> dict[str, Any]:
     """Raises Dismissed."""
     try:
-        while (message := line.receive()[0])["kind"] != "welcome":
+        while (message := connection.receive()[0])["kind"] != "welcome":
             if message["status"] is not None:
                 raise Dismissed(message["status"])
     except (EOFError, OSError):

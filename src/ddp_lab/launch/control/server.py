@@ -12,14 +12,14 @@ from typing import Any
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.mirror import Piece, apply_piece
 from ddp_lab.distributed import network
-from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control.connection import Connection
 
 
 @dataclass
 class Caller:
-    """A rank's keeper, or the process that starts the ranks of a node."""
+    """A rank's agent, or the process that starts the ranks of a node."""
 
-    line: Line
+    connection: Connection
     ranks: range
     is_node: bool
     heard_at: float = field(default_factory=time.monotonic)
@@ -29,7 +29,7 @@ class Caller:
     code: int = 0  # that its rank exited with
 
 
-class Hub:
+class ControlServer:
     def __init__(self, listener: socket.socket, key: str, world_size: int) -> None:
         self._listener, self._key, self.world_size = listener, key, world_size
         self._changed = threading.Condition()
@@ -42,7 +42,7 @@ class Hub:
         self.was_signalled = False
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, max(soft, 4 * world_size + 256)), hard))
-        threading.Thread(target=self._accept, name="ddp_lab hub", daemon=True).start()
+        threading.Thread(target=self._accept, name="ddp_lab server", daemon=True).start()
 
     @property
     def port(self) -> int:
@@ -54,7 +54,7 @@ class Hub:
             return list(self._callers.values())
 
     @property
-    def keepers(self) -> list[Caller]:
+    def agents(self) -> list[Caller]:
         return [caller for caller in self.callers if not caller.is_node]
 
     def offer(self, folder: RunFolder, welcome: Mapping[str, Any]) -> None:
@@ -76,7 +76,7 @@ class Hub:
         threading.Thread(target=self._announce, daemon=True).start()  # a signal's handler must not take a lock
 
     def release(self, status: int) -> None:
-        """Let the keepers exit with `status`. Until then they stay, lest their launcher end the job too soon."""
+        """Let the agents exit with `status`. Until then they stay, lest their launcher end the job too soon."""
         self._stopping, self._status = self._stops_at_release, status
         self._announce()
 
@@ -85,7 +85,7 @@ class Hub:
             self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         for caller in self.callers:
-            caller.line.hang_up()
+            caller.connection.hang_up()
 
     def _announce(self) -> None:
         with self._changed:
@@ -94,7 +94,7 @@ class Hub:
             self._tell(caller)
 
     def _tell(self, caller: Caller) -> None:
-        caller.line.send("state", stop=self._stopping, status=self._status, signals=self._signals)
+        caller.connection.send("state", stop=self._stopping, status=self._status, signals=self._signals)
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -103,31 +103,31 @@ class Hub:
 
     def _serve(self, connected: socket.socket) -> None:
         with connected, suppress(EOFError, OSError, ValueError, LookupError, TypeError):
-            line = Line(connected, self._key, answering=True)
+            connection = Connection(connected, self._key, answering=True)
             caller = None
             try:
-                if caller := self._admit(line, line.receive()[0]):
+                if caller := self._admit(connection, connection.receive()[0]):
                     self._welcome(caller)
                     while True:
-                        self._hear(caller, *line.receive())
+                        self._hear(caller, *connection.receive())
             finally:
-                line.close()
+                connection.close()
                 with self._changed:
                     if caller:
                         caller.has_hung_up = True
                     self._changed.notify_all()
 
-    def _admit(self, line: Line, hello: Mapping[str, Any]) -> Caller | None:
-        caller = Caller(line, range(hello["rank"], hello["rank"] + hello["ranks"]), hello["is_node"])
+    def _admit(self, connection: Connection, hello: Mapping[str, Any]) -> Caller | None:
+        caller = Caller(connection, range(hello["rank"], hello["rank"] + hello["ranks"]), hello["is_node"])
         with self._changed:
             if (caller.is_node, hello["rank"]) in self._callers or not 0 <= hello["rank"] < self.world_size:
                 return None
             self._callers[caller.is_node, hello["rank"]] = caller
             if hello["rank"] == 0:
-                is_here = line.far == line.near or network.is_loopback(line.far)
-                self._masters[caller.is_node] = None if is_here else line.far, hello["port"]
+                is_here = connection.far == connection.near or network.is_loopback(connection.far)
+                self._masters[caller.is_node] = None if is_here else connection.far, hello["port"]
             self._changed.notify_all()
-        line.send("admitted")
+        connection.send("admitted")
         return caller
 
     def _welcome(self, caller: Caller) -> None:
@@ -139,7 +139,7 @@ class Hub:
             self._tell(caller)
         else:
             address, port = self._masters[caller.is_node]
-            caller.line.send("welcome", master_address=address, master_port=port, **self._offer[1])
+            caller.connection.send("welcome", master_address=address, master_port=port, **self._offer[1])
 
     def _hear(self, caller: Caller, message: dict[str, Any], payload: bytes) -> None:
         caller.heard_at, kind = time.monotonic(), message.pop("kind")

@@ -16,7 +16,7 @@ from ddp_lab.core.job import Job
 from ddp_lab.core.rank_info import MPI_NAMES
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.distributed.machine import threads_per_rank
-from ddp_lab.launch.control.server import Hub
+from ddp_lab.launch.control.server import ControlServer
 
 SUPERVISOR_VARIABLE = "DDP_LAB_SUPERVISOR_PID"
 PROGRAM_VARIABLE = "DDP_LAB_PROGRAM"
@@ -36,7 +36,7 @@ class Launch:
     secrets: Mapping[str, str]  # variables that carry what job.json must not hold
     preload: tuple[str, ...] = ()
     program: tuple[str, ...] | None = None  # a user's own script, as the interpreter's arguments, or command
-    hub: Hub | None = None  # where the ranks have been started already, and call this
+    server: ControlServer | None = None  # where the ranks have been started already, and call this
     pinned_folder: RunFolder | None = None  # a script's job goes on when its folder is moved
 
     def environment(self) -> dict[str, str]:

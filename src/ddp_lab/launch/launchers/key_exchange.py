@@ -44,7 +44,7 @@ class Notes:
         for path in (path for folder in self.folders for path in _listed(folder, self._prefix)):
             with suppress(OSError, ValueError, TypeError), open(path, opener=_open_without_waiting) as file:
                 note = Note(**json.loads(file.read(2**16)))
-                # A key from somebody else would lead to a hub of theirs, which tells a rank what to run.
+                # A key from somebody else would lead to a server of theirs, which tells a rank what to run.
                 note = Note(note.key if _is_private(file.fileno()) else "", list(map(str, note.addresses)))
                 notes += [] if note in notes else [note]
         return notes

@@ -1,4 +1,4 @@
-"""Ranks whose keepers call the supervisor's hub, since they may be on other hosts."""
+"""Ranks whose agents call the supervisor's server, since they may be on other hosts."""
 
 import secrets
 import signal
@@ -10,13 +10,13 @@ from pathlib import Path
 
 from ddp_lab.core.runs.records import Contact, Exit, Exiting
 from ddp_lab.distributed import network
-from ddp_lab.launch.control import HUB_VARIABLE, KEY_VARIABLE
-from ddp_lab.launch.control.server import Caller, Hub
+from ddp_lab.launch.control import KEY_VARIABLE, SERVER_VARIABLE
+from ddp_lab.launch.control.server import Caller, ControlServer
 from ddp_lab.launch.launchers.base import Launch, Ranks
 from ddp_lab.launch.launchers.program import ProgramRanks
 from ddp_lab.launch.signals import INTERRUPTS
 
-_SILENT_S = 3.0  # three of a keeper's rounds
+_SILENT_S = 3.0  # three of an agent's rounds
 _GONE_S = 30.0  # without any rank's heartbeat
 _LEAST_START_S, _MOST_START_S = 10.0, 600.0
 
@@ -35,23 +35,23 @@ def start_limit_s(timeout_s: float | None) -> float:
     return max(_LEAST_START_S, timeout_s or _MOST_START_S)
 
 
-def open_hub(world_size: int, *, loopback: bool) -> tuple[Hub, dict[str, str]]:
-    """A hub on a free port, and the variables that lead to it."""
+def open_server(world_size: int, *, loopback: bool) -> tuple[ControlServer, dict[str, str]]:
+    """A server on a free port, and the variables that lead to it."""
     key = secrets.token_hex(16)
-    hub = Hub(network.listen(0, loopback=loopback), key, world_size)
+    server = ControlServer(network.listen(0, loopback=loopback), key, world_size)
     addresses = [network.LOOPBACK] if loopback else network.own_addresses()
-    return hub, {HUB_VARIABLE: " ".join([str(hub.port), *addresses]), KEY_VARIABLE: key}
+    return server, {SERVER_VARIABLE: " ".join([str(server.port), *addresses]), KEY_VARIABLE: key}
 
 
 class LinkedRanks(Ranks):
-    """Without `starters` the user's own launcher has started them, and the hub's owner releases them."""
+    """Without `starters` the user's own launcher has started them, and the server's owner releases them."""
 
-    def __init__(self, launch: Launch, hub: Hub, starters: Sequence[Starter] = ()) -> None:
-        self._folder, self._hub, self._starters = launch.pinned_folder or launch.folder, hub, starters
+    def __init__(self, launch: Launch, server: ControlServer, starters: Sequence[Starter] = ()) -> None:
+        self._folder, self._server, self._starters = launch.pinned_folder or launch.folder, server, starters
         self._start_limit_s = start_limit_s(launch.job.timeout_s)
         self._started_at = self._checked_at = time.monotonic()
         self._is_stopping, self._is_program = False, launch.program is not None
-        self._pulses: dict[str, float] = {}
+        self._heartbeats: dict[str, float] = {}
         self._contact = Contact(secrets.token_hex(8))
         self._folder.write_contact(self._contact)
         welcome = {
@@ -62,13 +62,13 @@ class LinkedRanks(Ranks):
             "is_beside_rank_0": not starters,
             "cwd": str(Path.cwd()) if starters else None,
         }
-        hub.offer(self._folder, welcome)
+        server.offer(self._folder, welcome)
 
     def wait(self, timeout_s: float) -> bool:
-        have_ended = self._hub.wait(self._have_ended, timeout_s)
+        have_ended = self._server.wait(self._have_ended, timeout_s)
         have_ended |= bool(self._starters) and all(starter.program.wait(0) for starter in self._starters)
         if not self._is_program:
-            self._note_killed_keepers()
+            self._note_killed_agents()
         if not self._is_stopping and (have_ended or time.monotonic() - self._checked_at >= 0.5):
             self._checked_at = time.monotonic()
             contact = replace(self._with_absent(), lost=self._lost())
@@ -80,67 +80,67 @@ class LinkedRanks(Ranks):
 
     def terminate(self) -> None:
         self._is_stopping = True
-        self._hub.stop(at_release=self._is_program and not self._starters)
+        self._server.stop(at_release=self._is_program and not self._starters)
 
     def send_signal(self, number: int) -> None:
         if self._starters:  # else the user's launcher has signalled the ranks as it saw fit
             self._is_stopping |= number in INTERRUPTS
-            self._hub.pass_on(number)
+            self._server.pass_on(number)
 
     def close(self) -> None:
         if self._starters and (self._is_stopping or not self._is_program or self.wait(0)):
-            self._hub.release(0)
-            deadline = time.monotonic() + (3 if self._hub.keepers else 0)
+            self._server.release(0)
+            deadline = time.monotonic() + (3 if self._server.agents else 0)
             for starter in self._starters:
                 starter.program.wait(max(0.0, deadline - time.monotonic()))
                 starter.program.terminate()
-            self._hub.close()
+            self._server.close()
             for starter in self._starters:
                 starter.program.wait(max(0.0, deadline + 2 - time.monotonic()))
                 starter.program.kill()
 
     def error(self) -> str | None:
-        failed = [keeper for keeper in self._hub.keepers if keeper.code and self._is_program]
+        failed = [agent for agent in self._server.agents if agent.code and self._is_program]
         errors = [starter.program.error() for starter in self._starters]
-        errors += [f"Rank {keeper.ranks[0]} exited with status {keeper.code}." for keeper in failed]
+        errors += [f"Rank {agent.ranks[0]} exited with status {agent.code}." for agent in failed]
         return next(filter(None, errors), None)
 
     def were_interrupted(self) -> bool:
-        # The supervisor's own starters signal the keepers when something else has gone wrong.
-        return self._hub.was_signalled and not self._starters
+        # The supervisor's own starters signal the agents when something else has gone wrong.
+        return self._server.was_signalled and not self._starters
 
     def _have_ended(self) -> bool:
-        keepers = self._hub.keepers
+        agents = self._server.agents
         if self._is_stopping:
-            keepers = [keeper for keeper in keepers if keeper.shares_folder is not None]
-        elif len(keepers) < self._hub.world_size and not self._runs_without_some():
+            agents = [agent for agent in agents if agent.shares_folder is not None]
+        elif len(agents) < self._server.world_size and not self._runs_without_some():
             # Scripts that have come and gone will form no group with those that are yet to come.
-            is_alone = self._is_program and not self._starters and bool(keepers)
-            return is_alone and all(keeper.has_exited and keeper.has_hung_up for keeper in keepers)
-        return all(keeper.has_exited or (keeper.has_hung_up and self._is_gone(keeper)) for keeper in keepers)
+            is_alone = self._is_program and not self._starters and bool(agents)
+            return is_alone and all(agent.has_exited and agent.has_hung_up for agent in agents)
+        return all(agent.has_exited or (agent.has_hung_up and self._is_gone(agent)) for agent in agents)
 
-    def _is_gone(self, keeper: Caller) -> bool:
+    def _is_gone(self, agent: Caller) -> bool:
         """A script outlives its agent. Then only its starter, or its own last word, says that it has ended."""
         if not self._is_program or self._is_stopping:
             return True
-        files = self._folder.rank(keeper.ranks[0])
+        files = self._folder.rank(agent.ranks[0])
         return not self._starters and (files.read(Exiting) is not None or self._folder.heartbeat_age_s() >= _GONE_S)
 
     def _runs_without_some(self) -> bool:
         """A script's rank that cannot reach the supervisor runs unwatched, and the group forms all the same."""
         return self._is_program and not self._starters and bool(self._folder.rank(0).read_env().get("backend"))
 
-    def _note_killed_keepers(self) -> None:
-        """When a keeper is killed, the kernel kills its rank."""
-        for keeper in self._hub.keepers:
-            if keeper.has_hung_up and not keeper.has_exited:
-                keeper.has_exited, files = True, self._folder.rank(keeper.ranks[0])
+    def _note_killed_agents(self) -> None:
+        """When an agent is killed, the kernel kills its rank."""
+        for agent in self._server.agents:
+            if agent.has_hung_up and not agent.has_exited:
+                agent.has_exited, files = True, self._folder.rank(agent.ranks[0])
                 if files.read(Exit) is None:
                     files.write(Exit(time.time(), -signal.SIGKILL, time.time() if self._is_stopping else None))
 
     def _with_absent(self) -> Contact:
-        callers = [caller for caller in self._hub.callers if not (caller.is_node and caller.has_hung_up)]
-        absent = set(range(self._hub.world_size)).difference(*(caller.ranks for caller in callers))
+        callers = [caller for caller in self._server.callers if not (caller.is_node and caller.has_hung_up)]
+        absent = set(range(self._server.world_size)).difference(*(caller.ranks for caller in callers))
         failed = [starter for starter in self._starters if absent & set(starter.ranks) and starter.program.wait(0)]
         if self._contact.absent or not absent or self._runs_without_some():
             return self._contact
@@ -156,16 +156,16 @@ class LinkedRanks(Ranks):
 
     def _lost(self) -> dict[str, float]:
         """The silent ranks whose heartbeat no longer arrives through a shared folder either."""
-        before, self._pulses = self._pulses, {}
-        for keeper in filter(_is_silent, self._hub.keepers):
-            pulse = self._folder.rank(keeper.ranks[0]).read_pulse()
-            self._pulses[str(keeper.ranks[0])] = pulse.time if pulse else 0.0
-        return {rank: moment for rank, moment in self._pulses.items() if before.get(rank) == moment}
+        before, self._heartbeats = self._heartbeats, {}
+        for agent in filter(_is_silent, self._server.agents):
+            heartbeat = self._folder.rank(agent.ranks[0]).read_heartbeat()
+            self._heartbeats[str(agent.ranks[0])] = heartbeat.time if heartbeat else 0.0
+        return {rank: moment for rank, moment in self._heartbeats.items() if before.get(rank) == moment}
 
 
-def _is_silent(keeper: Caller) -> bool:
-    is_running = keeper.shares_folder is not None and not (keeper.has_exited or keeper.has_hung_up)
-    return is_running and time.monotonic() - keeper.heard_at >= _SILENT_S
+def _is_silent(agent: Caller) -> bool:
+    is_running = agent.shares_folder is not None and not (agent.has_exited or agent.has_hung_up)
+    return is_running and time.monotonic() - agent.heard_at >= _SILENT_S
 
 
 def carried(environment: dict[str, str]) -> dict[str, str]:

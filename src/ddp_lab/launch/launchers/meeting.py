@@ -1,6 +1,6 @@
-"""How ranks that the user's own launcher started find the hub beside rank 0, and learn the job's key.
+"""How ranks that the user's own launcher started find the server beside rank 0, and learn the job's key.
 
-The hub's port follows from the launcher's name for the job, which anybody can guess. The key never does. It follows
+The server's port follows from the launcher's name for the job, which anybody can guess. The key never does. It follows
 from a secret that all ranks were given, or else rank 0 draws it, and passes it on in a note and through torch's store.
 """
 
@@ -22,7 +22,7 @@ from ddp_lab.core.errors import Unsupported
 from ddp_lab.core.rank_info import Seat
 from ddp_lab.distributed import network
 from ddp_lab.launch.control import KEY_VARIABLE
-from ddp_lab.launch.control.connection import Line, is_hub
+from ddp_lab.launch.control.connection import Connection, is_server
 from ddp_lab.launch.control.handshake import Hello, greet
 from ddp_lab.launch.launchers.key_exchange import Note, Notes, StoreClient
 
@@ -35,7 +35,7 @@ _GIVE_A_KEY = f"give all ranks the same random {KEY_VARIABLE}, as from `openssl 
 
 
 class Meeting:
-    """Rank 0 calls `listen`, and its hub's process `publish` and `clear`. Every rank calls `greet`, then `close`."""
+    """Rank 0 calls `listen`, and its server's process `publish` and `clear`. Every rank calls `greet`, then `close`."""
 
     def __init__(self, seat: Seat, environ: Mapping[str, str], note_folder: Path) -> None:
         identity = seat.identity(environ)
@@ -50,7 +50,7 @@ class Meeting:
         self.address = _first_host(seat, environ)
         self._is_one_host = network.is_loopback(self.address or "")
         self._seat, self._started_at = seat, time.monotonic()
-        self._hub_seen_at: float | None = None
+        self._server_seen_at: float | None = None
         folders = [Path(os.path.expanduser("~")), Path(tempfile.gettempdir())]
         self._notes = Notes(f".ddp_lab-{digest[-16:]}-", folders if self._is_one_host else [note_folder, *folders])
         # Only the store that the job itself uses will do. Whoever reaches that can take the job over without a key.
@@ -63,7 +63,7 @@ class Meeting:
         for port in self.ports:
             with suppress(OSError):
                 listener = network.listen(port, loopback=self._is_one_host)
-                self.ports = [port]  # the hub of an earlier attempt may still hold another
+                self.ports = [port]  # the server of an earlier attempt may still hold another
                 if self._seat.world_size > 1 and (self._is_drawn or self.address is None):
                     self._notes.write(Note(self.key if self._is_drawn else "", network.own_addresses()))
                 return listener
@@ -73,8 +73,8 @@ class Meeting:
         if self._store:
             self._store.offer(self.key)
 
-    def greet(self, hello: Hello) -> tuple[Line, str] | None:
-        """One round of calls. Raises Unsupported once it is plain that the hub is up and its key will not arrive."""
+    def greet(self, hello: Hello) -> tuple[Connection, str] | None:
+        """One round of calls. Raises Unsupported once it is plain that the server is up and its key will not arrive."""
         if self._seat.rank == 0 and self._store_port:
             hello = replace(hello, port=self._store_port)  # the others look for the store before they are told a port
         notes = self._clues()
@@ -116,11 +116,11 @@ class Meeting:
         return notes
 
     def _refuse_if_locked_out(self, notes: list[Note]) -> None:
-        if self._hub_seen_at is None:
+        if self._server_seen_at is None:
             addresses = [self.address] if self.address else [address for note in notes for address in note.addresses]
-            if any(is_hub(address, port) for address in addresses for port in self.ports):
-                self._hub_seen_at = time.monotonic()
-        elif time.monotonic() - self._hub_seen_at >= _NOTE_LAG_S:
+            if any(is_server(address, port) for address in addresses for port in self.ports):
+                self._server_seen_at = time.monotonic()
+        elif time.monotonic() - self._server_seen_at >= _NOTE_LAG_S:
             raise Unsupported(
                 f"Rank {self._seat.rank} on {socket.gethostname()} reaches rank 0, but cannot learn the job's key: "
                 f"it shares none of {', '.join(map(str, self._notes.folders))} with rank 0 as the same user. "

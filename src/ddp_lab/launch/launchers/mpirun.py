@@ -11,7 +11,7 @@ from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.job import Job
 from ddp_lab.distributed.network import is_this_host
 from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, boot_arguments, remote_interpreter, require_program
-from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_hub
+from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_server
 from ddp_lab.launch.launchers.program import ProgramRanks
 
 INSTALL = "Install Open MPI or MPICH (`apt install openmpi-bin`, `module load openmpi`), or set mpirun.program."
@@ -41,7 +41,7 @@ class Mpirun(Launcher):
         job = launch.job
         program = require_program(job.mpirun.program, INSTALL)
         is_open = is_open_mpi(program)
-        hub, variables = open_hub(job.world_size, loopback=not _may_leave_this_host(job))
+        server, variables = open_server(job.world_size, loopback=not _may_leave_this_host(job))
         # mpirun itself reads some of the job's variables, such as OMPI_MCA_btl.
         for_mpi = {name: value for name, value in job.env.items() if name.startswith(("OMPI_", "PRTE_", "HYDRA_"))}
         environment = launch.inherited() | {name: value for name, value in for_mpi.items() if value} | variables
@@ -56,7 +56,7 @@ class Mpirun(Launcher):
             options += [*(["-f"] if hostfile else []), *hostfile, *job.mpirun.args]
         command = [program, *options, remote_interpreter(job), *boot_arguments("ddp_lab.launch.member")]
         ranks = ProgramRanks("mpirun", command, environment, launch)
-        return LinkedRanks(launch, hub, [Starter(ranks, range(job.world_size))])
+        return LinkedRanks(launch, server, [Starter(ranks, range(job.world_size))])
 
 
 def open_mpi_options(job: Job) -> list[str]:

@@ -17,7 +17,7 @@ from ddp_lab.launch.launchers.base import (
     remote_interpreter,
     require_program,
 )
-from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_hub
+from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_server
 from ddp_lab.launch.launchers.program import ProgramRanks
 
 
@@ -67,7 +67,7 @@ class Torchrun(Launcher):
         is_local = all(map(is_this_host, hosts))
         if not is_local:
             require_program(job.torchrun.remote_shell[0], "Install openssh-client, or set torchrun.remote_shell.")
-        hub, variables = open_hub(job.world_size, loopback=is_local)
+        server, variables = open_server(job.world_size, loopback=is_local)
         environment, starters = launch.inherited() | variables, []
         for node, host in enumerate(hosts):
             command = [
@@ -82,7 +82,7 @@ class Torchrun(Launcher):
                 f"{shell[0]} for {host}", shell, environment, launch, launch.folder.node_log(node), script
             )
             starters.append(Starter(program, range(node * share, (node + 1) * share), host))
-        return LinkedRanks(launch, hub, starters)
+        return LinkedRanks(launch, server, starters)
 
 
 def elastic(module: str, *arguments: object) -> list[str]:

@@ -6,32 +6,34 @@ import threading
 from contextlib import suppress
 
 from ddp_lab.distributed.network import reserve_port
-from ddp_lab.launch.control.connection import Line
+from ddp_lab.launch.control.connection import Connection
 from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet_parent
 from ddp_lab.launch.launchers.torchrun import elastic
 
 
 def main(node: str, ranks_on_node: str, *arguments: str) -> None:
     reservation, share = reserve_port(loopback=False), int(ranks_on_node)
-    line, hub_address = greet_parent(Hello(int(node) * share, reservation.getsockname()[1], share, is_node=True))
+    connection, server_address = greet_parent(
+        Hello(int(node) * share, reservation.getsockname()[1], share, is_node=True)
+    )
     try:
-        welcome = await_welcome(line)
+        welcome = await_welcome(connection)
     except Dismissed as dismissal:
         sys.exit(dismissal.status)
     meeting = [
         f"--node-rank={node}",
-        f"--master-addr={welcome['master_address'] or hub_address}",
+        f"--master-addr={welcome['master_address'] or server_address}",
         f"--master-port={welcome['master_port']}",
     ]
     torchrun = subprocess.Popen([sys.executable, *arguments, *meeting, *elastic("ddp_lab.launch.member")])
-    threading.Thread(target=_end_with_the_job, args=(line, torchrun, welcome["is_program"]), daemon=True).start()
+    threading.Thread(target=_end_with_the_job, args=(connection, torchrun, welcome["is_program"]), daemon=True).start()
     sys.exit(torchrun.wait())
 
 
-def _end_with_the_job(line: Line, torchrun: "subprocess.Popen[bytes]", is_program: bool) -> None:
+def _end_with_the_job(connection: Connection, torchrun: "subprocess.Popen[bytes]", is_program: bool) -> None:
     """Ending ssh ends nothing on the other side, and torchrun would wait for a missing node for minutes."""
     try:
-        while line.receive()[0]["status"] is None:
+        while connection.receive()[0]["status"] is None:
             pass
     except (EOFError, OSError):
         if is_program:  # it outlives its supervisor

@@ -21,7 +21,7 @@ _SHARE_BYTES = 2**21  # of a reduction's piece, for each rank: what has arrived 
 _ON_THE_HOST = Staging(cuda_aware=False)
 
 
-class Wire:
+class Communicator:
     def __init__(self, comm: MPI.Intracomm, staging: Staging, max_count: int, shared_memory: bool = False) -> None:
         self.comm, self.staging, self._max_count = comm, staging, max_count
         self._rank, self._size = comm.rank, comm.size

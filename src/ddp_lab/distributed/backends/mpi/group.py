@@ -13,12 +13,12 @@ import torch.distributed as dist
 from mpi4py import MPI
 from torch import Tensor
 
-from ddp_lab.distributed.backends.mpi.communicator import Wire
+from ddp_lab.distributed.backends.mpi.communicator import Communicator
 from ddp_lab.distributed.backends.mpi.reductions import reduction_of
 from ddp_lab.distributed.backends.mpi.staging import Staging
 from ddp_lab.distributed.backends.mpi.watchdog import Watchdog
 from ddp_lab.distributed.backends.mpi.work import Transfer
-from ddp_lab.distributed.backends.mpi.work_queue import Lane
+from ddp_lab.distributed.backends.mpi.work_queue import WorkQueue
 from ddp_lab.distributed.torch_private import reduction_name
 
 NAME = "mpi4py"  # torch keeps "mpi" for its own
@@ -42,32 +42,37 @@ class MpiGroup(dist.ProcessGroup):
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         self._rank, self._size, self._store, self._name, self._description = comm.rank, comm.size, store, "", ""
         self._watchdog = Watchdog(timeout_s)
-        self._wire, self._lane = Wire(comm, staging, max_count, shared_memory), Lane(self._watchdog)
-        self._post = Wire(comm.Dup(), staging, max_count)  # where users' tags cannot meet a collective's messages
+        self._communicator, self._work_queue = (
+            Communicator(comm, staging, max_count, shared_memory),
+            WorkQueue(self._watchdog),
+        )
+        self._post = Communicator(
+            comm.Dup(), staging, max_count
+        )  # where users' tags cannot meet a collective's messages
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,) = tensors
         reduction = reduction_of(reduction_name(opts.reduceOp), tensor.dtype)
-        return self._run("all_reduce", partial(self._wire.all_reduce, tensor, reduction), tensors, (), opts)
+        return self._run("all_reduce", partial(self._communicator.all_reduce, tensor, reduction), tensors, (), opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         calls = [(tensor, reduction_of(reduction_name(opts.reduceOp), tensor.dtype)) for tensor in tensors]
-        return self._run("all_reduce", lambda: _each(self._wire.all_reduce, calls), tensors, (), opts)
+        return self._run("all_reduce", lambda: _each(self._communicator.all_reduce, calls), tensors, (), opts)
 
     def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
         reduction = reduction_of(reduction_name(opts.reduceOp), tensor.dtype)
-        return self._run("reduce", lambda: self._wire.reduce(tensor, reduction, root), tensors, (), opts)
+        return self._run("reduce", lambda: self._communicator.reduce(tensor, reduction, root), tensors, (), opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
-        return self._run("broadcast", lambda: self._wire.broadcast(tensor, root), tensors, (), opts)
+        return self._run("broadcast", lambda: self._communicator.broadcast(tensor, root), tensors, (), opts)
 
     def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (parts,), (tensor,) = outputs, tensors
         self._one_for_each_rank(parts)
         _same_size(parts[self._rank], tensor)
-        return self._run("all_gather", lambda: self._wire.all_gather_list(parts, tensor), parts, tensors, opts)
+        return self._run("all_gather", lambda: self._communicator.all_gather_list(parts, tensor), parts, tensors, opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
         return self._gather_each([output], [tensor], opts)
@@ -81,7 +86,11 @@ class MpiGroup(dist.ProcessGroup):
         _same_size(parts[self._rank], output)
         reduction = reduction_of(reduction_name(opts.reduceOp), output.dtype)
         return self._run(
-            "reduce_scatter", lambda: self._wire.reduce_scatter_list(output, parts, reduction), outputs, parts, opts
+            "reduce_scatter",
+            lambda: self._communicator.reduce_scatter_list(output, parts, reduction),
+            outputs,
+            parts,
+            opts,
         )
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
@@ -93,7 +102,7 @@ class MpiGroup(dist.ProcessGroup):
     def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         parts, own = self._around_root(outputs, tensors, opts.rootRank)
         return self._run(
-            "gather", lambda: self._wire.exchange(parts, own), outputs[0] if outputs else (), tensors, opts
+            "gather", lambda: self._communicator.exchange(parts, own), outputs[0] if outputs else (), tensors, opts
         )
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
@@ -101,32 +110,34 @@ class MpiGroup(dist.ProcessGroup):
         if is_root:
             _same_size(output, tensor, times=self._size)
         outputs = [output] if is_root else []
-        return self._run("gather", lambda: self._wire.gather(output, tensor, root), outputs, [tensor], opts)
+        return self._run("gather", lambda: self._communicator.gather(output, tensor, root), outputs, [tensor], opts)
 
     def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> Outcome:
         parts, own = self._around_root(tensors, outputs, opts.rootRank)
         return self._run(
-            "scatter", lambda: self._wire.exchange(own, parts), outputs, tensors[0] if tensors else (), opts
+            "scatter", lambda: self._communicator.exchange(own, parts), outputs, tensors[0] if tensors else (), opts
         )
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         self._one_for_each_rank(outputs)
         self._one_for_each_rank(tensors)
-        return self._run("all_to_all", lambda: self._wire.exchange(outputs, tensors), outputs, tensors, opts)
+        return self._run("all_to_all", lambda: self._communicator.exchange(outputs, tensors), outputs, tensors, opts)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any = _DEFAULTS
     ) -> Outcome:
         incoming, outgoing = self._split(output, output_splits), self._split(tensor, splits)
         if output_splits or splits:
-            return self._run("all_to_all", lambda: self._wire.exchange(incoming, outgoing), [output], [tensor], opts)
+            return self._run(
+                "all_to_all", lambda: self._communicator.exchange(incoming, outgoing), [output], [tensor], opts
+            )
         _same_size(output, tensor)
-        return self._run("all_to_all", lambda: self._wire.all_to_all(output, tensor), [output], [tensor], opts)
+        return self._run("all_to_all", lambda: self._communicator.all_to_all(output, tensor), [output], [tensor], opts)
 
     def barrier(self, opts: Any = _DEFAULTS) -> Outcome:
-        return self._run("barrier", self._wire.comm.Barrier, (), (), opts)
+        return self._run("barrier", self._communicator.comm.Barrier, (), (), opts)
 
-    # Sends and receives pass by the lane, where two ranks that both send first would wait for each other.
+    # Sends and receives pass by the work_queue, where two ranks that both send first would wait for each other.
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
         (tensor,), post = tensors, self._post
@@ -147,8 +158,8 @@ class MpiGroup(dist.ProcessGroup):
     _reduce_scatter_base, reduce_scatter_tensor_coalesced = reduce_scatter_single, reduce_scatter_single_coalesced
 
     def shutdown(self) -> None:
-        self._lane.close()
-        self._watchdog.guard("shutdown", self._wire.close)
+        self._work_queue.close()
+        self._watchdog.guard("shutdown", self._communicator.close)
         self._post.close()
         self._watchdog.stop()
 
@@ -178,15 +189,15 @@ class MpiGroup(dist.ProcessGroup):
         tensors = (*outputs, *inputs)
         _require_dense(tensors)
         if opts.asyncOp:
-            return self._lane.submit(name, act, outputs, next((t.device for t in tensors if t.is_cuda), None))
-        self._lane.run(name, act)
+            return self._work_queue.submit(name, act, outputs, next((t.device for t in tensors if t.is_cuda), None))
+        self._work_queue.run(name, act)
         return None
 
     def _gather_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Outcome:
         pairs = list(zip(outputs, tensors, strict=True))
         for output, tensor in pairs:
             _same_size(output, tensor, times=self._size)
-        return self._run("all_gather", lambda: _each(self._wire.all_gather, pairs), outputs, tensors, opts)
+        return self._run("all_gather", lambda: _each(self._communicator.all_gather, pairs), outputs, tensors, opts)
 
     def _scatter_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Outcome:
         calls = [
@@ -195,7 +206,9 @@ class MpiGroup(dist.ProcessGroup):
         ]
         for output, tensor, _ in calls:
             _same_size(tensor, output, times=self._size)
-        return self._run("reduce_scatter", lambda: _each(self._wire.reduce_scatter, calls), outputs, tensors, opts)
+        return self._run(
+            "reduce_scatter", lambda: _each(self._communicator.reduce_scatter, calls), outputs, tensors, opts
+        )
 
     def _receive(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
         (tensor,), post = tensors, self._post
