@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 from ddp_lab import Context
+from ddp_lab.core.step import Step
 from ddp_lab.recorder import patches
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.workloads.sft import Sft
 

@@ -9,9 +9,9 @@ import torch
 from ddp_lab import Batch
 from ddp_lab.core import frames
 from ddp_lab.core.runs.events import Heartbeat
+from ddp_lab.core.step import Step
 from ddp_lab.recorder.core import _with_stack
 from ddp_lab.training.feed import Feed
-from ddp_lab.training.hooks import Step
 
 TORCH, LIBRARY = "/venv/site-packages/torch/nn.py", "/venv/site-packages/trainer.py"
 LOOP, FEED = f"{frames.PACKAGE}training/loop.py", f"{frames.PACKAGE}training/feed.py"

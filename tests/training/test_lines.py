@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ddp_lab.training.hooks import AllHooks, Hooks, Step
+from ddp_lab.core.step import Step
+from ddp_lab.training.hooks import AllHooks, Hooks
 from ddp_lab.training.metrics.lines import Lines
 
 

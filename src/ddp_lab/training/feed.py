@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 
 from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.step import Step
 from ddp_lab.distributed.randomness import RandomState, random_state, restore_random_state, seed_everything
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Step
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.threads import side_thread
 from ddp_lab.training.workload import Batch, TrainingWorkload

@@ -7,18 +7,14 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from ddp_lab.core.step import Step
+
 if TYPE_CHECKING:
     from torch import Tensor
     from torch.nn.parallel import DistributedDataParallel
 
     from ddp_lab.distributed.ulysses.all_to_all import Ulysses
     from ddp_lab.training.workload import Batch
-
-
-@dataclass(frozen=True)
-class Step:
-    index: int  # attempted updates from 0, warm-up included
-    measured: int | None  # from 0 at the first measured step; None during the warm-up
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.errors import InvalidInput
+from ddp_lab.core.step import Step
 from ddp_lab.training.context import Context
 from ddp_lab.training.feed import Feed
 from ddp_lab.training.gradient_norm import GradientNorm
-from ddp_lab.training.hooks import AllHooks, Hooks, Step
+from ddp_lab.training.hooks import AllHooks, Hooks
 from ddp_lab.training.metrics.clock import StepClock
 from ddp_lab.training.metrics.lines import Figures, Lines, fetch
 from ddp_lab.training.numerics import Numerics

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_lab.core.step import Step
 from ddp_lab.recorder.observer import Observer
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 
 
 class LoopHooks(Hooks):

@@ -17,11 +17,11 @@ from ddp_lab.core.job import Job
 from ddp_lab.core.runs.events import StepEnd
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.records import Exiting
+from ddp_lab.core.step import Step
 from ddp_lab.recorder.inject import spawning
 from ddp_lab.recorder.inject.process import Watched
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.probe.hooks import BucketProbe
-from ddp_lab.training.hooks import Step
 
 _PATIENCE_S = 60.0  # for the other ranks, and for what started them to be gone
 

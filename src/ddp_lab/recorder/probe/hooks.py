@@ -15,10 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.runs.folder import RankFiles
 from ddp_lab.core.runs.probes import Probe, write_probe
+from ddp_lab.core.step import Step
 from ddp_lab.distributed import torch_private
 from ddp_lab.recorder.probe.costs import Reduce, ScratchBucket, Stopwatch
 from ddp_lab.recorder.probe.gradients import GradientTimes
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 
 _DEFAULT_CAP_BYTES = 25 * 2**20
 _TRIAL_MS = 4.0, 30.0  # the least and the most; between them, a quarter of a step

@@ -14,10 +14,11 @@ from ddp_lab.core.runs.attempts import Beginning, write_beginning
 from ddp_lab.core.runs.checkpoints import Checkpoint, named_checkpoint, newest_intact
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.schema import show
+from ddp_lab.core.step import Step
 from ddp_lab.training.checkpoint.save import command_line_keys
 from ddp_lab.training.checkpoint.state import State, TrainingState, fingerprint
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.loop import Loop
 from ddp_lab.training.schedule import HAND_IT_OVER, Schedule, rates_of
 

@@ -14,11 +14,12 @@ from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import counted, name_some
 from ddp_lab.core.runs.checkpoints import FOLDER, prune, write_checkpoint
 from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.step import Step
 from ddp_lab.distributed.nested import map_tensors
 from ddp_lab.training.checkpoint.state import State, TrainingState
 from ddp_lab.training.checks.replicas import checksum, is_finite
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.schedule import HAND_IT_OVER
 from ddp_lab.training.workload import Batch
 

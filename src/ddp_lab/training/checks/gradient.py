@@ -12,13 +12,14 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_lab.core.step import Step
 from ddp_lab.distributed.comm_hooks import POWERSGD_FIRST_STEP
 from ddp_lab.distributed.nested import map_tensors
 from ddp_lab.distributed.randomness import random_state
 from ddp_lab.distributed.torch_private import version_of
 from ddp_lab.training.checks.replay import MicroStep, Shelf, Snapshot, Tensors, gradients_of, norm
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.workload import Batch, TrainingWorkload
 

@@ -11,7 +11,8 @@ from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.job import Job, locate
 from ddp_lab.core.runs.records import Firing
 from ddp_lab.core.schema import MAX_RANKS, MAX_STEPS, setting
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.core.step import Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.workload import TrainingWorkload
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ import time
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.job import Job
+from ddp_lab.core.step import Step
 from ddp_lab.training.faults.base import Fault
-from ddp_lab.training.hooks import Step
 
 
 class Raise(Fault):

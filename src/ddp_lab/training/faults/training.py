@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from ddp_lab.core.schema import MAX_SECONDS, MAX_SIZE, setting
+from ddp_lab.core.step import Step
 from ddp_lab.training.faults.base import Fault
-from ddp_lab.training.hooks import Step
 from ddp_lab.training.workload import Batch
 
 if TYPE_CHECKING:

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+from ddp_lab.core.step import Step
 from ddp_lab.distributed.comm_hooks import CommHook
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.metrics.clock import StepClock
 
 

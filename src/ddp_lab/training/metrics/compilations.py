@@ -6,9 +6,10 @@ from typing import Any
 from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.phrases import name_some
+from ddp_lab.core.step import Step
 from ddp_lab.distributed.torch_private import around_compilations
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 
 
 class Compilations(Hooks):

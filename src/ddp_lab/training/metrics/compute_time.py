@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from ddp_lab.core.step import Step
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.torch_private import after_backward
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.workload import Batch
 
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 
+from ddp_lab.core.step import Step
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import AllHooks, Hooks, Step
+from ddp_lab.training.hooks import AllHooks, Hooks
 from ddp_lab.training.threads import side_thread
 
 Figures = Callable[[], dict[str, float]]  # waits until the device has finished the step

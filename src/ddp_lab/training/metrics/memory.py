@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.core.step import Step
+from ddp_lab.training.hooks import Hooks
 
 _MIB = 2**20
 

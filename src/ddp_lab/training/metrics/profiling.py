@@ -7,8 +7,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.step import Step
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 
 MAX_TRACED_STEPS = 10  # a real model's trace grows by tens of MiB a step
 

@@ -3,8 +3,9 @@
 from typing import Any
 
 from ddp_lab.core.phrases import step_line
+from ddp_lab.core.step import Step
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 
 
 class StepLog(Hooks):

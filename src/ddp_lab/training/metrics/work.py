@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from ddp_lab.core.step import Step
 from ddp_lab.distributed.matmul_rate import matmul_tflops
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 
 _MEASURING_SHARE, _LONGEST_S = 0.02, 0.3  # of the steps' time, so that a small job hardly notices
 

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_lab.core.step import Step
 from ddp_lab.distributed import torch_private
 from ddp_lab.training.checks.gradient import rounding_error
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.workloads.reducer import Reducer
 from ddp_lab.workloads.reducer.model import Chain, slopes
 

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from ddp_lab.core.step import Step
 from ddp_lab.training.context import Context
-from ddp_lab.training.hooks import Hooks, Step
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.metrics.memory import memory_now
 from ddp_lab.training.workload import Batch
 
