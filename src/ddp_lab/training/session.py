@@ -6,7 +6,6 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_lab.core.errors import Unsupported
 from ddp_lab.distributed.comm_hooks import POWERSGD_FIRST_STEP, CommHook, PowerSgd, make_comm_hook, sum_hook
 from ddp_lab.distributed.randomness import seed_everything
-from ddp_lab.recorder.probe.hooks import BucketProbe
 from ddp_lab.training.checkpoint.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
 from ddp_lab.training.checkpoint.save import Checkpointer
 from ddp_lab.training.checkpoint.state import TrainingState
@@ -23,6 +22,7 @@ from ddp_lab.training.metrics.memory import MemoryGauge
 from ddp_lab.training.metrics.profiling import select_profiler
 from ddp_lab.training.metrics.work import Work
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.probing import ProbeHooks
 from ddp_lab.training.schedule import Schedule
 from ddp_lab.training.workload import TrainingWorkload
 
@@ -59,7 +59,7 @@ def train(workload: TrainingWorkload, ctx: Context) -> None:
         listeners.append(GradientCheck(ctx, workload, numerics, divisor))
     listeners += workload.hooks(ctx)
     if job.probe_buckets:
-        listeners.append(BucketProbe(ctx.files))
+        listeners.append(ProbeHooks(ctx.files))
     listeners.append(Work(ctx, workload.flops_per_token(module)))  # last, so that none sees it measure the device
 
     state = TrainingState(ctx, module, schedule, numerics.scaler, PowerSgd.behind(comm_hook))

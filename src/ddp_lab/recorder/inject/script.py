@@ -35,7 +35,7 @@ from ddp_lab.recorder.inject.process import Watched
 from ddp_lab.recorder.inject.stopper import Stopper
 from ddp_lab.recorder.inject.world import address_in, describe_world, find_world
 from ddp_lab.recorder.observer import Observer
-from ddp_lab.recorder.probe.hooks import BucketProbe
+from ddp_lab.recorder.probe.buckets import BucketProbe
 
 
 def attach(watched: Watched) -> None:
@@ -173,7 +173,7 @@ class _Script:
             arguments.pop("bucket_cap_mb_list", None)  # it would win
         call()
         if self._probe is not None:
-            self._probe.train_begin(model, own_caps_mb)
+            self._probe.follow(model, own_caps_mb)
         if self.job.comm_hook is None:
             return
         try:

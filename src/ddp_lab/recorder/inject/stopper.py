@@ -17,11 +17,10 @@ from ddp_lab.core.job import Job
 from ddp_lab.core.runs.events import StepEnd
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.records import Exiting
-from ddp_lab.core.step import Step
 from ddp_lab.recorder.inject import spawning
 from ddp_lab.recorder.inject.process import Watched
 from ddp_lab.recorder.observer import Observer
-from ddp_lab.recorder.probe.hooks import BucketProbe
+from ddp_lab.recorder.probe.buckets import BucketProbe
 
 _PATIENCE_S = 60.0  # for the other ranks, and for what started them to be gone
 
@@ -40,7 +39,7 @@ class Stopper(Observer):
         index, job = self.recorder.step, self._job
         super().end_step(skipped)
         if self._probe is not None:
-            self._probe.step_end(Step(index, index - job.warmup_steps if index >= job.warmup_steps else None), {})
+            self._probe.step_ended(index, index >= job.warmup_steps)
         if index + 1 >= job.total_steps:
             self._exit()
 
@@ -61,7 +60,7 @@ class Stopper(Observer):
         if on_gpu:
             torch.cuda.set_sync_debug_mode("default")  # the script may have forbidden waiting for the device
         if self._probe is not None:
-            self._probe.train_end()
+            self._probe.finish()
         if on_gpu and dist.is_initialized():
             # A rank that leaves without this hangs NCCL peers that are still in the last collective.
             with torch.cuda.device(self.device.gpu):

@@ -15,32 +15,30 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.runs.folder import RankFiles
 from ddp_lab.core.runs.probes import Probe, write_probe
-from ddp_lab.core.step import Step
 from ddp_lab.distributed import torch_private
 from ddp_lab.recorder.probe.costs import Reduce, ScratchBucket, Stopwatch
 from ddp_lab.recorder.probe.gradients import GradientTimes
-from ddp_lab.training.hooks import Hooks
 
 _DEFAULT_CAP_BYTES = 25 * 2**20
 _TRIAL_MS = 4.0, 30.0  # the least and the most; between them, a quarter of a step
 
 
-class BucketProbe(Hooks):
+class BucketProbe:
     def __init__(self, files: RankFiles) -> None:
         self._files, self._times = files, GradientTimes()
         self._step_ends: list[float] = []
 
-    def train_begin(self, model: DistributedDataParallel, own_caps_mb: Sequence[float] = ()) -> None:
+    def follow(self, model: DistributedDataParallel, own_caps_mb: Sequence[float] = ()) -> None:
         """A script calls this for each of its wrappers, with the bucket sizes that it had asked for."""
         self._times.follow(model, own_caps_mb)
         # torch.compile cuts its graph by this size. Left whole, it would hand over all gradients at its end.
         model.bucket_bytes_cap = int(max(own_caps_mb) * 2**20) if own_caps_mb else _DEFAULT_CAP_BYTES
 
-    def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
-        self._times.step_ended(step.index, step.measured is not None)
+    def step_ended(self, index: int, is_measured: bool) -> None:
+        self._times.step_ended(index, is_measured)
         self._step_ends.append(time.perf_counter())
 
-    def train_end(self, model: DistributedDataParallel | None = None) -> None:
+    def finish(self) -> None:
         wrappers = list(self._times.trained().values())
         if not wrappers:
             return
