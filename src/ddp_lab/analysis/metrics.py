@@ -3,10 +3,12 @@
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from ddp_lab.analysis.compare.intervals import Direction
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.core.errors import InvalidInput, suggest
+
+Direction = Literal["lower", "higher"]  # which is better
 
 TIME_PER_TOKEN, TIME_PER_SAMPLE, TIME_PER_STEP = "time_per_token_us", "time_per_sample_ms", "step_time_ms_mean"
 # What a job costs: all of its measured time, for each unit of work. A median step would hide pauses, and the time of

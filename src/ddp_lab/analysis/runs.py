@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.analysis.compare.metrics import with_costs
+from ddp_lab.analysis.metrics import with_costs
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import name_some

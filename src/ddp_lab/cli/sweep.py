@@ -14,7 +14,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from ddp_lab.analysis.compare.metrics import cost
+from ddp_lab.analysis.metrics import cost
 from ddp_lab.analysis.runs import Run
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.continuation import EarlierJobs, sole_use

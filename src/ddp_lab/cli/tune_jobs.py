@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hydra.types import RunMode
 
-from ddp_lab.analysis.compare.metrics import TIME_PER_STEP
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.outcome import CONFIRM_FOLDER, PROBE_FOLDER, best_few, cap_text
 from ddp_lab.analysis.tuning.prediction import Predictor

@@ -9,7 +9,7 @@ from scipy import stats
 
 from ddp_lab.analysis.compare.intervals import change, typical
 from ddp_lab.analysis.compare.losses import agreement
-from ddp_lab.analysis.compare.metrics import direction
+from ddp_lab.analysis.metrics import direction
 
 TRIALS = 2000
 times = st.lists(st.integers(100, 10_000).map(float), min_size=2, max_size=8, unique=True)

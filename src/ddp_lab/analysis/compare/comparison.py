@@ -18,7 +18,9 @@ from ddp_lab.analysis.compare.groups import (
 from ddp_lab.analysis.compare.intervals import Change, Verdict, change, typical, variation_percent
 from ddp_lab.analysis.compare.losses import Curves, LossAgreement, agreement, read_curves
 from ddp_lab.analysis.compare.matching import match
-from ddp_lab.analysis.compare.metrics import (
+from ddp_lab.analysis.compare.order import in_sweep_order
+from ddp_lab.analysis.compare.scaling import Scaling, scaling
+from ddp_lab.analysis.metrics import (
     DEFAULTS,
     TIME_PER_STEP,
     Metric,
@@ -26,8 +28,6 @@ from ddp_lab.analysis.compare.metrics import (
     shared_default,
     shown_beside,
 )
-from ddp_lab.analysis.compare.order import in_sweep_order
-from ddp_lab.analysis.compare.scaling import Scaling, scaling
 from ddp_lab.analysis.runs import Run, named, read_runs
 from ddp_lab.core.errors import InvalidInput
 

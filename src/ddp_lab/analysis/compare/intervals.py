@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from statistics import NormalDist, fmean
 from typing import Literal
 
+from ddp_lab.analysis.metrics import Direction
+
 Verdict = Literal["baseline", "better", "worse", "same", "inconclusive"]
-Direction = Literal["lower", "higher"]  # which is better
 
 ERROR_RATE = 0.05  # of all the comparisons that are made together
 MOST_REPEATS = 1000

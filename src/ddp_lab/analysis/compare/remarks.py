@@ -8,7 +8,7 @@ from ddp_lab.analysis.compare.comparison import Comparison, Entry, Judgement
 from ddp_lab.analysis.compare.groups import changed_code, newer_keys
 from ddp_lab.analysis.compare.intervals import ERROR_RATE, Change, typical
 from ddp_lab.analysis.compare.losses import LossAgreement
-from ddp_lab.analysis.compare.metrics import COSTS, DEFAULTS
+from ddp_lab.analysis.metrics import COSTS, DEFAULTS
 from ddp_lab.analysis.runs import Run
 from ddp_lab.core.phrases import counted, name_some, number
 

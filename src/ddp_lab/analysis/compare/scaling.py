@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ddp_lab.analysis.compare.groups import Group
 from ddp_lab.analysis.compare.intervals import change
-from ddp_lab.analysis.compare.metrics import TIME_PER_STEP
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 
 SIZE_KEYS = ("world_size", "nodes")
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ddp_lab.analysis.compare import remarks
 from ddp_lab.analysis.compare.comparison import Comparison
 from ddp_lab.analysis.compare.gate import Decision
-from ddp_lab.analysis.compare.metrics import TIME_PER_STEP
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.report.matrices import Scorecard
 from ddp_lab.analysis.runs import Run
 from ddp_lab.core.phrases import counted, number

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ddp_lab.analysis.compare.intervals import Change, change, typical, variation_percent
-from ddp_lab.analysis.compare.metrics import TIME_PER_STEP, shared_default
+from ddp_lab.analysis.metrics import TIME_PER_STEP, shared_default
 from ddp_lab.analysis.tuning.prediction import Prediction
 
 AS_GOOD_PERCENT = 5.0  # a gain that is ruled out beyond this leaves the default as good

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ddp_lab.analysis.compare.metrics import TIME_PER_STEP
+from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.runs import is_number, read_runs
 from ddp_lab.analysis.tuning.choice import Choice, Metrics, Size, choose, judge
 from ddp_lab.analysis.tuning.measurements import read_measurements
