@@ -18,7 +18,7 @@ from ddp_lab.cli.main import main
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 SPECIMENS = ("--config-dir", str(FIXTURES / "lab"))
-SEAT, SUMS = FIXTURES / "scripts" / "seat.py", FIXTURES / "scripts" / "sums.py"
+RANK_INFO, SUMS = FIXTURES / "scripts" / "rank_info.py", FIXTURES / "scripts" / "sums.py"
 WARM = ("--config-dir", str(FIXTURES / "warm"), "launcher=warm")  # for a script, without a fresh interpreter
 TINY_REDUCER = ("workload=reducer", "workload.param_count=4", "workload.param_mib=0.0625")
 
@@ -51,8 +51,8 @@ class Outcome:
         """What a script has given to fixtures/scripts/testimony.py's `say`."""
         return (self.path / f"said_rank{rank}.txt").read_text()
 
-    def seats(self):
-        """What the script SEAT said on each rank."""
+    def rank_infos(self):
+        """What the script RANK_INFO said on each rank."""
         return [json.loads(self.said(rank).splitlines()[0]) for rank in range(self.json("job.json")["world_size"])]
 
     def first_finding(self, *fields):

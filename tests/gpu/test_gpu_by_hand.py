@@ -4,7 +4,7 @@ import socket
 import pytest
 import torch
 
-from ddp_lab.distributed.network import own_addresses
+from ddp_lab.core.network import own_addresses
 from harness import TINY_REDUCER, Outcome, start
 
 pytestmark = pytest.mark.gpu

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from hydra.types import RunMode
 
 from ddp_lab.cli import usage
-from ddp_lab.cli.as_rank import run_as_rank
+from ddp_lab.cli.as_rank import recognise, run_as_rank
 from ddp_lab.cli.composer import Composer, parse_flags
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import claim_output, execute, exit_status, export, join_another_node
-from ddp_lab.cli.external import recognise
 from ddp_lab.cli.overrides import normalise
 from ddp_lab.cli.plan import plan
 from ddp_lab.cli.sweep import Sweep

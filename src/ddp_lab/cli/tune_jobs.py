@@ -10,11 +10,10 @@ from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.tuning.measurements import read_measurements
 from ddp_lab.analysis.tuning.outcome import CONFIRM_FOLDER, PROBE_FOLDER, best_few, cap_text
 from ddp_lab.analysis.tuning.prediction import Predictor
-from ddp_lab.cli.as_rank import run_as_rank
+from ddp_lab.cli.as_rank import recognise, run_as_rank
 from ddp_lab.cli.composer import Composer
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import claim_output, execute, exit_status, export
-from ddp_lab.cli.external import recognise
 from ddp_lab.cli.overrides import literal, normalise, quoted
 from ddp_lab.cli.plan import Plan, plan
 from ddp_lab.cli.watch import is_typed, script_overrides

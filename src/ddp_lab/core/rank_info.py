@@ -1,11 +1,11 @@
-"""Where a process stands in a world that torchrun, mpirun or srun started, read from their variables."""
+"""Which rank of how many a process is, read from the variables of torchrun, mpirun or srun."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ddp_lab.distributed.network import is_loopback
+from ddp_lab.core.network import is_loopback
 
 _LAST_REAL_STEP = 0xFFFFFFF0  # the batch script's and salloc's shells have step numbers above this
 _IDENTITY = {
@@ -21,12 +21,12 @@ MPI_NAMES = (
 
 
 @dataclass(frozen=True)
-class Seat:
-    starter: Literal["torchrun", "mpirun", "srun"]
+class RankInfo:
     rank: int
     world_size: int
     local_rank: int
     local_world_size: int
+    starter: Literal["torchrun", "mpirun", "srun"] = "torchrun"  # whose variables these numbers come from
     known_node: tuple[int, int] | None = None  # which of how many, where the launcher says so
     is_guessed: bool = False  # started by hand: nothing says which other ranks are on this host
 
@@ -63,7 +63,7 @@ class Seat:
         return {"ROLE_NAME": "default", "TORCHELASTIC_RUN_ID": "ddp_lab", **{k: str(v) for k, v in numbers.items()}}
 
 
-def find_seat(environ: Mapping[str, str]) -> Seat | None:
+def find_rank_info(environ: Mapping[str, str]) -> RankInfo | None:
     """Launchers nest, as in `srun torchrun`, and the innermost one counts."""
     try:
         return _of_torchrun(environ) or _of_mpirun(environ) or _of_srun(environ)
@@ -71,7 +71,7 @@ def find_seat(environ: Mapping[str, str]) -> Seat | None:
         return None
 
 
-def _of_torchrun(environ: Mapping[str, str]) -> Seat | None:
+def _of_torchrun(environ: Mapping[str, str]) -> RankInfo | None:
     if not all(environ.get(name) for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
         return None
     rank, world_size = int(environ["RANK"]), int(environ["WORLD_SIZE"])
@@ -80,25 +80,25 @@ def _of_torchrun(environ: Mapping[str, str]) -> Seat | None:
         local_rank = int(environ.get("LOCAL_RANK", rank % local_world_size))
         names = ("GROUP_RANK", "GROUP_WORLD_SIZE")
         node = (int(environ[names[0]]), int(environ[names[1]])) if all(name in environ for name in names) else None
-        return Seat("torchrun", rank, world_size, local_rank, local_world_size, node)
+        return RankInfo(rank, world_size, local_rank, local_world_size, known_node=node)
     # The user's own script has set the four, perhaps from those of the launcher around it.
     outer = _of_mpirun(environ) or _of_srun(environ)
     if outer and (outer.rank, outer.world_size) == (rank, world_size):
         return replace(outer, starter="torchrun")
     if world_size == 1 or is_loopback(environ["MASTER_ADDR"]):
-        return Seat("torchrun", rank, world_size, rank, world_size)
-    return Seat("torchrun", rank, world_size, int(environ.get("LOCAL_RANK", 0)), 1, is_guessed=True)
+        return RankInfo(rank, world_size, rank, world_size)
+    return RankInfo(rank, world_size, int(environ.get("LOCAL_RANK", 0)), 1, is_guessed=True)
 
 
-def _of_mpirun(environ: Mapping[str, str]) -> Seat | None:
+def _of_mpirun(environ: Mapping[str, str]) -> RankInfo | None:
     for names in MPI_NAMES:
         if all(name in environ for name in names):
             rank, world_size, local_rank, local_world_size = (int(environ[name]) for name in names)
-            return Seat("mpirun", rank, world_size, local_rank, local_world_size)
+            return RankInfo(rank, world_size, local_rank, local_world_size, "mpirun")
     return None
 
 
-def _of_srun(environ: Mapping[str, str]) -> Seat | None:
+def _of_srun(environ: Mapping[str, str]) -> RankInfo | None:
     if int(environ.get("SLURM_STEP_ID", _LAST_REAL_STEP + 1)) > _LAST_REAL_STEP or "SLURM_PTY_PORT" in environ:
         return None
     counts = [  # written as 4(x2),3
@@ -107,4 +107,4 @@ def _of_srun(environ: Mapping[str, str]) -> Seat | None:
         for _ in range(int(times or 1))
     ]
     rank, local_rank, node = (int(environ[f"SLURM_{name}"]) for name in ("PROCID", "LOCALID", "NODEID"))
-    return Seat("srun", rank, sum(counts), local_rank, counts[node], (node, len(counts)))
+    return RankInfo(rank, sum(counts), local_rank, counts[node], "srun", (node, len(counts)))

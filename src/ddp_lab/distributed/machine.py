@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any
 
 from ddp_lab.core import VERSION
 from ddp_lab.core.errors import Unsupported
+from ddp_lab.core.network import SETTING_PREFIXES
 from ddp_lab.core.secret_patterns import is_secret_name
 from ddp_lab.core.secrets import Secrets
 from ddp_lab.core.source_hashes import describe_code
-from ddp_lab.distributed.network import SETTING_PREFIXES
 
 if TYPE_CHECKING:
     import torch
 
-    from ddp_lab.distributed.backends.base import Place
+    from ddp_lab.core.rank_info import RankInfo
 
 # Only these variables are recorded: the rest of an environment may hold anything.
 _RECORDED_NAMES = {
@@ -95,7 +95,7 @@ def _remedy_for_no_gpu(cuda: str | None, hip: str | None) -> str:
     return f"Check that `{tool}` shows {gpu} and a driver for {toolkit}"
 
 
-def describe(place: Place, device: torch.device, *, launcher: str, backend: str | None) -> dict[str, Any]:
+def describe(info: RankInfo, device: torch.device, *, launcher: str, backend: str | None) -> dict[str, Any]:
     import torch
 
     versions = {"python": platform.python_version(), "ddp_lab": VERSION}
@@ -119,10 +119,10 @@ def describe(place: Place, device: torch.device, *, launcher: str, backend: str 
         if (name in _RECORDED_NAMES or name.startswith(_RECORDED_PREFIXES)) and not is_secret_name(name)
     }
     return {
-        "rank": place.rank,
-        "local_rank": place.local_rank,
-        "world_size": place.world_size,
-        "local_world_size": place.local_world_size,
+        "rank": info.rank,
+        "local_rank": info.local_rank,
+        "world_size": info.world_size,
+        "local_world_size": info.local_world_size,
         "host": socket.gethostname(),
         "pid": os.getpid(),
         "device": str(device),
@@ -134,7 +134,7 @@ def describe(place: Place, device: torch.device, *, launcher: str, backend: str 
         "backend": backend,
         "versions": versions,
         "variables": Secrets(os.environ).hide(variables),
-        "code": describe_code() if place.rank == 0 else None,
+        "code": describe_code() if info.rank == 0 else None,
     }
 
 

@@ -6,12 +6,12 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NoReturn
 
 from ddp_lab.core.errors import InvalidInput, Unsupported
-from ddp_lab.core.rank_info import Seat, find_seat
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.core.secrets import Secrets
 from ddp_lab.launch.control.connection import Connection
 from ddp_lab.launch.control.handshake import Dismissed, Hello
@@ -25,22 +25,8 @@ _SCRIPT_PATIENCE_S = 60.0
 _STRAGGLERS_S = 5.0  # for ranks that arrive after the job was refused
 
 
-def recognise(overrides: Sequence[str]) -> Seat | None:
-    """This process's seat, if it is to join ranks that are already there. A typed launcher= has the last word."""
-    seat, typed = find_seat(os.environ), typed_value(overrides, "launcher")
-    if seat is None or typed is not None:
-        return seat if typed == "external" else None
-    # A single task, as in `srun -n1 ./study.sh`, is a way to get onto a node.
-    return None if seat.starter == "srun" and seat.world_size == 1 else seat
-
-
-def typed_value(overrides: Sequence[str], key: str) -> str | None:
-    values = [text.partition("=")[2] for text in overrides if text.lstrip("+").startswith(f"{key}=")]
-    return values[-1] if values else None
-
-
 def join(
-    seat: Seat,
+    info: RankInfo,
     supervise: Callable[[ControlServer], int],
     without_rank_0: Callable[[float, str], int | None],
     find_secrets: Callable[[], Mapping[str, str]] = dict,
@@ -53,13 +39,13 @@ def join(
     waited and some advice, and returns an exit status to give up with. Before a rank gives up, `go_alone` gets the
     reason, and may run it without a supervisor.
     """
-    meeting = Meeting(seat, os.environ, note_folder or Path.cwd())
-    if seat.rank == 0:
+    meeting = Meeting(info, os.environ, note_folder or Path.cwd())
+    if info.rank == 0:
         with meeting.listen() as listener:
             sys.stdout.flush()
             if (between := os.fork()) == 0:  # twice, so that a script has no child that it does not know of
                 if os.fork() == 0:
-                    _be_supervisor(ControlServer(listener, meeting.key, seat.world_size), meeting, supervise)
+                    _be_supervisor(ControlServer(listener, meeting.key, info.world_size), meeting, supervise)
                 os._exit(0)
             os.waitpid(between, 0)
 
@@ -81,7 +67,7 @@ def join(
             meeting.close()
         return found
 
-    return take_part(seat, greet_rank_0, find_secrets)
+    return take_part(info, greet_rank_0, find_secrets)
 
 
 def _clear_once_all_have_come(server: ControlServer, meeting: Meeting) -> None:
@@ -112,6 +98,6 @@ def _be_supervisor(server: ControlServer, meeting: Meeting, supervise: Callable[
             server.wait(lambda: len(server.agents) == server.world_size, _STRAGGLERS_S if status == 2 else 0)
             meeting.clear()
             server.release(status)
-            # Closing a connection with unread words on it would reset it, and the status could be lost.
+            # Closing a connection with unread messages on it would reset it, and the status could be lost.
             server.wait(lambda: all(agent.has_hung_up for agent in server.agents), 1.0)
             os._exit(status)

@@ -39,7 +39,7 @@ def follow(
                 on_finding(sighting.finding)
             time.sleep(_TICK_S)
         if signals:
-            for each in reversed((ticket, *behind)):  # the last first, lest one start in the place of another
+            for each in reversed((ticket, *behind)):  # the last first, so that none starts in the place of another
                 each.cancel()
             return abandon(launch, ticket)
         result, ending, verdict = _last_word(folder), folder.read_ending(), ticket.verdict()

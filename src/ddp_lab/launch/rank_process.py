@@ -1,4 +1,4 @@
-"""The process below an agent: one of the lab's own ranks."""
+"""The child of a parent agent: one of the lab's own ranks."""
 
 import gc
 import os

@@ -16,8 +16,9 @@ from ddp_lab.core.runs.folder import RankFiles, RunFolder
 from ddp_lab.core.runs.records import Report
 from ddp_lab.core.secrets import Secrets
 from ddp_lab.distributed import machine
-from ddp_lab.distributed.backends.placement import find_place
+from ddp_lab.distributed.backends.placement import complete_rank_info
 from ddp_lab.distributed.randomness import seed_everything
+from ddp_lab.launch.size_guard import SizeGuard
 from ddp_lab.recorder import patches
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.observer import Observer
@@ -50,32 +51,30 @@ def run_rank(path: Path, recorder: Recorder) -> int:
 
 
 def _run(job: Job, files: RankFiles, recorder: Recorder) -> None:
-    place = find_place(job, recorder.joining)
-    if place.world_size != job.world_size:
-        raise InvalidInput(f"world_size={job.world_size}, but the launcher started {place.world_size} ranks.")
+    info = complete_rank_info(job, recorder.joining)
+    if info.world_size != job.world_size:
+        raise InvalidInput(f"world_size={job.world_size}, but the launcher started {info.world_size} ranks.")
     add_import_paths(job.origin.import_paths)
     workload, precision, backend = job.workload.build(), job.precision.build(), job.backend.build()
     # The warm server loaded torch before this job's variables were set.
     threads = os.environ["OMP_NUM_THREADS"].partition(",")[0]
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
-    device = machine.select_device(job.device, place.local_rank)
+    device = machine.select_device(job.device, info.local_rank)
     observer = Observer(recorder)
     observer.device.adopt(device)
     patches.attach(observer)
 
     workload.before_joining(files)
     # Already now, since settings that differ between ranks can hang the joining itself.
-    files.write_json(
-        "env", files.read_env() | machine.describe(place, device, launcher=job.launcher.name, backend=None)
-    )
-    recorder.joining(place.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
-    store = backend.join(job, place, device)
+    files.write_json("env", files.read_env() | machine.describe(info, device, launcher=job.launcher.name, backend=None))
+    recorder.joining(info.world_size, f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}")
+    store = backend.join(job, info, device)
     assert dist.group.WORLD is not None
     patches.follow(dist.group.WORLD)
     recorder.joined()
 
     def describe() -> None:
-        env = machine.describe(place, device, launcher=job.launcher.name, backend=backend.name_in_use())
+        env = machine.describe(info, device, launcher=job.launcher.name, backend=backend.name_in_use())
         env["versions"] |= backend.versions()
         files.write_json("env", files.read_env() | env)
 
@@ -85,20 +84,23 @@ def _run(job: Job, files: RankFiles, recorder: Recorder) -> None:
 
     describe()
     ctx = Context(
-        rank=place.rank,
-        world_size=place.world_size,
-        local_rank=place.local_rank,
-        local_world_size=place.local_world_size,
+        rank=info.rank,
+        world_size=info.world_size,
+        local_rank=info.local_rank,
+        local_world_size=info.local_world_size,
         device=device,
         dtype=getattr(torch, precision.parameters),
         job=job,
-        log=_logger(job, place.rank),
+        log=_logger(job, info.rank),
         precision=precision,
         files=files,
         store=store,
         on_progress=progressed,
     )
-    ctx.hooks = [LoopHooks(observer), *backend.attach(ctx), *job.fault.build().hooks(ctx)]
+    if choices := backend.choices(device):
+        ctx.add_info(**choices)
+    guards = [SizeGuard(count)] if (count := backend.largest_count()) else []
+    ctx.hooks = [LoopHooks(observer), *guards, *job.fault.build().hooks(ctx)]
     seed_everything(job.seed)
     gc.freeze()  # else one collection of all that the imports left would fall into some step
     workload.run(ctx)

@@ -1,4 +1,4 @@
-"""A user's script or command, in the parent: start it, pass signals on, look, conclude.
+"""Supervises a user's script or command: starts it, passes signals on, monitors it, and concludes.
 
 The job needs nothing from here. Whatever fails in this process, the job is left to run, and its ranks are stopped only
 for a proved deadlock, at the user's hang_timeout_s, or where the lab is their launcher and one of them has died.
@@ -38,23 +38,23 @@ def supervise_script(launch: Launch, on_finding: Callable[[Finding], None]) -> R
         except (InvalidInput, Unsupported) as error:
             return refuse(launch, error)
         folder.reserve_conclusion()
-        watch = _Watch(launch, folder, interrupts, on_finding, started)
+        supervisor = _Supervisor(launch, folder, interrupts, on_finding, started)
         with passing_signals_on(ranks.send_signal, interrupts), closing(ranks):
             if interrupts:  # before there was anybody to pass them on to
                 ranks.send_signal(signal.SIGTERM)
             if isinstance(ranks, CommandRanks):
-                watch.command(ranks)
+                supervisor.follow_command(ranks)
             elif launch.server is None:
-                watch.own_ranks(ranks)
+                supervisor.follow_own_ranks(ranks)
             else:
-                watch.ranks_of_another_launcher(ranks)
+                supervisor.follow_connected_ranks(ranks)
         try:
-            return record_conclusion(replace(launch, folder=RunFolder(folder.path.resolve())), watch.ending)
+            return record_conclusion(replace(launch, folder=RunFolder(folder.path.resolve())), supervisor.ending)
         except (InvalidInput, OSError):
-            return watch.result_from_memory()
+            return supervisor.result_from_memory()
 
 
-class _Watch:
+class _Supervisor:
     def __init__(
         self,
         launch: Launch,
@@ -69,7 +69,7 @@ class _Watch:
         self.ending = Ending(time.time(), "finished")
         self._has_witness = launch.server is None
 
-    def own_ranks(self, ranks: Ranks) -> None:
+    def follow_own_ranks(self, ranks: Ranks) -> None:
         """As torchrun would: the first failure or interrupt ends all ranks, which get time to save."""
         verdict = None
         while not (ranks.wait(_TICK_S) or self._interrupts or (verdict := self._final_verdict(ranks))):
@@ -84,7 +84,7 @@ class _Watch:
             ranks.wait(2)
         self._await(lambda: self._folder.count_exits() >= self._launch.job.world_size)
 
-    def ranks_of_another_launcher(self, ranks: Ranks) -> None:
+    def follow_connected_ranks(self, ranks: Ranks) -> None:
         """This process may be killed once the ranks are gone. So it concludes first, and has them stopped after."""
         verdict = None
         while not (ranks.wait(_TICK_S) or (not self._interrupts and (verdict := self._final_verdict(ranks)))):
@@ -102,7 +102,7 @@ class _Watch:
             self._tell(self._folder)
         return None if verdict == "failing" else verdict
 
-    def command(self, command: CommandRanks) -> None:
+    def follow_command(self, command: CommandRanks) -> None:
         """A dead rank is reported and left to the user's launcher. The command itself is never stopped."""
         settled: set[RunFolder] = set()
         while not command.wait(_TICK_S) or (command.status == 0 and self._outlive_their_command()):
@@ -126,7 +126,7 @@ class _Watch:
         if verdict and not is_over:
             command.wait(SETTLE_S)
         if verdict in ("deadlock", "hung") and not is_over:
-            folder.write_ending(Ending(time.time(), _REASONS[verdict]))  # the ranks' agents obey it
+            folder.write_ending(Ending(time.time(), _REASONS[verdict]))  # the ranks' sidecars obey it
         if verdict:
             self._tell(folder)
         return is_over or verdict in ("deadlock", "hung")
@@ -157,7 +157,7 @@ class _Watch:
         self._await(lambda: all(map(attempts.is_over, attempts.of_command(self._folder))))
 
     def _await(self, have_exited: Callable[[], bool]) -> None:
-        """An agent writes down its rank's end just after the launcher has seen it."""
+        """A sidecar writes down its rank's end just after the launcher has seen it."""
         deadline = time.monotonic() + 1
         with suppress(OSError):
             while not have_exited() and time.monotonic() < deadline:

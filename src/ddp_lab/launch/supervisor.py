@@ -1,4 +1,4 @@
-"""One job of the lab's own ranks, in the parent: launch, watch, stop, conclude."""
+"""Supervises one job of the lab's own ranks: launches, monitors, stops and concludes it."""
 
 import time
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from ddp_lab.core.runs.records import Ending, Finding, Reason, Report, Result
 from ddp_lab.core.secrets import Secrets
 from ddp_lab.launch.agent import GRACE_S
 from ddp_lab.launch.launchers.base import Launch, Ranks
-from ddp_lab.launch.launchers.linked import LinkedRanks
+from ddp_lab.launch.launchers.connected import ConnectedRanks
 from ddp_lab.launch.monitor import SETTLE_S, Monitor
 from ddp_lab.launch.signals import Interrupts, noting_signals
 
@@ -40,7 +40,7 @@ def supervise(launch: Launch, on_tick: Callable[[], None], on_finding: Callable[
 
 
 def start_ranks(launch: Launch) -> Ranks:
-    return LinkedRanks(launch, launch.server) if launch.server else launch.job.launcher.build().start(launch)
+    return ConnectedRanks(launch, launch.server) if launch.server else launch.job.launcher.build().start(launch)
 
 
 def refuse(launch: Launch, error: InvalidInput | Unsupported) -> Result:

@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.core.runs.events import Done, Issue
 from ddp_lab.core.runs.evidence import read_evidence
 from ddp_lab.core.runs.folder import RunFolder
-from ddp_lab.distributed.backends.base import Place
-from ddp_lab.distributed.backends.mpi import Mpi, library, native
+from ddp_lab.distributed.backends.mpi import Mpi, library
+from ddp_lab.launch.size_guard import SizeGuard
 from ddp_lab.training.precision import Precision
 from harness import FIXTURES, call
 
@@ -83,9 +84,9 @@ def test_what_mpi_cannot_run_is_refused_beforehand(lab, overrides, expected):
 
 
 def test_ranks_that_no_mpi_launcher_started_are_refused():
-    library.require_launcher(Place(0, 2, 0, 2), {"PMIX_RANK": "0"})
+    library.require_launcher(RankInfo(0, 2, 0, 2), {"PMIX_RANK": "0"})
     with pytest.raises(InvalidInput, match="no MPI launcher"):
-        library.require_launcher(Place(0, 2, 0, 2), {"SLURM_PROCID": "0"})
+        library.require_launcher(RankInfo(0, 2, 0, 2), {"SLURM_PROCID": "0"})
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_the_choice_of_implementation(monkeypatch, implementation, has_native, h
 
 
 def test_the_native_path_refuses_a_model_that_it_cannot_count():
-    guard, model = native.SizeGuard(library.MAX_COUNT), torch.nn.Linear(2**16, 2**15, bias=False, device="meta")
+    guard, model = SizeGuard(library.MAX_COUNT), torch.nn.Linear(2**16, 2**15, bias=False, device="meta")
     with pytest.raises(Unsupported, match="2,147,483,648 trained parameters"):
         guard.model_wrapped(model)
     guard.model_wrapped(model.requires_grad_(False))

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ddp_lab.distributed.backends.base import Place
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.distributed.backends.builtin import _shares_a_gpu
 from ddp_lab.distributed.backends.placement import host_variables
 
@@ -32,7 +32,7 @@ def test_all_ranks_agree_on_whether_a_gpu_is_shared_whatever_their_local_ranks(m
     store.set_timeout(timedelta(seconds=10))
 
     def ask(rank):
-        return _shares_a_gpu(store, Place(rank, 3, gpus[rank], 1), torch.device("cuda", gpus[rank]))
+        return _shares_a_gpu(store, RankInfo(rank, 3, gpus[rank], 1), torch.device("cuda", gpus[rank]))
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(ask, range(3))) == [is_shared] * 3

@@ -1,7 +1,7 @@
 import pytest
 
+from ddp_lab.core import network
 from ddp_lab.core.runs.folder import RunFolder
-from ddp_lab.distributed import network
 from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet
 from ddp_lab.launch.control.server import ControlServer
 

@@ -6,10 +6,10 @@ import socket
 
 import pytest
 
-from ddp_lab.cli.external import recognise
-from ddp_lab.core.rank_info import Seat, find_seat
+from ddp_lab.cli.as_rank import recognise
+from ddp_lab.core.rank_info import RankInfo, find_rank_info
 from ddp_lab.launch.launchers.meeting import first_of_nodelist
-from harness import SEAT, TINY_REDUCER, Outcome, start, wait_for
+from harness import RANK_INFO, TINY_REDUCER, Outcome, start, wait_for
 
 BY_HAND = {"RANK": "5", "WORLD_SIZE": "8", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
 TORCHRUN = BY_HAND | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}
@@ -21,30 +21,30 @@ SRUN = BATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_TASKS_PER_NODE": "2(x2),1"}
 
 
 @pytest.mark.parametrize(
-    ("environ", "seat"),
+    ("environ", "info"),
     [
         ({}, None),
         (BATCH, None),
-        (SRUN, Seat("srun", 4, 5, 0, 1, (2, 3))),
+        (SRUN, RankInfo(4, 5, 0, 1, "srun", (2, 3))),
         (SRUN | {"SLURM_PTY_PORT": "4000"}, None),
         (SRUN | {"SLURM_STEP_ID": "4294967290"}, None),
-        (SRUN | {"PMI_RANK": "4", "PMI_SIZE": "5"}, Seat("srun", 4, 5, 0, 1, (2, 3))),
-        (SRUN | OPEN_MPI, Seat("mpirun", 3, 4, 1, 2)),
-        (SRUN | OPEN_MPI | TORCHRUN, Seat("torchrun", 5, 8, 1, 4)),
+        (SRUN | {"PMI_RANK": "4", "PMI_SIZE": "5"}, RankInfo(4, 5, 0, 1, "srun", (2, 3))),
+        (SRUN | OPEN_MPI, RankInfo(3, 4, 1, 2, "mpirun")),
+        (SRUN | OPEN_MPI | TORCHRUN, RankInfo(5, 8, 1, 4)),
         (
             OPEN_MPI | {"RANK": "3", "WORLD_SIZE": "4", "MASTER_ADDR": "a", "MASTER_PORT": "1"},
-            Seat("torchrun", 3, 4, 1, 2),
+            RankInfo(3, 4, 1, 2),
         ),
-        (BY_HAND, Seat("torchrun", 5, 8, 0, 1, is_guessed=True)),
-        (BY_HAND | {"LOCAL_WORLD_SIZE": "4"}, Seat("torchrun", 5, 8, 1, 4)),
-        (BY_HAND | {"MASTER_ADDR": "127.0.1.1"}, Seat("torchrun", 5, 8, 5, 8)),
+        (BY_HAND, RankInfo(5, 8, 0, 1, is_guessed=True)),
+        (BY_HAND | {"LOCAL_WORLD_SIZE": "4"}, RankInfo(5, 8, 1, 4)),
+        (BY_HAND | {"MASTER_ADDR": "127.0.1.1"}, RankInfo(5, 8, 5, 8)),
         (BY_HAND | {"LOCAL_WORLD_SIZE": "0"}, None),
         ({"RANK": "0", "WORLD_SIZE": "2"}, None),
         (TORCHRUN | {"RANK": "captain"}, None),
     ],
 )
-def test_seats(environ, seat):
-    assert find_seat(environ) == seat
+def test_rank_info(environ, info):
+    assert find_rank_info(environ) == info
 
 
 def test_a_typed_launcher_has_the_last_word(monkeypatch):
@@ -72,10 +72,10 @@ def port():
 
 def test_rank_0s_folder_and_config_count_and_each_script_keeps_its_status(tmp_path, port):
     own = [(f"hydra.run.dir={tmp_path}/{rank}", f"env.WORD=of {rank}", "env.MY_TOKEN=a-long-secret") for rank in (0, 1)]
-    processes = [by_hand(rank, port, *own[rank], "--", SEAT, "fail") for rank in (1, 0)]
+    processes = [by_hand(rank, port, *own[rank], "--", RANK_INFO, "fail") for rank in (1, 0)]
     runs = [Outcome(0, "", tmp_path / "0").ended(process) for process in processes]
     assert ([run.code for run in runs], os.listdir(tmp_path)) == ([1, 0], ["0"])
-    assert {(seat["WORD"], seat["token"][::-1]) for seat in runs[0].seats()} == {("of 0", "a-long-secret")}
+    assert {(info["WORD"], info["token"][::-1]) for info in runs[0].rank_infos()} == {("of 0", "a-long-secret")}
     assert runs[0].first_finding("kind", "ranks") == ("crash", [1])
 
 
@@ -99,7 +99,7 @@ def test_a_refusal_is_said_once(lab, mpich, overrides, message):
 
 
 def test_ctrl_c_on_the_users_mpirun_still_gives_a_result(lab, open_mpi):
-    process, run = lab.start("watch", "--", SEAT, "linger", prefix=(open_mpi, "-n", "2", "--oversubscribe"))
+    process, run = lab.start("watch", "--", RANK_INFO, "linger", prefix=(open_mpi, "-n", "2", "--oversubscribe"))
     try:
         wait_for(lambda: run.said(0) and run.said(1))
     finally:
@@ -109,7 +109,7 @@ def test_ctrl_c_on_the_users_mpirun_still_gives_a_result(lab, open_mpi):
 
 
 def test_two_jobs_with_one_command_line_keep_their_own_ranks(tmp_path, mpich):
-    command = ("watch", "hydra.run.dir=run", "--", SEAT)
+    command = ("watch", "hydra.run.dir=run", "--", RANK_INFO)
     for word in "ab":
         (tmp_path / word).mkdir()
     jobs = {
@@ -117,4 +117,5 @@ def test_two_jobs_with_one_command_line_keep_their_own_ranks(tmp_path, mpich):
         for word in "ab"
     }
     for word, process in jobs.items():
-        assert [seat["WORD"] for seat in Outcome(0, "", tmp_path / word / "run").ended(process).seats()] == [word] * 2
+        run = Outcome(0, "", tmp_path / word / "run").ended(process)
+        assert [info["WORD"] for info in run.rank_infos()] == [word] * 2

@@ -17,7 +17,7 @@ from kubeflow_trainer_api.models import TrainerV1alpha1TrainJob
 from trainjob_rules import objections
 
 from ddp_lab.core.runs.folder import RunFolder
-from harness import FIXTURES, SEAT, Outcome, wait_for
+from harness import FIXTURES, RANK_INFO, Outcome, wait_for
 
 ARGUMENTS = ["$(HOME)", "$$", "it's a"]
 RECORDED = next((FIXTURES / "format_1").rglob("result.json")).parent
@@ -33,7 +33,7 @@ def manifest_of(lab, volume, *overrides, arguments=ARGUMENTS):
         f"kubeflow.mount_path={volume}",
         *overrides,
         "--",
-        SEAT,
+        RANK_INFO,
         *arguments,
     )
     command = shlex.split(run.passed().output.splitlines()[-1])
@@ -106,7 +106,7 @@ def test_the_torch_runtime(lab, tmp_path):
     for pod in pods:
         run.ended(pod).passed()
     assert (run.result["launcher"], (run.path / ".hydra" / "config.yaml").exists()) == ("kubeflow", True)
-    assert [(seat["GROUP_RANK"], seat["args"]) for seat in run.seats()] == [(node, ARGUMENTS) for node in "0011"]
+    assert [(info["GROUP_RANK"], info["args"]) for info in run.rank_infos()] == [(node, ARGUMENTS) for node in "0011"]
     assert ["PASSED" in (run.path / f"log_node{node}.txt").read_text() for node in "01"] == [True, False]
 
 
@@ -119,7 +119,7 @@ def test_the_mpi_runtime_with_a_secret(lab, tmp_path, open_mpi):
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     runtime = {"default_hostfile": str(tmp_path / "hostfile"), "keep_fqdn_hostnames": "true", "set_default_slots": "2"}
     pod = start_pod(manifest, {f"OMPI_MCA_orte_{k}": v for k, v in runtime.items()}, {"MY_TOKEN": "the cluster's"})
-    assert [seat["token"][::-1] for seat in run.ended(pod).passed().seats()] == ["the cluster's"] * 2
+    assert [info["token"][::-1] for info in run.ended(pod).passed().rank_infos()] == ["the cluster's"] * 2
 
 
 def test_a_restart_cannot_turn_a_failure_into_a_success_or_lose_its_log(lab, tmp_path, open_mpi):

@@ -11,7 +11,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from ddp_lab.core.errors import Unsupported
-from ddp_lab.core.rank_info import find_seat
+from ddp_lab.core.rank_info import find_rank_info
 from ddp_lab.launch.control.connection import call
 from ddp_lab.launch.control.handshake import Hello
 from ddp_lab.launch.control.server import ControlServer
@@ -41,16 +41,16 @@ def meet(tmp_path, monkeypatch):
     """Makes the meeting of a rank that sees nothing but the folder `disk`. Rank 0's has a server."""
 
     def make(environ, disk="shared"):
-        folder, seat = tmp_path / disk, find_seat(environ)
+        folder, info = tmp_path / disk, find_rank_info(environ)
         folder.mkdir(exist_ok=True)
         monkeypatch.setenv("HOME", str(folder))
         monkeypatch.setattr(tempfile, "tempdir", str(folder))
-        meeting = Meeting(seat, environ, folder)
-        if seat.rank == 0:
-            hubs.callback(ControlServer(meeting.listen(), meeting.key, seat.world_size).close)
+        meeting = Meeting(info, environ, folder)
+        if info.rank == 0:
+            servers.callback(ControlServer(meeting.listen(), meeting.key, info.world_size).close)
         return meeting
 
-    with ExitStack() as hubs:
+    with ExitStack() as servers:
         yield make
 
 
@@ -166,5 +166,5 @@ def test_under_mpirun_a_store_on_the_users_port_gets_the_key_only_if_it_is_the_j
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
         environ = mpirun(0) | {"OMPI_COMM_WORLD_LOCAL_SIZE": "1", "MASTER_ADDR": "a", "MASTER_PORT": str(port)}
-        assert meetings._store_port(find_seat(environ), environ) is None
-    assert meetings._store_port(find_seat(environ), environ) == port
+        assert meetings._store_port(find_rank_info(environ), environ) is None
+    assert meetings._store_port(find_rank_info(environ), environ) == port

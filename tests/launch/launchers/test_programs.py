@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ddp_lab.launch.launchers.mpirun import _may_leave_this_host
-from harness import SEAT, TINY_REDUCER, wait_for
+from harness import RANK_INFO, TINY_REDUCER, wait_for
 
 AWKWARD = ["a b", "it's", '"$HOME"', "${local_rank}", "$$", "; exit 3", ""]
 TOKEN = "0123456789abcdef"
@@ -23,16 +23,16 @@ def test_mpirun_passes_on_arguments_variables_and_secrets(lab, mpirun, tmp_path)
     (tmp_path / "my hosts").write_text("localhost\n")
     hostfile = f"mpirun.hostfile={tmp_path}/my hosts"
     variables = ("env.WORD=it's $HOME", f"env.MY_TOKEN={TOKEN}")
-    run = lab("watch", *mpirun, hostfile, "world_size=3", *variables, "--", SEAT, *AWKWARD).passed()
-    seats = run.seats()
-    assert [(seat["RANK"], seat["LOCAL_RANK"], seat["WORLD_SIZE"]) for seat in seats] == [(r, r, "3") for r in "012"]
-    assert {(seat["WORD"], seat["token"], *seat["args"]) for seat in seats} == {("it's $HOME", TOKEN[::-1], *AWKWARD)}
-    assert len({seat["MASTER_PORT"] for seat in seats}) == 1
+    run = lab("watch", *mpirun, hostfile, "world_size=3", *variables, "--", RANK_INFO, *AWKWARD).passed()
+    infos = run.rank_infos()
+    assert [(info["RANK"], info["LOCAL_RANK"], info["WORLD_SIZE"]) for info in infos] == [(r, r, "3") for r in "012"]
+    assert {(info["WORD"], info["token"], *info["args"]) for info in infos} == {("it's $HOME", TOKEN[::-1], *AWKWARD)}
+    assert len({info["MASTER_PORT"] for info in infos}) == 1
     assert not [path for path in run.path.rglob("*") if path.is_file() and TOKEN in path.read_text()]
 
 
 def test_a_failure_under_mpirun_is_the_ranks_own(lab, mpirun):
-    run = lab("watch", *mpirun, "--", SEAT, "fail")
+    run = lab("watch", *mpirun, "--", RANK_INFO, "fail")
     assert (run.code, *run.first_finding("kind", "ranks")) == (1, "crash", [1])
 
 
@@ -107,7 +107,7 @@ def test_a_missing_slurm_is_named(lab, monkeypatch):
 
 
 def test_a_supervisor_that_is_suspended_costs_no_rank_its_life(lab, open_mpi):
-    process, run = lab.start("watch", "launcher=mpirun", f"mpirun.program={open_mpi}", "--", SEAT, "stagger")
+    process, run = lab.start("watch", "launcher=mpirun", f"mpirun.program={open_mpi}", "--", RANK_INFO, "stagger")
     wait_for(lambda: run.said(0) and run.said(1))
     process.send_signal(signal.SIGSTOP)
     try:

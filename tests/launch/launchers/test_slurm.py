@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from harness import ROOT, SEAT, SPECIMENS, SUMS, call, wait_for
+from harness import RANK_INFO, ROOT, SPECIMENS, SUMS, call, wait_for
 
 pytestmark = pytest.mark.usefixtures("slurm")
 TWO_NODES = ("watch", "launcher=slurm", "nodes=2", "world_size=4")
@@ -31,12 +31,12 @@ def test_an_overlay_reaches_sbatch_and_the_ranks_whatever_defaults_the_user_expo
         "slurm:\n  partition: main\n  account: physics\n  time: 1:30:00\n  cpus_per_task: 2\n"
         "  setup: [export WORD='set up', export MY_TOKEN='a-long-secret']\n  options:\n    comment: two words\n"
     )
-    run = lab("watch", "--config-dir", tmp_path, "cluster=ours", "--", SEAT, "it's")
-    seats = run.passed().seats()
-    assert ["".join(seat[name] for name in ("RANK", "LOCAL_RANK", "GROUP_RANK")) for seat in seats] == [
+    run = lab("watch", "--config-dir", tmp_path, "cluster=ours", "--", RANK_INFO, "it's")
+    infos = run.passed().rank_infos()
+    assert ["".join(info[name] for name in ("RANK", "LOCAL_RANK", "GROUP_RANK")) for info in infos] == [
         *("000", "110", "201", "311")
     ]
-    assert {(seat["WORD"], seat["token"][::-1], *seat["args"]) for seat in seats} == {
+    assert {(info["WORD"], info["token"][::-1], *info["args"]) for info in infos} == {
         ("set up", "a-long-secret", "it's")
     }
     (script,) = (run.path / "slurm").glob("*_submission.sh")
@@ -54,16 +54,16 @@ def test_a_hang_on_two_nodes_is_diagnosed(lab):
 
 def test_a_sweep_waits_in_the_queue_together_and_that_is_no_hang(lab):
     waiting = ("slurm.options.hold=true", "hang_timeout_s=3", "env.WORD=a,b,c", "-m")
-    process, sweep = lab.start("watch", "launcher=slurm", *waiting, "--", SEAT)
+    process, sweep = lab.start("watch", "launcher=slurm", *waiting, "--", RANK_INFO)
     wait_for(lambda: len(queue()) == 3)
     time.sleep(4)
     ask("scontrol", "release", ",".join(queue()))
-    assert [job.seats()[1]["WORD"] for job in sweep.ended(process).passed().jobs] == ["a", "b", "c"]
+    assert [job.rank_infos()[1]["WORD"] for job in sweep.ended(process).passed().jobs] == ["a", "b", "c"]
     assert "is pending (JobHeldUser)" in sweep.output
 
 
 def test_ctrl_c_cancels_the_running_job_and_the_queued_ones(lab):
-    arguments = (*TWO_NODES, "slurm.options.exclusive=true", "repeat=0,1,2", "-m", "--", SEAT, "linger")
+    arguments = (*TWO_NODES, "slurm.options.exclusive=true", "repeat=0,1,2", "-m", "--", RANK_INFO, "linger")
     process, sweep = lab.start(*arguments, env=os.environ | {"SCANCEL_PARTITION": "other"})
     try:
         wait_for(lambda: len(queue()) == 3 and sweep.jobs[0].said(3))
@@ -74,7 +74,7 @@ def test_ctrl_c_cancels_the_running_job_and_the_queued_ones(lab):
 
 
 def test_a_job_that_the_scheduler_ended_says_so(lab):
-    process, run = lab.start(*TWO_NODES, "--", SEAT, "linger")
+    process, run = lab.start(*TWO_NODES, "--", RANK_INFO, "linger")
     wait_for(lambda: all(map(run.said, range(4))))
     ask("scancel", *queue())
     assert (run.ended(process).code, *run.first_finding("cause", "ranks")) == (1, "scheduler", [])
@@ -102,8 +102,8 @@ def test_the_users_own_srun_may_fill_nodes_unequally_and_one_task_is_no_world(la
     process, run = lab.start(*SPECIMENS, "workload=inspector", prefix=("srun", "-N2", "-n3"))
     assert (run.ended(process).passed().result["launcher"], run.json("job.json")["nodes"]) == ("external", 2)
     assert [run.json(f"env_rank{rank}.json")["local_rank"] for rank in range(3)] == [0, 1, 0]
-    process, run = lab.start("watch", "--", SEAT, prefix=("srun", "-n1"))
-    assert (run.ended(process).passed().result["launcher"], len(run.seats())) == ("local", 2)
+    process, run = lab.start("watch", "--", RANK_INFO, prefix=("srun", "-n1"))
+    assert (run.ended(process).passed().result["launcher"], len(run.rank_infos())) == ("local", 2)
 
 
 def test_the_users_own_srun_is_watched_on_both_nodes(lab, slurm, tmp_path):

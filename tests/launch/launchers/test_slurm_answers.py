@@ -7,7 +7,7 @@ import pytest
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.launch import follower
 from ddp_lab.launch.launchers import slurm
-from harness import SEAT
+from harness import RANK_INFO
 
 FORGOTTEN = "echo 'slurm_load_jobs error: Invalid job id specified' >&2; exit 1"
 DOWN = "echo 'slurm_load_jobs error: Unable to contact slurm controller' >&2; exit 1"
@@ -90,7 +90,7 @@ def test_a_job_is_followed_on_the_cluster_that_took_it(lab, programs, monkeypatc
 
 
 def test_a_failed_jobs_result_counts_though_slurm_never_answers(lab, programs, tmp_path, monkeypatch):
-    launch, states = SimpleNamespace(folder=RunFolder(lab("watch", "--", SEAT, "fail").path)), []
+    launch, states = SimpleNamespace(folder=RunFolder(lab("watch", "--", RANK_INFO, "fail").path)), []
     programs(squeue=DOWN)
     monkeypatch.setattr(follower, "_VERDICT_S", 0.5)
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from harness import SEAT, SUMS, TINY_REDUCER, Lab, Outcome, call, start, wait_for
+from harness import RANK_INFO, SUMS, TINY_REDUCER, Lab, Outcome, call, start, wait_for
 from netns import ADDRESSES, INTERFACE
 
 
@@ -56,15 +56,15 @@ def test_open_mpi_reaches_the_host_in_its_hostfile(hosts, disks, remote_shell, o
     (tmp_path / "hosts").write_text("\n".join(ADDRESSES) + "\n")
     mpirun = ("launcher=mpirun", f"mpirun.program={open_mpi}", f"mpirun.hostfile={tmp_path}/hosts")
     sizes = ("nodes=2", "world_size=4", f"env.OMPI_MCA_plm_rsh_agent={remote_shell}", "env.MY_TOKEN=a-long-secret")
-    process, run = Lab(disks[0]).start("watch", *mpirun, *sizes, "--", SEAT, prefix=hosts.on(0))
-    seats = run.ended(process).passed().seats()
-    assert [(seat["LOCAL_RANK"], seat["GROUP_RANK"]) for seat in seats] == [
+    process, run = Lab(disks[0]).start("watch", *mpirun, *sizes, "--", RANK_INFO, prefix=hosts.on(0))
+    infos = run.ended(process).passed().rank_infos()
+    assert [(info["LOCAL_RANK"], info["GROUP_RANK"]) for info in infos] == [
         ("0", "0"),
         ("1", "0"),
         ("0", "1"),
         ("1", "1"),
     ]
-    assert {(seat["MASTER_ADDR"], seat["token"][::-1]) for seat in seats} == {(ADDRESSES[0], "a-long-secret")}
+    assert {(info["MASTER_ADDR"], info["token"][::-1]) for info in infos} == {(ADDRESSES[0], "a-long-secret")}
 
 
 def test_a_node_that_never_starts_is_named(hosts, disks, remote_shell):

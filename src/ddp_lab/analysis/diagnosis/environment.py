@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 
 from ddp_lab.analysis.diagnosis.wording import fold, minority
+from ddp_lab.core.network import HOSTS_OWN_SETTING, SETTING_PREFIXES
 from ddp_lab.core.phrases import name_some, ranks_phrase
 from ddp_lab.core.runs.evidence import Evidence
 from ddp_lab.core.runs.records import Finding
-from ddp_lab.distributed.network import HOSTS_OWN_SETTING, SETTING_PREFIXES
 
 _ByRank = Mapping[int, str]
 # These choose what a rank logs. No peer depends on them, except on TORCH_DISTRIBUTED_DEBUG, which adds collectives.

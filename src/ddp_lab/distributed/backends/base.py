@@ -1,32 +1,18 @@
-"""What a backend is, and where a rank stands in its world."""
+"""What a backend is."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     import torch
 
     from ddp_lab.core.job import Job
-    from ddp_lab.training.context import Context
-    from ddp_lab.training.hooks import Hooks
+    from ddp_lab.core.rank_info import RankInfo
 
 RUN_ID_VARIABLE = "DDP_LAB_RUN_ID"  # tells the attempts apart where the user's launcher restarts the ranks
-
-
-@dataclass(frozen=True)
-class Place:
-    rank: int
-    world_size: int
-    local_rank: int
-    local_world_size: int
-
-    @classmethod
-    def from_environ(cls, environ: Mapping[str, str]) -> Place:
-        return cls(*(int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
 
 
 class Backend(ABC):
@@ -34,7 +20,7 @@ class Backend(ABC):
         """Raise InvalidInput for a job that this backend could run on no machine."""
 
     @abstractmethod
-    def join(self, job: Job, place: Place, device: torch.device) -> torch.distributed.Store:
+    def join(self, job: Job, info: RankInfo, device: torch.device) -> torch.distributed.Store:
         """Make the default process group, and return its store. Raises Unsupported."""
 
     # The rest is called after `join`.
@@ -49,9 +35,13 @@ class Backend(ABC):
         """Of the libraries that it loaded, for env_rank{r}.json."""
         return {}
 
-    def attach(self, ctx: Context) -> Sequence[Hooks]:
-        """Add to the result what it chose, and return what must listen to the workload."""
-        return ()
+    def choices(self, device: torch.device) -> Mapping[str, str]:
+        """What it has chosen, for the result's `info`."""
+        return {}
+
+    def largest_count(self) -> int | None:
+        """The most elements that one collective can take, if there is a limit."""
+        return None
 
     def leave(self) -> None:
         """Destroy the process groups. Only a rank that ran its workload to the end does."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import timedelta
 
-from ddp_lab.distributed.network import LOOPBACK
+from ddp_lab.core.network import LOOPBACK
 
 PORT_VARIABLE = "DDP_LAB_LOOPBACK_PORT"
 _stores: list[object] = []  # the server stops when its store is collected

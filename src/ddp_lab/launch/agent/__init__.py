@@ -1,8 +1,10 @@
-"""The small process that stays with each rank, under every launcher.
+"""The agent: the small process that stays with each rank, under every launcher.
 
-A rank that is killed can report nothing, and a launcher may not tell how it died. So another process writes down how
-it ended. Above one of the lab's own ranks stands an agent, which also writes its log, and ends it when the supervisor
-is gone. Beside a user's script stands an agent, which the script does not need and cannot notice.
+A rank that is killed can report nothing, and a launcher may not tell how it died. So its agent writes down how it
+ended. There are two kinds:
+
+    parent    starts one of the lab's own ranks as its child, writes its log, and ends it when the supervisor is gone
+    sidecar   stands beside a user's script, which does not need it and cannot notice it
 """
 
 GRACE_S = 2.0  # from SIGTERM to SIGKILL

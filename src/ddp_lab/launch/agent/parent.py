@@ -1,4 +1,4 @@
-"""Starts one of the lab's own ranks, stays with it, and writes down how it ended."""
+"""The parent agent: starts one of the lab's own ranks, stays with it, and writes down how it ended."""
 
 import fcntl
 import os
@@ -21,24 +21,24 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _ROUND_S = 0.5
 
 
-class Tether:
-    """Ties an agent to a supervisor on the same host."""
+class ParentControl:
+    """How the supervisor reaches a parent agent. On one host that is by signals, so only its pid is followed."""
 
     def __init__(self, supervisor_pid: int | None = None) -> None:
         self._supervisor_pid = supervisor_pid
 
     def start(self) -> None:
-        """The rank was forked, so threads may be started."""
+        """Called once the rank is forked, so that threads may be started."""
 
-    def is_cut(self) -> bool:
+    def is_disconnected(self) -> bool:
         return self._supervisor_pid is not None and not processes.is_alive(self._supervisor_pid)
 
     def signalled(self) -> None:
-        """The agent was told to stop."""
+        """Called when a signal tells the agent to stop."""
 
 
-def keep(work: Callable[[], int], files: RankFiles, tether: Tether) -> int:
-    """Run `work` in a child process, and return that's exit status: negative for a signal."""
+def run_as_child(work: Callable[[], int], files: RankFiles, control: ParentControl) -> int:
+    """Run `work` in a child process, and return the child's exit status: negative for a signal."""
     stream = Stream(files.log)
     files.reserve(Exit)
     their_lifeline, lifeline = os.pipe()
@@ -49,8 +49,8 @@ def keep(work: Callable[[], int], files: RankFiles, tether: Tether) -> int:
         _become_rank(work, stream, their_lifeline)
     for descriptor in (their_lifeline, stream.theirs):
         os.close(descriptor)
-    tether.start()
-    return _Parent(pid, files, tether).watch(stream)
+    control.start()
+    return _Parent(pid, files, control).watch(stream)
 
 
 def _become_rank(work: Callable[[], int], stream: Stream, lifeline: int) -> None:
@@ -83,8 +83,8 @@ def _become_rank(work: Callable[[], int], stream: Stream, lifeline: int) -> None
 
 
 class _Parent:
-    def __init__(self, pid: int, files: RankFiles, tether: Tether) -> None:
-        self._pid, self._files, self._tether = pid, files, tether
+    def __init__(self, pid: int, files: RankFiles, control: ParentControl) -> None:
+        self._pid, self._files, self._control = pid, files, control
         self._vitals = Vitals(pid, files)
         self._stopped_at: float | None = None
         self._kill_at = float("inf")
@@ -125,7 +125,7 @@ class _Parent:
     def _round(self) -> None:
         now = time.monotonic()
         self._next_round = now + _ROUND_S
-        if self._tether.is_cut():
+        if self._control.is_disconnected():
             self._stopped_at, self._kill_at = self._stopped_at or time.time(), now
         if now >= self._kill_at:
             self._signal(signal.SIGKILL)
@@ -135,7 +135,7 @@ class _Parent:
     def _stop(self, number: int, _frame: object) -> None:
         if self._stopped_at is None:
             self._stopped_at, self._kill_at = time.time(), time.monotonic() + GRACE_S
-        self._tether.signalled()
+        self._control.signalled()
         self._signal(number)
         self._signal(signal.SIGCONT)
 

@@ -1,5 +1,7 @@
-"""The process beside a watched script's rank. It is neither the rank's parent nor its child, and holds none of its
-files open, so it can be killed or stopped and the script goes on.
+"""The sidecar: the agent beside a watched script's rank.
+
+It is neither the rank's parent nor its child, and holds none of its files open. So the script goes on if the sidecar
+is killed or stopped.
 """
 
 import fcntl
@@ -24,25 +26,25 @@ _ROUND_S, _POLL_S = 0.5, 0.05
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT = 0xC040FF0B, 8  # from Linux 6.15
 
 
-class Orders:
-    """What an agent is told. By default nothing: whoever started the rank signals it."""
+class SidecarControl:
+    """How the supervisor reaches a sidecar. By default it does not: whoever started the rank signals the rank."""
 
-    awaited = False  # the rank waits at its end until the agent is done
-    lag_s = 0.0  # how much sooner another rank's agent may have had the same order
+    awaited = False  # the rank waits at its end until the sidecar is done
+    lag_s = 0.0  # how much sooner another rank's sidecar may have had the same order
 
     def signals(self) -> list[int]:
-        """Those to pass on that have arrived since the last call."""
+        """The signals to pass on, of those that have arrived since the last call."""
         return []
 
     def must_stop(self) -> bool:
         return False
 
     def finish(self, code: int) -> object:
-        """The rank has ended."""
+        """Called when the rank has ended."""
         return None
 
 
-class _FromTheFolder(Orders):
+class _FolderControl(SidecarControl):
     """The user's own command has started the rank, so only the run folder reaches it."""
 
     lag_s = _ROUND_S + 0.2
@@ -57,11 +59,13 @@ class _FromTheFolder(Orders):
 
 
 def main(folder: str, rank: str, pid: str) -> NoReturn:
-    _serve(int(pid), RunFolder(Path(folder)).rank(int(rank)), lambda files: _FromTheFolder(RunFolder(files.folder)))
+    _serve(int(pid), RunFolder(Path(folder)).rank(int(rank)), lambda files: _FolderControl(RunFolder(files.folder)))
 
 
-def start_agent(files: RankFiles, orders: Callable[[RankFiles], Orders] = lambda _: Orders()) -> int | None:
-    """Start one beside this process, which must have no threads. Returns its pid, or None if that failed."""
+def start_sidecar(
+    files: RankFiles, control: Callable[[RankFiles], SidecarControl] = lambda _: SidecarControl()
+) -> int | None:
+    """Start a sidecar beside this process, which must have no threads. Returns its pid, or None if that failed."""
     pid = os.getpid()
     with suppress(OSError, ValueError):
         told, tell = os.pipe()
@@ -69,11 +73,11 @@ def start_agent(files: RankFiles, orders: Callable[[RankFiles], Orders] = lambda
             with open(tell, "wb", buffering=0) as pipe:
                 if (between := os.fork()) == 0:
                     try:
-                        if agent := os.fork():
-                            pipe.write(b"%d" % agent)
+                        if sidecar := os.fork():
+                            pipe.write(b"%d" % sidecar)
                         else:
                             pipe.close()
-                            _serve(pid, files, orders)
+                            _serve(pid, files, control)
                     finally:
                         os._exit(0)
             os.waitpid(between, 0)
@@ -81,12 +85,12 @@ def start_agent(files: RankFiles, orders: Callable[[RankFiles], Orders] = lambda
     return None
 
 
-def _serve(pid: int, files: RankFiles, orders: Callable[[RankFiles], Orders]) -> NoReturn:
+def _serve(pid: int, files: RankFiles, control: Callable[[RankFiles], SidecarControl]) -> NoReturn:
     try:
         _detach()
         os.chdir(files.folder)  # if that is moved or replaced, nothing here touches what takes its place
         files = replace(files, folder=Path())
-        _stay_with(pid, files, orders(files))
+        _stay_with(pid, files, control(files))
     finally:
         os._exit(0)
 
@@ -102,33 +106,33 @@ def _detach() -> None:
                 os.dup2(nowhere, descriptor)
 
 
-def _stay_with(pid: int, files: RankFiles, orders: Orders) -> None:
+def _stay_with(pid: int, files: RankFiles, control: SidecarControl) -> None:
     rank, vitals = _Process(pid), Vitals(pid, files)
     files.reserve(Exit)
     stopped_at: float | None = None
-    while not rank.has_ended(_POLL_S if orders.awaited else _ROUND_S):
-        if (word := files.read(Exiting) if orders.awaited else None) and word.code is not None:
+    while not rank.has_ended(_POLL_S if control.awaited else _ROUND_S):
+        if (report := files.read(Exiting) if control.awaited else None) and report.code is not None:
             break
-        for number in orders.signals():
+        for number in control.signals():
             processes.send(pid, number)
-        if stopped_at is None and orders.must_stop():
-            stopped_at = time.time() - orders.lag_s
+        if stopped_at is None and control.must_stop():
+            stopped_at = time.time() - control.lag_s
             processes.send(pid, signal.SIGTERM)
             processes.send(pid, signal.SIGCONT)
         if stopped_at is None:
             vitals.look()
-        elif time.time() - stopped_at >= SCRIPT_GRACE_S + orders.lag_s:
+        elif time.time() - stopped_at >= SCRIPT_GRACE_S + control.lag_s:
             processes.send(pid, signal.SIGKILL)
-    own_word = files.read(Exiting)
-    code = rank.code if rank.code is not None else (own_word.code or 0) if own_word else None
+    own_report = files.read(Exiting)
+    code = rank.code if rank.code is not None else (own_report.code or 0) if own_report else None
     record = vitals.exit(-signal.SIGKILL if code is None else code, stopped_at)
     if files.read(Exit) is None:  # else its parent was first, and knows best
         files.write(replace(record, is_guess=code is None))
-    orders.finish(record.code)
+    control.finish(record.code)
 
 
 class _Process:
-    """One that is not ours to wait for. Its exit status can be read until its parent has, and on new kernels after."""
+    """A process that is no child of ours. Its exit status can be read until it is reaped, and on new kernels after."""
 
     def __init__(self, pid: int) -> None:
         self._pid, self._first = pid, processes.status(pid)

@@ -1,7 +1,7 @@
-"""The connection from each rank's agent to the supervisor, for jobs whose ranks may be on other hosts.
+"""The connection from each rank's agent to the supervisor's control server, for ranks that may be on other hosts.
 
 It carries the job to the ranks, their files back where no file system is shared, and the order to stop.
-It never carries a secret, and nothing on it is unpickled. A caller says, in this order:
+It never carries a secret, and nothing on it is unpickled. A client sends, in this order:
 
     hello       who it is; the server answers `admitted`, and `welcome` once it knows rank 0's port
     ready       whether it sees the supervisor's run folder

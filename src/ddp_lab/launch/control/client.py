@@ -1,4 +1,4 @@
-"""Ties an agent or an agent to a supervisor that may be on another host: sends it the rank's files, and obeys it."""
+"""An agent's end of the connection: sends the supervisor the rank's files, and takes its orders."""
 
 import os
 import select
@@ -10,8 +10,8 @@ from contextlib import suppress
 from ddp_lab.core.runs.folder import RankFiles, RunFolder
 from ddp_lab.core.runs.mirror import Changes
 from ddp_lab.core.runs.records import Ending
-from ddp_lab.launch.agent.parent import Tether
-from ddp_lab.launch.agent.sidecar import Orders
+from ddp_lab.launch.agent.parent import ParentControl
+from ddp_lab.launch.agent.sidecar import SidecarControl
 from ddp_lab.launch.control.connection import Connection
 
 _SHARED_ROUND_S, _MIRRORED_ROUND_S = 1.0, 0.3
@@ -23,15 +23,11 @@ class ControlClient:
     def __init__(
         self, connection: Connection, files: RankFiles, *, shares_folder: bool, hang_timeout_s: float | None
     ) -> None:
-        self._connection, self._files, self._shares_folder, self._hang_timeout_s = (
-            connection,
-            files,
-            shares_folder,
-            hang_timeout_s,
-        )
+        self._connection, self._files = connection, files
+        self._shares_folder, self._hang_timeout_s = shares_folder, hang_timeout_s
         self._changes, self._heard_at = Changes(files), time.monotonic()
         self._nudged, self._nudge = os.pipe()
-        self._was_ordered = self._was_signalled = self._has_exited = self._is_cut = False
+        self._was_told_to_stop = self._was_signalled = self._has_exited = self._is_disconnected = False
         self._code = 0
         self._status: int | None = None
         self._signals: list[int] = []  # all that the supervisor has passed on
@@ -51,14 +47,14 @@ class ControlClient:
         os.write(self._nudge, b".")
         while not self._dismissed.wait(0.2) and not self._is_unanswered(_SILENT_S if code else _LINGER_S):
             pass
-        return int(code != 0 or self._is_cut) if self._status is None else self._status
+        return int(code != 0 or self._is_disconnected) if self._status is None else self._status
 
     def _is_unanswered(self, limit_s: float = _SILENT_S) -> bool:
         return time.monotonic() - self._heard_at > limit_s
 
     def _hangs_unseen(self) -> bool:
         """A job may be healthy though its supervisor is out of reach, so silence alone stops nothing."""
-        if self._was_ordered or not self._is_unanswered():
+        if self._was_told_to_stop or not self._is_unanswered():
             return False
         folder = RunFolder(self._files.folder)
         if self._shares_folder:
@@ -74,7 +70,7 @@ class ControlClient:
         return True
 
     def _stop(self) -> None:
-        self._was_ordered = True
+        self._was_told_to_stop = True
 
     def _send(self) -> None:
         told_exit = False
@@ -102,32 +98,32 @@ class ControlClient:
                 if state["stop"]:
                     self._stop()
         except EOFError:  # the supervisor is gone
-            self._is_cut = True
+            self._is_disconnected = True
         except OSError:
             return
         self._dismissed.set()
 
 
-class ParentClient(ControlClient, Tether):
+class ParentClient(ControlClient, ParentControl):
     """One of the lab's own ranks ends with its supervisor."""
 
-    def is_cut(self) -> bool:
+    def is_disconnected(self) -> bool:
         if self._hangs_unseen() or self._status is not None:
             self._stop()
-        return self._is_cut
+        return self._is_disconnected
 
     def signalled(self) -> None:
-        if not self._was_ordered:
+        if not self._was_told_to_stop:
             self._was_signalled = True
             os.write(self._nudge, b".")
 
     def _stop(self) -> None:
-        if not self._was_ordered:
-            self._was_ordered = True
+        if not self._was_told_to_stop:
+            self._was_told_to_stop = True
             os.kill(os.getpid(), signal.SIGTERM)
 
 
-class SidecarClient(ControlClient, Orders):
+class SidecarClient(ControlClient, SidecarControl):
     """A script outlives its supervisor."""
 
     _passed_on = 0
@@ -138,7 +134,7 @@ class SidecarClient(ControlClient, Orders):
         return new
 
     def must_stop(self) -> bool:
-        return self._was_ordered or (not self._is_cut and self._hangs_unseen())
+        return self._was_told_to_stop or (not self._is_disconnected and self._hangs_unseen())
 
     def _obeys(self, ending: Ending) -> bool:
         return ending.reason == "hung"

@@ -1,4 +1,4 @@
-"""A caller's first words: find the server, and be told the job or to go home."""
+"""A client's first messages: it finds the control server, and is told the job or that the job is over."""
 
 import os
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ from ddp_lab.launch.control.connection import Connection, call
 
 
 class Dismissed(Exception):
-    """The job ended before this caller had a part in it."""
+    """The job ended before this client had a part in it."""
 
     def __init__(self, status: int) -> None:
         self.status = status
@@ -26,7 +26,7 @@ class Hello:
 
 
 def greet(endpoints: Iterable[tuple[str, int]], key: str, hello: Hello) -> tuple[Connection, str] | None:
-    """The connection to the first server that admits this caller, and the address that reached it."""
+    """The connection to the first server that admits this client, and the address that reached it."""
     for address, port in endpoints:
         if connection := call(address, port, key):
             connection.send("hello", **vars(hello))
@@ -37,7 +37,7 @@ def greet(endpoints: Iterable[tuple[str, int]], key: str, hello: Hello) -> tuple
     return None
 
 
-def greet_parent(hello: Hello) -> tuple[Connection, str]:
+def greet_supervisor(hello: Hello) -> tuple[Connection, str]:
     """Greet the server that the launching ddp_lab named in the environment."""
     port, *addresses = os.environ[SERVER_VARIABLE].split()
     if found := greet([(address, int(port)) for address in addresses * 2], os.environ[KEY_VARIABLE], hello):

@@ -8,8 +8,8 @@ import yaml
 
 from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.job import Job
-from ddp_lab.core.rank_info import Seat
-from ddp_lab.distributed.network import LOOPBACK, reserve_port
+from ddp_lab.core.network import LOOPBACK, reserve_port
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
 from ddp_lab.launch.launchers.program import ProgramRanks
 from ddp_lab.launch.launchers.torchrun import elastic
@@ -40,7 +40,7 @@ class Accelerate(Launcher):
             options.append("--multi_gpu")  # with --cpu it would start one process
         elif is_plain:  # a plain subprocess, which is told nothing of a group
             entry = boot_arguments("ddp_lab.launch.rank", launch.folder.path)
-            environment |= Seat("torchrun", 0, 1, 0, 1).variables() | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
+            environment |= RankInfo(0, 1, 0, 1).variables() | {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
         if job.device == "cpu" or not any(map(os.path.exists, _GPU_DEVICES)):
             environment.setdefault("ACCELERATE_USE_CPU", "true")  # else each rank believes that it is alone
         command = [interpreter(job), "-m", "accelerate.commands.launch", *options, *job.accelerate.args, *entry]

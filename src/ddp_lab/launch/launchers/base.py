@@ -36,7 +36,7 @@ class Launch:
     secrets: Mapping[str, str]  # variables that carry what job.json must not hold
     preload: tuple[str, ...] = ()
     program: tuple[str, ...] | None = None  # a user's own script, as the interpreter's arguments, or command
-    server: ControlServer | None = None  # where the ranks have been started already, and call this
+    server: ControlServer | None = None  # where the ranks have been started already, and connect to this
     pinned_folder: RunFolder | None = None  # a script's job goes on when its folder is moved
 
     def environment(self) -> dict[str, str]:

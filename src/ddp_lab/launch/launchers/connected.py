@@ -1,4 +1,4 @@
-"""Ranks whose agents call the supervisor's server, since they may be on other hosts."""
+"""Ranks that may be on other hosts, so that their agents connect to the supervisor's control server."""
 
 import secrets
 import signal
@@ -8,10 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddp_lab.core import network
 from ddp_lab.core.runs.records import Contact, Exit, Exiting
-from ddp_lab.distributed import network
 from ddp_lab.launch.control import KEY_VARIABLE, SERVER_VARIABLE
-from ddp_lab.launch.control.server import Caller, ControlServer
+from ddp_lab.launch.control.server import Client, ControlServer
 from ddp_lab.launch.launchers.base import Launch, Ranks
 from ddp_lab.launch.launchers.program import ProgramRanks
 from ddp_lab.launch.signals import INTERRUPTS
@@ -36,14 +36,14 @@ def start_limit_s(timeout_s: float | None) -> float:
 
 
 def open_server(world_size: int, *, loopback: bool) -> tuple[ControlServer, dict[str, str]]:
-    """A server on a free port, and the variables that lead to it."""
+    """A control server on a free port, and the variables that lead to it."""
     key = secrets.token_hex(16)
     server = ControlServer(network.listen(0, loopback=loopback), key, world_size)
     addresses = [network.LOOPBACK] if loopback else network.own_addresses()
     return server, {SERVER_VARIABLE: " ".join([str(server.port), *addresses]), KEY_VARIABLE: key}
 
 
-class LinkedRanks(Ranks):
+class ConnectedRanks(Ranks):
     """Without `starters` the user's own launcher has started them, and the server's owner releases them."""
 
     def __init__(self, launch: Launch, server: ControlServer, starters: Sequence[Starter] = ()) -> None:
@@ -119,8 +119,8 @@ class LinkedRanks(Ranks):
             return is_alone and all(agent.has_exited and agent.has_hung_up for agent in agents)
         return all(agent.has_exited or (agent.has_hung_up and self._is_gone(agent)) for agent in agents)
 
-    def _is_gone(self, agent: Caller) -> bool:
-        """A script outlives its agent. Then only its starter, or its own last word, says that it has ended."""
+    def _is_gone(self, agent: Client) -> bool:
+        """A script outlives its sidecar. Then only its starter, or its own last record, says that it has ended."""
         if not self._is_program or self._is_stopping:
             return True
         files = self._folder.rank(agent.ranks[0])
@@ -131,7 +131,7 @@ class LinkedRanks(Ranks):
         return self._is_program and not self._starters and bool(self._folder.rank(0).read_env().get("backend"))
 
     def _note_killed_agents(self) -> None:
-        """When an agent is killed, the kernel kills its rank."""
+        """When a parent agent is killed, the kernel kills its rank."""
         for agent in self._server.agents:
             if agent.has_hung_up and not agent.has_exited:
                 agent.has_exited, files = True, self._folder.rank(agent.ranks[0])
@@ -139,8 +139,8 @@ class LinkedRanks(Ranks):
                     files.write(Exit(time.time(), -signal.SIGKILL, time.time() if self._is_stopping else None))
 
     def _with_absent(self) -> Contact:
-        callers = [caller for caller in self._server.callers if not (caller.is_node and caller.has_hung_up)]
-        absent = set(range(self._server.world_size)).difference(*(caller.ranks for caller in callers))
+        clients = [client for client in self._server.clients if not (client.is_node and client.has_hung_up)]
+        absent = set(range(self._server.world_size)).difference(*(client.ranks for client in clients))
         failed = [starter for starter in self._starters if absent & set(starter.ranks) and starter.program.wait(0)]
         if self._contact.absent or not absent or self._runs_without_some():
             return self._contact
@@ -163,7 +163,7 @@ class LinkedRanks(Ranks):
         return {rank: moment for rank, moment in self._heartbeats.items() if before.get(rank) == moment}
 
 
-def _is_silent(agent: Caller) -> bool:
+def _is_silent(agent: Client) -> bool:
     is_running = agent.shares_folder is not None and not (agent.has_exited or agent.has_hung_up)
     return is_running and time.monotonic() - agent.heard_at >= _SILENT_S
 

@@ -1,4 +1,4 @@
-"""launcher=external: the user's own torchrun, srun or mpirun has started the ranks. cli/external.py joins them."""
+"""launcher=external: the user's own torchrun, srun or mpirun has started the ranks. launch/external.py joins them."""
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.job import Job

@@ -12,14 +12,14 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from ddp_lab.core import processes
-from ddp_lab.core.rank_info import Seat
+from ddp_lab.core.network import reserve_port
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.core.runs.records import Exit
 from ddp_lab.distributed.backends import loopback
-from ddp_lab.distributed.network import reserve_port
 from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, boot_arguments, interpreter
 from ddp_lab.launch.signals import WARNINGS
 
-_AGENT_S = 0.1  # for an agent to write down its rank's end, with what only it knows
+_SIDECAR_S = 0.1  # for a sidecar to write down its rank's end, with what only it knows
 _MAX_SERVERS = 4  # each holds a few hundred MiB
 # Read when they are needed, unlike variables that the loader or an import reads.
 _READ_LATE = ("NCCL_", "GLOO_", "OMP_NUM_THREADS", "DDP_LAB_")
@@ -97,7 +97,7 @@ class _LocalRanks(Ranks):
         environment = launch.environment()
         self._server = _server_for(interpreter(launch.job), environment)
         environment = loopback.variables(self._reservation.getsockname()[1], environment)
-        ranks = [Seat("torchrun", rank, world_size, rank, world_size).variables() for rank in range(world_size)]
+        ranks = [RankInfo(rank, world_size, rank, world_size).variables() for rank in range(world_size)]
         self._server.request(launch, environment, ranks, str(launch.folder.path))
 
     def wait(self, timeout_s: float) -> bool:
@@ -124,10 +124,10 @@ class _LocalRanks(Ranks):
         del self._running[rank]
         if code:
             self._failures[rank] = code
-        files, deadline = self._folder.rank(rank), time.monotonic() + _AGENT_S * self._is_program
+        files, deadline = self._folder.rank(rank), time.monotonic() + _SIDECAR_S * self._is_program
         while (known := files.read(Exit)) is None and time.monotonic() < deadline:
             time.sleep(0.005)
-        if known is None or known.code != code or known.is_guess:  # its agent or agent was killed, or could not see
+        if known is None or known.code != code or known.is_guess:  # its agent was killed, or could not see
             files.write(replace(known or Exit(time.time(), code, self._stopped_at), code=code, is_guess=False))
 
     def _wait_without_server(self, deadline: float) -> bool:

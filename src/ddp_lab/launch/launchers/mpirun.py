@@ -9,9 +9,9 @@ from pathlib import Path
 
 from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.job import Job
-from ddp_lab.distributed.network import is_this_host
+from ddp_lab.core.network import is_this_host
 from ddp_lab.launch.launchers.base import Launch, Launcher, Ranks, boot_arguments, remote_interpreter, require_program
-from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_server
+from ddp_lab.launch.launchers.connected import ConnectedRanks, Starter, carried, open_server
 from ddp_lab.launch.launchers.program import ProgramRanks
 
 INSTALL = "Install Open MPI or MPICH (`apt install openmpi-bin`, `module load openmpi`), or set mpirun.program."
@@ -56,7 +56,7 @@ class Mpirun(Launcher):
             options += [*(["-f"] if hostfile else []), *hostfile, *job.mpirun.args]
         command = [program, *options, remote_interpreter(job), *boot_arguments("ddp_lab.launch.member")]
         ranks = ProgramRanks("mpirun", command, environment, launch)
-        return LinkedRanks(launch, server, [Starter(ranks, range(job.world_size))])
+        return ConnectedRanks(launch, server, [Starter(ranks, range(job.world_size))])
 
 
 def open_mpi_options(job: Job) -> list[str]:

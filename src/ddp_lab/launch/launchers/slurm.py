@@ -17,7 +17,7 @@ from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.job import Job
 from ddp_lab.launch.control import KEY_VARIABLE
 from ddp_lab.launch.launchers.base import Launch, Scheduler, Ticket, boot_arguments, require_program
-from ddp_lab.launch.launchers.linked import carried
+from ddp_lab.launch.launchers.connected import carried
 from ddp_lab.launch.launchers.program import last_lines
 
 INSTALL = "Run this on a login node of a Slurm cluster (`apt install slurm-client`), or use launcher=local."

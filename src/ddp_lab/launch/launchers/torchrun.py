@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.job import Job
+from ddp_lab.core.network import is_this_host
 from ddp_lab.core.schema import setting
-from ddp_lab.distributed.network import is_this_host
 from ddp_lab.launch.launchers.base import (
     Launch,
     Launcher,
@@ -17,7 +17,7 @@ from ddp_lab.launch.launchers.base import (
     remote_interpreter,
     require_program,
 )
-from ddp_lab.launch.launchers.linked import LinkedRanks, Starter, carried, open_server
+from ddp_lab.launch.launchers.connected import ConnectedRanks, Starter, carried, open_server
 from ddp_lab.launch.launchers.program import ProgramRanks
 
 
@@ -82,7 +82,7 @@ class Torchrun(Launcher):
                 f"{shell[0]} for {host}", shell, environment, launch, launch.folder.node_log(node), script
             )
             starters.append(Starter(program, range(node * share, (node + 1) * share), host))
-        return LinkedRanks(launch, server, starters)
+        return ConnectedRanks(launch, server, starters)
 
 
 def elastic(module: str, *arguments: object) -> list[str]:

@@ -5,15 +5,15 @@ import sys
 import threading
 from contextlib import suppress
 
-from ddp_lab.distributed.network import reserve_port
+from ddp_lab.core.network import reserve_port
 from ddp_lab.launch.control.connection import Connection
-from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet_parent
+from ddp_lab.launch.control.handshake import Dismissed, Hello, await_welcome, greet_supervisor
 from ddp_lab.launch.launchers.torchrun import elastic
 
 
 def main(node: str, ranks_on_node: str, *arguments: str) -> None:
     reservation, share = reserve_port(loopback=False), int(ranks_on_node)
-    connection, server_address = greet_parent(
+    connection, server_address = greet_supervisor(
         Hello(int(node) * share, reservation.getsockname()[1], share, is_node=True)
     )
     try:

@@ -35,7 +35,7 @@ class Watch:
     port: str | None = None  # its MASTER_PORT
     placed_by_lab: bool = False  # the lab chose how many such processes there are, and where
     given: list[str] = field(default_factory=list)  # the variables that it added, for ranks of its own only
-    awaited_agent: int | None = None  # the pid to wait for at the end
+    awaited_sidecar: int | None = None  # the pid to wait for at the end
     member: int | None = None  # the pid of a rank that is in a group: what it starts are helpers, and no ranks
 
     def encode(self) -> str:

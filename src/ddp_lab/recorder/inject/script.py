@@ -20,19 +20,18 @@ from torch.nn.parallel import DistributedDataParallel
 from ddp_lab.core.errors import Unsupported
 from ddp_lab.core.frames import calling_line
 from ddp_lab.core.job import Job
-from ddp_lab.core.rank_info import find_seat
+from ddp_lab.core.rank_info import RankInfo, find_rank_info
 from ddp_lab.core.runs.events import GroupMade, NewGroup, StepEnd
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.records import Report, World
 from ddp_lab.distributed import machine, torch_private
-from ddp_lab.distributed.backends.base import Place
 from ddp_lab.distributed.backends.builtin import pose_as_a_host
 from ddp_lab.distributed.backends.loopback import meet_on_loopback
 from ddp_lab.distributed.comm_hooks import make_comm_hook
 from ddp_lab.recorder import patches
 from ddp_lab.recorder.inject import Watch, spawning
-from ddp_lab.recorder.inject.process import Watched
 from ddp_lab.recorder.inject.stopper import Stopper
+from ddp_lab.recorder.inject.watched import Watched
 from ddp_lab.recorder.inject.world import address_in, describe_world, find_world
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.probe.buckets import BucketProbe
@@ -85,7 +84,7 @@ class _Script:
 
     def observe(self, rank: int, world_size: int) -> None:
         assert self._watched.recorder is not None
-        self._place, self._files = _place(rank, world_size), self._watched.files
+        self._info, self._files = _rank_info(rank, world_size), self._watched.files
         self._add_step: Callable[[str], None] | None = None
         if self.job.workload.arguments.get("stop_after_steps"):
             self._probe = BucketProbe(self._files) if self.job.probe_buckets else None
@@ -126,7 +125,7 @@ class _Script:
                 watched.become_rank(rank, world)
                 self.observe(rank, world.size)
         if watched.is_launched and watched.watch.placed_by_lab and self._shares_a_gpu(arguments):
-            pose_as_a_host(self._place)
+            pose_as_a_host(self._info)
         if recorder := watched.recorder:
             recorder.joining(world.size, address_in(arguments))
             recorder.safely(self._describe)  # settings that differ between ranks can hang this very call
@@ -141,7 +140,7 @@ class _Script:
         # A scheduler, or the script itself, may show each rank only the GPU that is its own.
         visible = torch.cuda.device_count()
         may_be_bound = self.job.launcher.name in ("slurm", "mpirun") or _has_chosen_its_gpu()
-        return self._place.local_world_size > visible > (1 if may_be_bound and not _has_one_gpu() else 0)
+        return self._info.local_world_size > visible > (1 if may_be_bound and not _has_one_gpu() else 0)
 
     def destroy_process_group(self, call: Callable[[], Any], arguments: dict[str, Any]) -> Any:
         recorder, observer = self._watched.recorder, self._observer
@@ -198,7 +197,7 @@ class _Script:
 
     def _describe(self) -> None:
         device = (self._observer and self._observer.device.gpu) or torch.device("cpu")
-        env = machine.describe(self._place, device, launcher=self.job.launcher.name, backend=self._backend)
+        env = machine.describe(self._info, device, launcher=self.job.launcher.name, backend=self._backend)
         self._files.write_json("env", env)
 
 
@@ -214,12 +213,12 @@ def _has_chosen_its_gpu() -> bool:
     return visible is not None and b"CUDA_VISIBLE_DEVICES=" + visible not in at_start
 
 
-def _place(rank: int, world_size: int) -> Place:
+def _rank_info(rank: int, world_size: int) -> RankInfo:
     """Ranks whose launcher says nothing of their host were spawned on one."""
-    seat = find_seat(os.environ)
-    if seat is not None and (seat.rank, seat.world_size) == (rank, world_size):
-        return Place(rank, world_size, seat.local_rank, seat.local_world_size)
-    return Place(rank, world_size, rank, world_size)
+    info = find_rank_info(os.environ)
+    if info is not None and (info.rank, info.world_size) == (rank, world_size):
+        return info
+    return RankInfo(rank, world_size, rank, world_size)
 
 
 def _read_by(arguments: dict[str, Any]) -> list[str]:

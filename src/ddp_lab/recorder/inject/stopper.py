@@ -18,7 +18,7 @@ from ddp_lab.core.runs.events import StepEnd
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.records import Exiting
 from ddp_lab.recorder.inject import spawning
-from ddp_lab.recorder.inject.process import Watched
+from ddp_lab.recorder.inject.watched import Watched
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.probe.buckets import BucketProbe
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from ddp_lab.core.errors import InvalidInput, Unsupported
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.core.schema import setting
-from ddp_lab.distributed.backends.base import Backend, Place
+from ddp_lab.distributed.backends.base import Backend
 from ddp_lab.distributed.backends.builtin import meet, timeout_of
 from ddp_lab.distributed.backends.mpi import library, native
 from ddp_lab.distributed.backends.mpi.library import MAX_COUNT
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     import torch
 
     from ddp_lab.core.job import Job
-    from ddp_lab.training.context import Context
-    from ddp_lab.training.hooks import Hooks
 
 _LAUNCHERS_WITHOUT_MPI = ("local", "torchrun", "accelerate")
 _INSTALL = "Install mpi4py for the ranks' Python: pip install mpi4py"
@@ -50,19 +49,19 @@ class Mpi(Backend):
         if self.implementation == "native" and (obstacle := native.obstacle(job)):
             raise InvalidInput(f"{obstacle} Use backend.implementation=mpi4py.")
 
-    def join(self, job: Job, place: Place, device: torch.device) -> torch.distributed.Store:
+    def join(self, job: Job, info: RankInfo, device: torch.device) -> torch.distributed.Store:
         is_native = self._is_native(job)
-        library.require_launcher(place, os.environ)
+        library.require_launcher(info, os.environ)
         if not is_native:
             library.load(os.environ)
         # MPI_Init waits for an absent rank without limit, so the ranks first meet in a store, which has a timeout.
-        store = meet(job, place)
+        store = meet(job, info)
         if is_native:
-            native.join(place, device)
+            native.join(info, device)
         else:
             from ddp_lab.distributed.backends.mpi import world
 
-            world.join(place, device, store, timeout_of(job), self.max_count, self.cuda_aware, self.shared_memory)
+            world.join(info, device, store, timeout_of(job), self.max_count, self.cuda_aware, self.shared_memory)
         return store
 
     def name_in_use(self) -> str:
@@ -71,14 +70,16 @@ class Mpi(Backend):
     def versions(self) -> Mapping[str, str]:
         return {"mpi": library.version(_loaded())}
 
-    def attach(self, ctx: Context) -> Sequence[Hooks]:
-        ctx.add_info(
-            mpi_implementation="native" if native.is_in_use() else "mpi4py", mpi_library=self.versions()["mpi"]
-        )
-        if ctx.device.type == "cuda":
-            is_direct = native.is_in_use() or library.is_cuda_aware(self.cuda_aware)
-            ctx.add_info(mpi_gpu_tensors="directly" if is_direct else "through pinned host memory")
-        return [native.SizeGuard(self.max_count)] if native.is_in_use() else []
+    def choices(self, device: torch.device) -> Mapping[str, str]:
+        is_native = native.is_in_use()
+        chosen = {"mpi_implementation": "native" if is_native else "mpi4py", "mpi_library": self.versions()["mpi"]}
+        if device.type == "cuda":
+            is_direct = is_native or library.is_cuda_aware(self.cuda_aware)
+            chosen["mpi_gpu_tensors"] = "directly" if is_direct else "through pinned host memory"
+        return chosen
+
+    def largest_count(self) -> int | None:
+        return self.max_count if native.is_in_use() else None
 
     def leave(self) -> None:
         loaded = _loaded()

@@ -42,37 +42,34 @@ class MpiGroup(dist.ProcessGroup):
         super().__init__(comm.rank, comm.size)  # type: ignore[call-arg]
         self._rank, self._size, self._store, self._name, self._description = comm.rank, comm.size, store, "", ""
         self._watchdog = Watchdog(timeout_s)
-        self._communicator, self._work_queue = (
-            Communicator(comm, staging, max_count, shared_memory),
-            WorkQueue(self._watchdog),
-        )
-        self._post = Communicator(
-            comm.Dup(), staging, max_count
-        )  # where users' tags cannot meet a collective's messages
+        self._comm = Communicator(comm, staging, max_count, shared_memory)
+        self._work_queue = WorkQueue(self._watchdog)
+        # For sends and receives, so that users' tags cannot meet a collective's messages.
+        self._p2p = Communicator(comm.Dup(), staging, max_count)
 
     def allreduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,) = tensors
         reduction = reduction_of(reduction_name(opts.reduceOp), tensor.dtype)
-        return self._run("all_reduce", partial(self._communicator.all_reduce, tensor, reduction), tensors, (), opts)
+        return self._run("all_reduce", partial(self._comm.all_reduce, tensor, reduction), tensors, (), opts)
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         calls = [(tensor, reduction_of(reduction_name(opts.reduceOp), tensor.dtype)) for tensor in tensors]
-        return self._run("all_reduce", lambda: _each(self._communicator.all_reduce, calls), tensors, (), opts)
+        return self._run("all_reduce", lambda: _each(self._comm.all_reduce, calls), tensors, (), opts)
 
     def reduce(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
         reduction = reduction_of(reduction_name(opts.reduceOp), tensor.dtype)
-        return self._run("reduce", lambda: self._communicator.reduce(tensor, reduction, root), tensors, (), opts)
+        return self._run("reduce", lambda: self._comm.reduce(tensor, reduction, root), tensors, (), opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (tensor,), root = tensors, opts.rootRank
-        return self._run("broadcast", lambda: self._communicator.broadcast(tensor, root), tensors, (), opts)
+        return self._run("broadcast", lambda: self._comm.broadcast(tensor, root), tensors, (), opts)
 
     def allgather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         (parts,), (tensor,) = outputs, tensors
         self._one_for_each_rank(parts)
         _same_size(parts[self._rank], tensor)
-        return self._run("all_gather", lambda: self._communicator.all_gather_list(parts, tensor), parts, tensors, opts)
+        return self._run("all_gather", lambda: self._comm.all_gather_list(parts, tensor), parts, tensors, opts)
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
         return self._gather_each([output], [tensor], opts)
@@ -86,11 +83,7 @@ class MpiGroup(dist.ProcessGroup):
         _same_size(parts[self._rank], output)
         reduction = reduction_of(reduction_name(opts.reduceOp), output.dtype)
         return self._run(
-            "reduce_scatter",
-            lambda: self._communicator.reduce_scatter_list(output, parts, reduction),
-            outputs,
-            parts,
-            opts,
+            "reduce_scatter", lambda: self._comm.reduce_scatter_list(output, parts, reduction), outputs, parts, opts
         )
 
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
@@ -102,7 +95,7 @@ class MpiGroup(dist.ProcessGroup):
     def gather(self, outputs: Sequence[Tensors], tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         parts, own = self._around_root(outputs, tensors, opts.rootRank)
         return self._run(
-            "gather", lambda: self._communicator.exchange(parts, own), outputs[0] if outputs else (), tensors, opts
+            "gather", lambda: self._comm.exchange(parts, own), outputs[0] if outputs else (), tensors, opts
         )
 
     def gather_single(self, output: Tensor, tensor: Tensor, opts: Any = _DEFAULTS) -> Outcome:
@@ -110,37 +103,35 @@ class MpiGroup(dist.ProcessGroup):
         if is_root:
             _same_size(output, tensor, times=self._size)
         outputs = [output] if is_root else []
-        return self._run("gather", lambda: self._communicator.gather(output, tensor, root), outputs, [tensor], opts)
+        return self._run("gather", lambda: self._comm.gather(output, tensor, root), outputs, [tensor], opts)
 
     def scatter(self, outputs: Tensors, tensors: Sequence[Tensors], opts: Any = _DEFAULTS) -> Outcome:
         parts, own = self._around_root(tensors, outputs, opts.rootRank)
         return self._run(
-            "scatter", lambda: self._communicator.exchange(own, parts), outputs, tensors[0] if tensors else (), opts
+            "scatter", lambda: self._comm.exchange(own, parts), outputs, tensors[0] if tensors else (), opts
         )
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = _DEFAULTS) -> Outcome:
         self._one_for_each_rank(outputs)
         self._one_for_each_rank(tensors)
-        return self._run("all_to_all", lambda: self._communicator.exchange(outputs, tensors), outputs, tensors, opts)
+        return self._run("all_to_all", lambda: self._comm.exchange(outputs, tensors), outputs, tensors, opts)
 
     def all_to_all_single(
         self, output: Tensor, tensor: Tensor, output_splits: list[int], splits: list[int], opts: Any = _DEFAULTS
     ) -> Outcome:
         incoming, outgoing = self._split(output, output_splits), self._split(tensor, splits)
         if output_splits or splits:
-            return self._run(
-                "all_to_all", lambda: self._communicator.exchange(incoming, outgoing), [output], [tensor], opts
-            )
+            return self._run("all_to_all", lambda: self._comm.exchange(incoming, outgoing), [output], [tensor], opts)
         _same_size(output, tensor)
-        return self._run("all_to_all", lambda: self._communicator.all_to_all(output, tensor), [output], [tensor], opts)
+        return self._run("all_to_all", lambda: self._comm.all_to_all(output, tensor), [output], [tensor], opts)
 
     def barrier(self, opts: Any = _DEFAULTS) -> Outcome:
-        return self._run("barrier", self._communicator.comm.Barrier, (), (), opts)
+        return self._run("barrier", self._comm.comm.Barrier, (), (), opts)
 
-    # Sends and receives pass by the work_queue, where two ranks that both send first would wait for each other.
+    # Sends and receives bypass the queue, where two ranks that both send first would wait for each other.
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
-        (tensor,), post = tensors, self._post
+        (tensor,), post = tensors, self._p2p
         _require_dense(tensors)
         staged = post.staging.read(tensor)
         requests = [post.comm.Isend(message, peer, tag) for message in post.messages(staged)]
@@ -159,8 +150,8 @@ class MpiGroup(dist.ProcessGroup):
 
     def shutdown(self) -> None:
         self._work_queue.close()
-        self._watchdog.guard("shutdown", self._communicator.close)
-        self._post.close()
+        self._watchdog.guard("shutdown", self._comm.close)
+        self._p2p.close()
         self._watchdog.stop()
 
     def get_group_store(self) -> dist.Store:
@@ -197,7 +188,7 @@ class MpiGroup(dist.ProcessGroup):
         pairs = list(zip(outputs, tensors, strict=True))
         for output, tensor in pairs:
             _same_size(output, tensor, times=self._size)
-        return self._run("all_gather", lambda: _each(self._communicator.all_gather, pairs), outputs, tensors, opts)
+        return self._run("all_gather", lambda: _each(self._comm.all_gather, pairs), outputs, tensors, opts)
 
     def _scatter_each(self, outputs: Tensors, tensors: Tensors, opts: Any) -> Outcome:
         calls = [
@@ -206,12 +197,10 @@ class MpiGroup(dist.ProcessGroup):
         ]
         for output, tensor, _ in calls:
             _same_size(tensor, output, times=self._size)
-        return self._run(
-            "reduce_scatter", lambda: _each(self._communicator.reduce_scatter, calls), outputs, tensors, opts
-        )
+        return self._run("reduce_scatter", lambda: _each(self._comm.reduce_scatter, calls), outputs, tensors, opts)
 
     def _receive(self, tensors: Tensors, peer: int, tag: int) -> dist.Work:
-        (tensor,), post = tensors, self._post
+        (tensor,), post = tensors, self._p2p
         _require_dense(tensors)
         if tensor.is_cuda:  # any thread may conclude, on any stream
             torch.cuda.current_stream(tensor.device).synchronize()

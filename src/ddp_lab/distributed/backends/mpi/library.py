@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ddp_lab.core.errors import InvalidInput, Unsupported
-from ddp_lab.distributed.backends.base import Place
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.distributed.backends.mpi.alias import load_as
 
 MAX_COUNT = 2**31 - 1
@@ -19,18 +19,18 @@ _LAUNCHER_PREFIXES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "PALS_", "MV2_COMM_WO
 _OPEN_MPI, _MPICH, _DEBIANS_MPICH = "libmpi.so.40", "libmpi.so.12", "libmpich.so.12"
 
 
-def require_launcher(place: Place, environ: Mapping[str, str]) -> None:
-    if place.world_size > 1 and not any(name.startswith(_LAUNCHER_PREFIXES) for name in environ):
+def require_launcher(info: RankInfo, environ: Mapping[str, str]) -> None:
+    if info.world_size > 1 and not any(name.startswith(_LAUNCHER_PREFIXES) for name in environ):
         raise InvalidInput(
             "backend=mpi, but no MPI launcher started these ranks: they have no PMI, PMIx or Open MPI variable. "
             "Start them with mpirun or `srun --mpi=pmix`, or use another backend."
         )
 
 
-def require_world(place: Place, rank: int, size: int, library: Library) -> None:
-    if (rank, size) != (place.rank, place.world_size):
+def require_world(info: RankInfo, rank: int, size: int, library: Library) -> None:
+    if (rank, size) != (info.rank, info.world_size):
         raise InvalidInput(
-            f"backend=mpi: the launcher started rank {place.rank} of {place.world_size}, but {version(library)} "
+            f"backend=mpi: the launcher started rank {info.rank} of {info.world_size}, but {version(library)} "
             f"takes it for rank {rank} of {size}, so the two do not belong together. Use this library's own mpirun, "
             "or name the launcher's library in env.MPI4PY_LIBMPI."
         )

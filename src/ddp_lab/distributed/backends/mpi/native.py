@@ -6,13 +6,11 @@ import ctypes
 from typing import TYPE_CHECKING
 
 from ddp_lab.core.errors import Unsupported
-from ddp_lab.distributed.backends.base import Place
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.distributed.backends.mpi import library
-from ddp_lab.training.hooks import Hooks
 
 if TYPE_CHECKING:
     import torch
-    from torch.nn.parallel import DistributedDataParallel
 
     from ddp_lab.core.job import Job
 
@@ -28,27 +26,12 @@ def obstacle(job: Job) -> str | None:
     return f"{cause} sends 16-bit floats, and torch's own MPI backend has no type for them."
 
 
-class SizeGuard(Hooks):
-    """Refuses a model whose count would overflow, before its first pass."""
-
-    def __init__(self, max_count: int) -> None:
-        self._max_count = max_count
-
-    def model_wrapped(self, model: DistributedDataParallel) -> None:
-        count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-        if count > self._max_count:
-            raise Unsupported(
-                f"The model has {count:,} trained parameters, which DDP's first step may reduce in one call, and "
-                f"torch's own MPI backend counts only to {self._max_count:,}. Use backend.implementation=mpi4py."
-            )
-
-
-def join(place: Place, device: torch.device) -> None:
+def join(info: RankInfo, device: torch.device) -> None:
     import torch
     import torch.distributed as dist
 
     dist.init_process_group("mpi")
-    library.require_world(place, dist.get_rank(), dist.get_world_size(), linked_library())
+    library.require_world(info, dist.get_rank(), dist.get_world_size(), linked_library())
     if device.type == "cuda":
         try:
             dist.all_reduce(torch.zeros(1, device=device))

@@ -40,7 +40,7 @@ class WorkQueue:
     ) -> Queued:
         """`gpu` is the device on whose current stream the inputs are being computed, if any."""
         work, ready = Queued(name, outputs), torch.cuda.current_stream(gpu).record_event() if gpu else None
-        # A future's callback runs on the work_queue's thread, and may wait for a collective of its own, as PowerSGD's do.
+        # A future's callback runs on the queue's thread, and may wait for a collective of its own, as PowerSGD's do.
         if threading.get_ident() == self._thread.ident:
             self._carry_out(work, act, gpu, ready)
         else:

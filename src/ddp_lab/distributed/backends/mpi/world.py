@@ -8,14 +8,14 @@ import torch.distributed as dist
 from mpi4py import MPI
 
 from ddp_lab.core.errors import Unsupported
-from ddp_lab.distributed.backends.base import Place
+from ddp_lab.core.rank_info import RankInfo
 from ddp_lab.distributed.backends.mpi import library
 from ddp_lab.distributed.backends.mpi.group import NAME, MpiGroup
 from ddp_lab.distributed.backends.mpi.staging import Staging
 
 
 def join(
-    place: Place,
+    info: RankInfo,
     device: torch.device,
     store: dist.Store,
     timeout: timedelta,
@@ -26,7 +26,7 @@ def join(
     if not MPI.Is_initialized():
         MPI.Init_thread(MPI.THREAD_MULTIPLE)
     world = MPI.COMM_WORLD
-    library.require_world(place, world.rank, world.size, library.linked_library())
+    library.require_world(info, world.rank, world.size, library.linked_library())
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise Unsupported(
             f"backend=mpi reduces on a thread of its own, but {library.version(library.linked_library())} was built "
@@ -45,4 +45,4 @@ def join(
         return MpiGroup(comm, options.store, options.timeout.total_seconds(), staging, max_count, has_window)
 
     dist.Backend.register_backend(NAME, create, extended_api=True, devices=["cpu", "cuda"])
-    dist.init_process_group(NAME, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout)
+    dist.init_process_group(NAME, store=store, rank=info.rank, world_size=info.world_size, timeout=timeout)
