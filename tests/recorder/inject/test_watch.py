@@ -151,7 +151,7 @@ def test_ranks_that_form_no_group_do_not_pass(lab, tmp_path):
         (["--", "no-such-launcher", "train.py"], "no-such-launcher does not exist"),
         (["world_size=4", "--", "true"], "world_size= has no effect on true"),
         (["max_restarts=1", "--", "true"], "max_restarts=1 has no effect on true"),
-        (["workload.command=true", "--", os.devnull], "needs one script, module or command"),
+        (["workload.command=true", "--", os.devnull], "workload.command= would be ignored"),
         (["grad_accum=2", "--", os.devnull], "grad_accum=2 has no effect on a script"),
         (["probe_buckets=true", "--", os.devnull], "Add steps=N"),
         (["steps=2", "workload.stop_after_steps=false", "--", os.devnull], "without workload.stop_after_steps"),
