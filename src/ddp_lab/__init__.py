@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from ddp_lab.analysis.dataframes import Runs, load_runs
     from ddp_lab.core.errors import InvalidInput, Unsupported
     from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+    from ddp_lab.training.batch import Batch
     from ddp_lab.training.context import Context
-    from ddp_lab.training.workload import Batch, TrainingWorkload, Workload
+    from ddp_lab.training.workload import TrainingWorkload, Workload
 
 __version__ = VERSION
 __all__ = [
@@ -30,7 +31,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": "training.workload",
+    "Batch": "training.batch",
     "Context": "training.context",
     "InvalidInput": "core.errors",
     "Runs": "analysis.dataframes",

@@ -50,7 +50,7 @@ def test_compiled_layers_are_captured_before_the_first_step(lab, tmp_path, world
     assert_same_arithmetic(run, lab(*PLAIN, *split(1), *job).passed())
     assert run.check("gradient_matches")["passed"] and not any("compile_ms" in step for step in run.steps())
     assert run.result["metrics"]["gradients_in_place"] == 15  # seven matrices a layer, and the head
-    assert run.result["metrics"]["band_attention"] == (torch.cuda.get_device_capability()[0] == 9)
+    assert run.result["metrics"]["varlen_attention"] == (torch.cuda.get_device_capability()[0] == 9)
 
 
 @pytest.mark.parametrize(

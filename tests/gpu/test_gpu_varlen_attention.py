@@ -25,7 +25,7 @@ def test_the_output_and_the_gradients_are_those_of_float32_attention(heads, key_
             pytest.skip("the kernels are for Hopper")
         query, key, value = (part.requires_grad_() for part in parts)
         whole = packing.whole if prefix else slice(None)
-        found = varlen_attention.band_attention(
+        found = varlen_attention.varlen_attention(
             query, key[whole], value[whole], packing.keys_seen, packing.seen_by, 0.1
         )
         wide = (part.float().transpose(0, 1)[None] for part in parts)

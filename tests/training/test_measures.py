@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ddp_lab.training.checks.gradient import once_a_tensor, projection_error, worst_error
-from ddp_lab.training.metrics.buckets import split_overlap
+from ddp_lab.training.strategies.bucket_log import split_overlap
 
 moments = st.integers(0, 40)
 

@@ -91,7 +91,8 @@ def test_a_misplaced_gradient_fails_the_closed_form(lab):
 
 
 def test_it_needs_neither_transformers_nor_hydra_in_its_ranks():
-    code = "import sys, ddp_lab.launch.rank, ddp_lab.launch.runner, ddp_lab.training.session, ddp_lab.workloads.reducer.study\n"
+    code = "import sys, ddp_lab.launch.rank, ddp_lab.launch.runner\n"
+    code += "import ddp_lab.training.session, ddp_lab.workloads.reducer.study\n"
     output = subprocess.check_output([sys.executable, "-c", code + "print(*sys.modules)"], text=True, timeout=120)
     assert "torch" in output.split()
     assert not {"transformers", "datasets", "hydra", "omegaconf", "pandas"} & set(output.split())

@@ -13,14 +13,14 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.attention import PACKED, Packing, packed_attention
 from ddp_lab.workloads.sft.batches import Collate, deal, deal_by_tokens
+from ddp_lab.workloads.sft.compiling import one_pass_adamw
 from ddp_lab.workloads.sft.examples import IGNORED, Example, common_prefix
-from ddp_lab.workloads.sft.fast.compiling import one_pass_adamw
 from ddp_lab.workloads.sft.fast.linear import replace_linear_layers
-from ddp_lab.workloads.sft.fast.options import choose_speed, obstacle_to_graphs
 from ddp_lab.workloads.sft.fast.sizes import Ladder
-from ddp_lab.workloads.sft.fast.trials import Trials
 from ddp_lab.workloads.sft.loss import next_token_loss
+from ddp_lab.workloads.sft.options import choose_speed, obstacle_to_graphs
 from ddp_lab.workloads.sft.shapes import SHAPES
+from ddp_lab.workloads.sft.trials import Trials
 from harness import call
 
 

@@ -9,16 +9,17 @@ from contextlib import contextmanager
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.step import Step
 from ddp_lab.distributed.randomness import RandomState, random_state, restore_random_state, seed_everything
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.recipe import Recipe
 from ddp_lab.training.threads import side_thread
-from ddp_lab.training.workload import Batch, TrainingWorkload
 
 
 class Feed:
     """Update n trains on the `grad_accum` batches after the first `n * grad_accum`, prepared ahead or not."""
 
-    def __init__(self, ctx: Context, workload: TrainingWorkload, numerics: Numerics) -> None:
+    def __init__(self, ctx: Context, workload: Recipe, numerics: Numerics) -> None:
         self._ctx, self._numerics = ctx, numerics
         self._stream = iter(workload.batches(ctx))
         self._random: RandomState | None = None if workload.prefetches() else random_state(ctx.device)

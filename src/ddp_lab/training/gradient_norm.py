@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 from ddp_lab.training.metrics.clock import StepClock
-from ddp_lab.workloads.sft.fast import one_pass
+from ddp_lab.training.optimizers import MeasuresNorm
 
 
 class GradientNorm:
@@ -16,7 +16,7 @@ class GradientNorm:
         self._parameters, self._clock = parameters, clock
         # This one only reads the gradients, and leaves enough of the GPU's bandwidth for a second reader.
         is_fused = type(optimizer) is torch.optim.AdamW and all(group["fused"] for group in optimizer.param_groups)
-        self._one_pass = optimizer if isinstance(optimizer, one_pass.AdamW) else None
+        self._measuring = optimizer if isinstance(optimizer, MeasuresNorm) else None
         self._stream = torch.cuda.Stream() if is_fused and parameters[0].is_cuda else None
 
     @contextmanager
@@ -27,10 +27,10 @@ class GradientNorm:
             norm = self._compute()
             torch.nn.utils.clip_grads_with_norm_(self._parameters, limit, norm)
             yield norm
-        elif self._one_pass is not None:
+        elif self._measuring is not None:
             self._clock.enter("optimizer")
             yield (norm := self._parameters[0].new_empty(()))
-            norm.copy_(self._one_pass.gradient_norm)
+            norm.copy_(self._measuring.gradient_norm)
         elif self._stream is None:
             norm = self._compute()  # only for the record, so off the clock
             self._clock.enter("optimizer")

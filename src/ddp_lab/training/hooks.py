@@ -11,10 +11,10 @@ from ddp_lab.core.step import Step
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.nn.parallel import DistributedDataParallel
 
     from ddp_lab.distributed.ulysses.all_to_all import Ulysses
-    from ddp_lab.training.workload import Batch
+    from ddp_lab.training.batch import Batch
+    from ddp_lab.training.wrapper import Wrapper
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,10 @@ class Trial:
 class Hooks:
     """Does nothing at each event, in the order in which they occur."""
 
-    def model_wrapped(self, model: DistributedDataParallel) -> None:
-        """Before any pass through DDP, also before those that a resume rehearses."""
+    def model_wrapped(self, model: Wrapper) -> None:
+        """Before any pass through the wrapper, also before those that a resume rehearses."""
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def train_begin(self, model: Wrapper) -> None:
         pass
 
     def step_begin(self, step: Step) -> None:
@@ -62,7 +62,7 @@ class Hooks:
     def step_written(self, step: Step, line: dict[str, Any]) -> None:
         """The line is complete. Where the host runs ahead, this comes on another thread, during the next step."""
 
-    def train_end(self, model: DistributedDataParallel) -> None:
+    def train_end(self, model: Wrapper) -> None:
         pass
 
     # workload=ulysses has these instead.

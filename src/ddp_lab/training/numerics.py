@@ -1,4 +1,4 @@
-"""Applies the job's precision to the model, the batches and the loss."""
+"""Applies the job's precision to the model, the batches and the forward pass."""
 
 from typing import Any
 
@@ -28,20 +28,9 @@ class Numerics:
         # torch's default lets convolutions use TF32, and then fp32 would not be what it says.
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = precision.tf32
         self._autocast_dtype = getattr(torch, precision.autocast) if precision.autocast else None
-        self.scaler = torch.amp.GradScaler(ctx.device.type, enabled=precision.loss_scaling)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self._device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None)
-
-    def unscale(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, loss_scale: float) -> None:
-        if not self.scaler.is_enabled():
-            return
-        self.scaler.unscale_(optimizer)
-        # The scaler knows only the optimizer's parameters, but the gradient's norm is over all.
-        unscaled = {p for group in optimizer.param_groups for p in group["params"]}
-        for p in model.parameters():
-            if p.grad is not None and p not in unscaled:
-                p.grad.div_(loss_scale)
 
     def place_model(self, model: torch.nn.Module) -> torch.nn.Module:
         # A model that was built in the right dtype may keep some buffers in float32 on purpose.

@@ -3,6 +3,12 @@
 import torch
 
 
+class MeasuresNorm:
+    """An optimizer whose step also takes the gradients' norm, which spares the loop a pass over them."""
+
+    gradient_norm: torch.Tensor  # in the last step
+
+
 def adamw(
     model: torch.nn.Module, learning_rate: float, dtype: torch.dtype, fused: bool = False
 ) -> torch.optim.Optimizer:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
-
 from ddp_lab.core.step import Step
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.training.hooks import Hooks
+from ddp_lab.training.wrapper import Wrapper
 
 
 class LoopHooks(Hooks):
@@ -22,7 +21,7 @@ class LoopHooks(Hooks):
     def step_end(self, step: Step, metrics: dict[str, Any]) -> None:
         self._recorder.safely(self._observer.end_step)
 
-    def train_end(self, model: DistributedDataParallel) -> None:
+    def train_end(self, model: Wrapper) -> None:
         self._recorder.set_patient(True)
         self._recorder.safely(self._observer.drain)
 

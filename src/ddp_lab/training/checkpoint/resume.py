@@ -21,6 +21,7 @@ from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.loop import Loop
 from ddp_lab.training.schedule import HAND_IT_OVER, Schedule, rates_of
+from ddp_lab.training.strategies.base import Strategy
 
 T = TypeVar("T")
 _MUST_MATCH = {
@@ -29,17 +30,15 @@ _MUST_MATCH = {
     "grad_accum": "the place in the data is counted in micro-batches",
     "precision": "its weights and loss scale are in that precision",
 }
-_SHAPE_THE_LOSSES = ("seed", "no_sync", "max_grad_norm", "compile", "comm_hook")  # and all of the workload's keys
-_SHAPE_THE_BUCKETS = ("bucket_cap_mb", "find_unused_parameters", "static_graph")
-# DDP settles its buckets after one update, or two under static_graph. They decide the order of the additions.
-_REHEARSED_UPDATES = 2
+_SHAPE_THE_LOSSES = ("seed", "max_grad_norm", "compile")  # and the strategy's keys, and all of the workload's
 
 
-def find_checkpoint(ctx: Context) -> Checkpoint | None:
+def find_checkpoint(strategy: Strategy) -> Checkpoint | None:
     """A collective. A restarted job has checkpoints of its own, which come before `resume_from`."""
+    ctx = strategy.ctx
     if ctx.job.resume_from is None and not ctx.job.max_restarts:
         return None
-    checkpoint = _on_rank_0(ctx, lambda: _choose(ctx))
+    checkpoint = _on_rank_0(ctx, lambda: _choose(ctx, strategy))
     box = [checkpoint]
     dist.broadcast_object_list(box, src=0)
     return box[0]
@@ -62,7 +61,7 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
         batches = loop.feed.take(Step(index, None))
         if index == step - 1:
             last_batches = fingerprint(batches)
-        if index < _REHEARSED_UPDATES:
+        if index < loop.strategy.rehearsed_updates:
             loop.rehearse(Step(index, None), batches)
     ctx.wait_for_all()  # one rank's data may be much slower to pass over
     state.load(saved, own[0], step)
@@ -109,7 +108,7 @@ class MarkBeginning(Hooks):
             write_beginning(RunFolder(self._ctx.files.folder), Beginning(time.time(), step, saved_at))
 
 
-def _choose(ctx: Context) -> Checkpoint | None:
+def _choose(ctx: Context, strategy: Strategy) -> Checkpoint | None:
     checkpoint, flaws = newest_intact(ctx.files.folder)
     if checkpoint is None and ctx.job.resume_from is not None:
         checkpoint, more_flaws = named_checkpoint(ctx.job.resume_from)
@@ -118,17 +117,14 @@ def _choose(ctx: Context) -> Checkpoint | None:
         instead = f"the older {checkpoint.path.name}" if checkpoint else "step 0"
         ctx.add_note(f"{' '.join(flaws)} The job goes on from {instead}.")
     if checkpoint is not None:
-        _compare_jobs(ctx, checkpoint)
+        _compare_jobs(ctx, strategy, checkpoint)
     return checkpoint
 
 
-def _compare_jobs(ctx: Context, checkpoint: Checkpoint) -> None:
+def _compare_jobs(ctx: Context, strategy: Strategy, checkpoint: Checkpoint) -> None:
     job, step = ctx.job, checkpoint.manifest.step
     theirs, ours = checkpoint.manifest.config, command_line_keys(RunFolder(ctx.files.folder).read_job())
-    must_match = dict(_MUST_MATCH)
-    if ours["comm_hook"] == theirs.get("comm_hook") == "powersgd":
-        must_match |= dict.fromkeys(_SHAPE_THE_BUCKETS, "it holds PowerSGD's error for each bucket")
-    for key, reason in must_match.items():
+    for key, reason in (_MUST_MATCH | strategy.keys_to_keep(theirs)).items():
         if theirs.get(key) != ours[key]:
             was = f"{key}={show(theirs.get(key))}"
             raise InvalidInput(
@@ -139,7 +135,7 @@ def _compare_jobs(ctx: Context, checkpoint: Checkpoint) -> None:
             f"{checkpoint.path} is after {step} updates, but this job ends after {job.total_steps}. "
             f"Use steps={step - job.warmup_steps + 1} or more: they count from the first job's beginning."
         )
-    shaping = _SHAPE_THE_LOSSES + _SHAPE_THE_BUCKETS
+    shaping = _SHAPE_THE_LOSSES + strategy.shaping_keys
     keys = [key for key in ours if key in theirs and (key in shaping or key.startswith("workload."))]
     if changed := [f"{key}={show(ours[key])} (was {show(theirs[key])})" for key in keys if ours[key] != theirs[key]]:
         ctx.add_note(f"The losses may part from those of the checkpoint's job: this one has {name_some(changed)}.")

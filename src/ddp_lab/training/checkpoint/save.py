@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import counted, name_some
@@ -16,12 +15,13 @@ from ddp_lab.core.runs.checkpoints import FOLDER, prune, write_checkpoint
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.step import Step
 from ddp_lab.distributed.nested import map_tensors
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.checkpoint.state import State, TrainingState
 from ddp_lab.training.checks.replicas import checksum, is_finite
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.schedule import HAND_IT_OVER
-from ddp_lab.training.workload import Batch
+from ddp_lab.training.wrapper import Wrapper
 
 _CHECK = "checkpoints_saved"
 
@@ -35,7 +35,7 @@ class Checkpointer(Hooks):
         self._batches: list[Batch] = []
         self._saved, self._spent_s = 0, 0.0
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def train_begin(self, model: Wrapper) -> None:
         self._module = model.module
         if self._state.schedule.has_hidden_scheduler:
             self._ctx.add_note(
@@ -54,7 +54,7 @@ class Checkpointer(Hooks):
             self._batches.append(dataclasses.replace(batch, data=map_tensors(torch.clone, batch.data)))
         return batch
 
-    def train_end(self, model: DistributedDataParallel) -> None:
+    def train_end(self, model: Wrapper) -> None:
         self._save_if_due()
         if self._ctx.rank == 0:
             self._ctx.add_metrics(checkpoint_time_s=round(self._spent_s, 4))

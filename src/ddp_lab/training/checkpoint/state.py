@@ -2,36 +2,26 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
 import torch
 import torch.distributed as dist
 
-from ddp_lab.distributed.comm_hooks import PowerSgd
 from ddp_lab.distributed.nested import map_tensors, tensors_in
 from ddp_lab.distributed.randomness import random_state, restore_random_state
-from ddp_lab.training.context import Context
-from ddp_lab.training.schedule import Schedule
-from ddp_lab.training.workload import Batch
+from ddp_lab.training.batch import Batch
+from ddp_lab.training.strategies.base import Strategy
 
 State = dict[str, Any]
 
 
-@dataclass
 class TrainingState:
     """The parts of a training that change as it goes on. Make it before the first update."""
 
-    ctx: Context
-    module: torch.nn.Module
-    schedule: Schedule
-    scaler: torch.amp.GradScaler
-    power_sgd: PowerSgd | None
-    _first_settings: list[State] = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.optimizer = self.schedule.optimizer
+    def __init__(self, strategy: Strategy) -> None:
+        self.ctx, self.strategy, self.module = strategy.ctx, strategy, strategy.model.module
+        self.schedule, self.optimizer, self.scaler = strategy.schedule, strategy.schedule.optimizer, strategy.scaler
         groups = self.optimizer.param_groups
         self._first_settings = [{k: v for k, v in group.items() if _is_setting(k, v)} for group in groups]
 
@@ -52,7 +42,7 @@ class TrainingState:
             "batches": step * self.ctx.job.grad_accum,
             "last_batches_crc32": fingerprint(last_batches),
             "random": {"python": python, "numpy": (kind, keys.tolist(), *rest), "cpu": on_cpu, "cuda": on_device},
-            "powersgd": self.power_sgd and map_tensors(torch.Tensor.cpu, self.power_sgd.state_dict()),
+            **self.strategy.rank_state(),
         }
 
     def misfit(self, shared: State) -> str | None:
@@ -97,8 +87,7 @@ class TrainingState:
         self.optimizer.load_state_dict(optimizer)
         if small[0]["scaler"]:
             self.scaler.load_state_dict(small[0]["scaler"])
-        if self.power_sgd and own["powersgd"]:
-            self.power_sgd.load_state_dict(map_tensors(lambda tensor: tensor.to(device), own["powersgd"]))
+        self.strategy.load_rank_state(own)
 
         saved, (kind, keys, *rest) = own["random"], own["random"]["numpy"]
         on_device = random_state(device)[3] if saved["cuda"] is None else saved["cuda"]

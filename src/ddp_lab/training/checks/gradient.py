@@ -10,18 +10,19 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.step import Step
 from ddp_lab.distributed.comm_hooks import POWERSGD_FIRST_STEP
 from ddp_lab.distributed.nested import map_tensors
 from ddp_lab.distributed.randomness import random_state
 from ddp_lab.distributed.torch_private import version_of
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.checks.replay import MicroStep, Shelf, Snapshot, Tensors, gradients_of, norm
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
-from ddp_lab.training.numerics import Numerics
-from ddp_lab.training.workload import Batch, TrainingWorkload
+from ddp_lab.training.recipe import Recipe
+from ddp_lab.training.strategies.base import Strategy
+from ddp_lab.training.wrapper import Wrapper
 
 NAME = "gradient_matches"
 _VERIFIED_BY_DEFAULT_BYTES = 256 * 2**20
@@ -34,9 +35,9 @@ def is_verified(ctx: Context, module: torch.nn.Module) -> bool:
 
 
 class GradientCheck(Hooks):
-    def __init__(self, ctx: Context, workload: TrainingWorkload, numerics: Numerics, divisor: int) -> None:
-        self._ctx, self._workload, self._numerics, self._divisor = ctx, workload, numerics, divisor
-        job = ctx.job
+    def __init__(self, strategy: Strategy, workload: Recipe) -> None:
+        self._ctx, self._strategy, self._workload = strategy.ctx, strategy, workload
+        job = strategy.ctx.job
         # Only PowerSGD's first compressed reduction has a closed form; the later ones carry its error on.
         self._projected = (
             job.comm_hook == "powersgd"
@@ -49,7 +50,7 @@ class GradientCheck(Hooks):
         self._obstacle: str | None = None
         self._clone: _Copy = torch.clone
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def train_begin(self, model: Wrapper) -> None:
         self._module = model.module
 
     def step_begin(self, step: Step) -> None:
@@ -85,7 +86,7 @@ class GradientCheck(Hooks):
         if step.index == self._step and metrics.get("skipped"):  # an overflow under loss scaling: try the next
             self._step += 1
 
-    def train_end(self, model: DistributedDataParallel) -> None:
+    def train_end(self, model: Wrapper) -> None:
         ctx = self._ctx
         try:
             message: bytes | str = pickle.dumps(map_tensors(once_a_tensor(torch.Tensor.cpu), self._micro_steps))
@@ -103,9 +104,9 @@ class GradientCheck(Hooks):
 
     def _judge(self, ranks: list[list[MicroStep]]) -> str | None:
         """Add the check, or say why there can be none."""
-        ctx, parts = self._ctx, sum(map(len, ranks))
+        ctx, strategy, parts = self._ctx, self._strategy, sum(map(len, ranks))
         try:
-            reference = self._snapshot.replay(ranks, ctx, self._numerics, self._loss_scale * self._divisor)
+            reference = self._snapshot.replay(ranks, ctx, strategy.numerics, self._loss_scale * strategy.divisor)
         except Exception as error:
             return f"one process cannot replay the step ({type(error).__name__}: {error})"
         if not all(math.isfinite(spread) for spread in reference.spreads.values()):

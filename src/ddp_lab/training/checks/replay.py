@@ -1,7 +1,7 @@
 """One update, set aside so that a single process can compute its gradient again.
 
 One large batch would be no reference for a model with dropout or BatchNorm. So each micro-batch is
-replayed alone, with the random state that its rank had, on a copy of the model that DDP never saw.
+replayed alone, with the random state that its rank had, on a copy of the model that no strategy has wrapped.
 """
 
 import copy
@@ -16,7 +16,8 @@ from ddp_lab.distributed.randomness import RandomState, random_state, restore_ra
 from ddp_lab.distributed.torch_private import without_collectives
 from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.training.workload import TrainingWorkload
+from ddp_lab.training.recipe import Recipe
+from ddp_lab.training.wrapper import Wrapper
 
 Tensors = dict[str, torch.Tensor]
 
@@ -48,21 +49,10 @@ class Shelf:
             return torch.load(self._file, map_location=device, weights_only=True)
 
 
-class _Unwrapped(torch.nn.Module):
-    """Has DDP's `.module`, and nothing else of it."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-
 class Snapshot:
     """The workload and its model as they are before an update."""
 
-    def __init__(self, workload: TrainingWorkload, module: torch.nn.Module) -> None:
+    def __init__(self, workload: Recipe, module: torch.nn.Module) -> None:
         self._workload = copy.copy(workload)
         self._weights = Shelf({name: p.detach() for name, p in module.named_parameters()})
         hollow = {id(p): torch.nn.Parameter(p.new_empty(0), p.requires_grad) for p in module.parameters()}
@@ -81,7 +71,7 @@ class Snapshot:
         for micro_steps in ranks:
             # Each rank began with the same buffers and counters, and changed its own.
             workload = copy.copy(self._workload)
-            model = _Unwrapped(copy.deepcopy(self._module, {id(p): p for p in parameters.values()}))
+            model = Wrapper(copy.deepcopy(self._module, {id(p): p for p in parameters.values()}))
             for micro_step in micro_steps:
                 model.zero_grad()
                 restore_random_state(micro_step.random_state, ctx.device)

@@ -5,31 +5,31 @@ from collections import Counter
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.phrases import name_some, ranks_phrase
-from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
+from ddp_lab.training.strategies.base import Strategy
+from ddp_lab.training.wrapper import Wrapper
 
 
 class ReplicaCheck(Hooks):
-    def __init__(self, ctx: Context) -> None:
-        self._ctx = ctx
+    def __init__(self, strategy: Strategy) -> None:
+        self._ctx, self._ranks = strategy.ctx, strategy.replicas
 
-    def train_end(self, model: DistributedDataParallel) -> None:
-        ctx = self._ctx
+    def train_end(self, model: Wrapper) -> None:
+        ctx, ranks = self._ctx, self._ranks
         parameters = {name: p.detach() for name, p in model.module.named_parameters()}
         own = torch.tensor([checksum(p) for p in parameters.values()], device=ctx.device)
         gathered = [torch.empty_like(own) for _ in range(ctx.world_size)]
         dist.all_gather(gathered, own)
-        replicas = [tuple(checksums.tolist()) for checksums in gathered]
+        replicas = [tuple(gathered[rank].tolist()) for rank in ranks]
 
         differing = [name for name, *sums in zip(parameters, *replicas, strict=True) if len(set(sums)) > 1]
-        detail = f"All {len(parameters)} parameter tensors are the same on {ranks_phrase(range(ctx.world_size))}."
+        detail = f"All {len(parameters)} parameter tensors are the same on {ranks_phrase(ranks)}."
         if differing:
             usual, count = Counter(replicas).most_common(1)[0]
-            odd = [rank for rank, replica in enumerate(replicas) if replica != usual]
-            who = f"on {ranks_phrase(odd)}" if count > ctx.world_size / 2 else "between the ranks"
+            odd = [rank for rank, replica in zip(ranks, replicas, strict=True) if replica != usual]
+            who = f"on {ranks_phrase(odd)}" if count > len(ranks) / 2 else "between the ranks"
             detail = f"{len(differing)} of {len(parameters)} parameter tensors differ {who}: {name_some(differing)}."
         ctx.add_check("replicas_equal", not differing, detail)
 

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING
 
 from ddp_lab.core.schema import MAX_SECONDS, MAX_SIZE, setting
 from ddp_lab.core.step import Step
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.faults.base import Fault
-from ddp_lab.training.workload import Batch
 
 if TYPE_CHECKING:
     from torch import Tensor
-    from torch.nn.parallel import DistributedDataParallel
+
+    from ddp_lab.training.wrapper import Wrapper
 
 
 class _InModel(Fault):
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def train_begin(self, model: Wrapper) -> None:
         self.parameters = [p for p in model.parameters() if p.requires_grad]
 
 

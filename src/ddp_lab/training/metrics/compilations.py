@@ -3,13 +3,12 @@
 import time
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
-
 from ddp_lab.core.phrases import name_some
 from ddp_lab.core.step import Step
 from ddp_lab.distributed.torch_private import around_compilations
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
+from ddp_lab.training.wrapper import Wrapper
 
 
 class Compilations(Hooks):
@@ -20,7 +19,7 @@ class Compilations(Hooks):
         self._began = self._spent_s = 0.0
         self._measured: list[int] = []
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def train_begin(self, model: Wrapper) -> None:
         around_compilations(self._begin, self._end)
 
     def step_begin(self, step: Step) -> None:
@@ -32,7 +31,7 @@ class Compilations(Hooks):
             if step.measured is not None:
                 self._measured.append(step.index)
 
-    def train_end(self, model: DistributedDataParallel) -> None:
+    def train_end(self, model: Wrapper) -> None:
         if not self._measured:
             return
         steps = name_some([str(index) for index in self._measured])

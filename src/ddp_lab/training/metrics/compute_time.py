@@ -10,8 +10,8 @@ import torch
 from ddp_lab.core.step import Step
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.torch_private import after_backward
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.hooks import Hooks
-from ddp_lab.training.workload import Batch
 
 
 class ComputeTime(Hooks):

@@ -3,13 +3,13 @@
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import ProfilerAction, ProfilerActivity
 
 from ddp_lab.core.errors import Unsupported
 from ddp_lab.core.step import Step
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
+from ddp_lab.training.wrapper import Wrapper
 
 MAX_TRACED_STEPS = 10  # a real model's trace grows by tens of MiB a step
 
@@ -38,7 +38,7 @@ class _Trace(Hooks):
             record_shapes=True,
         )
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def train_begin(self, model: Wrapper) -> None:
         self._ctx.add_note("The profiler slows the traced steps, so their times are not representative.")
 
     def step_begin(self, step: Step) -> None:

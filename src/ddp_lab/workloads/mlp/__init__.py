@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ddp_lab.core.schema import MAX_LEARNING_RATE, MAX_SIZE, setting
-from ddp_lab.training.workload import Batch, TrainingWorkload
+from ddp_lab.training.batch import Batch
+from ddp_lab.training.workload import TrainingWorkload
 
 if TYPE_CHECKING:
     import torch

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from ddp_lab.training.workload import Batch
+from ddp_lab.training.batch import Batch
 
 _CLASSES = 2
 

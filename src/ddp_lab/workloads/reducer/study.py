@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -12,6 +12,7 @@ from ddp_lab.distributed import torch_private
 from ddp_lab.training.checks.gradient import rounding_error
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
+from ddp_lab.training.wrapper import Wrapper
 from ddp_lab.workloads.reducer import Reducer
 from ddp_lab.workloads.reducer.model import Chain, slopes
 
@@ -29,10 +30,9 @@ class Study(Hooks):
         self._errors: list[float] = []
         self._statistics: list[dict[str, Any]] = []
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
-        self._model, self._chain = model, model.module
-        assert isinstance(self._chain, Chain)
-        torch_private.time_every_ddp_iteration(model)
+    def train_begin(self, model: Wrapper) -> None:
+        self._model, self._chain = cast(DistributedDataParallel, model), cast(Chain, model.module)
+        torch_private.time_every_ddp_iteration(self._model)
 
     def gradients_ready(self, step: Step, loss_scale: float) -> None:
         # Each gradient's least and greatest element, [count, 2]. Read later, so that a GPU is not waited for.
@@ -69,7 +69,7 @@ class Study(Hooks):
         }
         ctx.files.add_row("iterations", row)
 
-    def train_end(self, model: DistributedDataParallel) -> None:
+    def train_end(self, model: Wrapper) -> None:
         ctx, last = self._ctx, self._statistics[-1]
         if self._errors:
             wrong = sum(error > self._limit() for error in self._errors)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from ddp_lab.core.schema import MAX_LEARNING_RATE, MAX_SIZE, MAX_STEPS, setting
-from ddp_lab.training.workload import Batch, TrainingWorkload
+from ddp_lab.training.batch import Batch
+from ddp_lab.training.workload import TrainingWorkload
 from ddp_lab.workloads.data.conversations import check_source
 from ddp_lab.workloads.huggingface.names import check_model
 
@@ -55,7 +56,7 @@ class Sft(TrainingWorkload):
     share_prefix: bool = setting(False, "Compute the tokens that all examples begin with once in a packed batch.")
     cuda_graphs: bool = setting(False, "On a GPU, replay the passes of packed batches from CUDA graphs.")
 
-    preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.fast.compiling", "ddp_lab.workloads.sft.models")
+    preload = ("ddp_lab.workloads.sft.batches", "ddp_lab.workloads.sft.compiling", "ddp_lab.workloads.sft.models")
 
     def check(self, job: Job) -> None:
         check_model(self.model, "workload.model")
@@ -65,21 +66,21 @@ class Sft(TrainingWorkload):
             check_source(self.dataset)
 
     def build_model(self, ctx: Context) -> torch.nn.Module:
-        from ddp_lab.workloads.sft.fast.options import choose_speed
         from ddp_lab.workloads.sft.models import load_model
+        from ddp_lab.workloads.sft.options import choose_speed
 
         model = load_model(self, ctx).to(ctx.device)
         self._speed = choose_speed(self, ctx, model)
         return model
 
     def compile_model(self, ctx: Context, model: torch.nn.Module) -> None:
-        from ddp_lab.workloads.sft.fast.compiling import compile_step
+        from ddp_lab.workloads.sft.compiling import compile_step
 
         compile_step(self, ctx, model, self._speed)
 
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
         from ddp_lab.training.optimizers import adamw
-        from ddp_lab.workloads.sft.fast.compiling import one_pass_adamw
+        from ddp_lab.workloads.sft.compiling import one_pass_adamw
 
         if self.fused_optimizer:
             self._speed.optimizer = one_pass_adamw(self, ctx, model, self._speed)

@@ -6,7 +6,7 @@ import torch
 from transformers import AttentionInterface
 
 from ddp_lab.distributed.torch_private import causal_flash_attention
-from ddp_lab.workloads.sft.fast import varlen_attention
+from ddp_lab.workloads.sft.fast.varlen_attention import fits, varlen_attention
 
 PACKED = "ddp_lab_packed"  # the name under which transformers knows it; for such a name it builds no mask
 _NOT_IMPLEMENTED = {"softcap": "caps its scores", "s_aux": "has sinks", "position_bias": "has a position bias"}
@@ -100,13 +100,8 @@ def _with_the_kernel(
         key, value, key_bounds = _gather(key, packing.whole), _gather(value, packing.whole), packing.whole_bounds
     keys_seen, seen_by = packing.keys_seen, packing.seen_by
     # Compiled code has Triton anyway. The trials and `verify` run uncompiled, and so check one kernel by the other.
-    if (
-        keys_seen is not None
-        and seen_by is not None
-        and torch.compiler.is_compiling()
-        and varlen_attention.fits(query, key)
-    ):
-        return varlen_attention.band_attention(query, key, value, keys_seen, seen_by, scale or query.shape[-1] ** -0.5)
+    if keys_seen is not None and seen_by is not None and torch.compiler.is_compiling() and fits(query, key):
+        return varlen_attention(query, key, value, keys_seen, seen_by, scale or query.shape[-1] ** -0.5)
     return causal_flash_attention(query, key, value, (packing.bounds, key_bounds), packing.grid.shape[1], scale)
 
 

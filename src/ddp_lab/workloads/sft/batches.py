@@ -11,16 +11,16 @@ from torch.utils.data import DataLoader
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import name_some
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.context import Context
-from ddp_lab.training.workload import Batch
 from ddp_lab.workloads.data.conversations import load_conversations
 from ddp_lab.workloads.data.word_problems import word_problems
 from ddp_lab.workloads.sft import Sft, layouts
 from ddp_lab.workloads.sft.examples import Example, common_prefix, tokenize
-from ddp_lab.workloads.sft.fast.options import Speed
 from ddp_lab.workloads.sft.fast.sizes import Ladder
 from ddp_lab.workloads.sft.flops import FlopCount
 from ddp_lab.workloads.sft.models import load_config, load_tokenizer
+from ddp_lab.workloads.sft.options import Speed
 
 _GENERATED_ROWS = 512
 

@@ -12,8 +12,8 @@ from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.fast import one_pass
 from ddp_lab.workloads.sft.fast.graphs import can_fill_buckets
 from ddp_lab.workloads.sft.fast.linear import Linear, replace_linear_layers
-from ddp_lab.workloads.sft.fast.options import Speed, fall_back, on_any_rank
 from ddp_lab.workloads.sft.fast.tied import join_tied_gradients
+from ddp_lab.workloads.sft.options import Speed, fall_back, on_any_rank
 
 LEAST_ROUNDED_WEIGHTS = 2**21  # for a smaller layer, launching AdamW's kernel takes far longer than running it
 

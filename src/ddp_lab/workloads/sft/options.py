@@ -12,9 +12,9 @@ from ddp_lab.training.numerics import Numerics
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.fast import one_pass
 from ddp_lab.workloads.sft.fast.graphs import GraphedLoss
-from ddp_lab.workloads.sft.fast.trials import Trials
 from ddp_lab.workloads.sft.flops import FlopCount
 from ddp_lab.workloads.sft.loss import Criterion, mean_cross_entropy, next_token_loss
+from ddp_lab.workloads.sft.trials import Trials
 
 
 @dataclass

@@ -6,7 +6,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ddp_lab.training.workload import Batch, TrainingWorkload
+from ddp_lab.training.batch import Batch
+from ddp_lab.training.workload import TrainingWorkload
 from ddp_lab.workloads.vlm.settings import VlmSettings
 
 if TYPE_CHECKING:

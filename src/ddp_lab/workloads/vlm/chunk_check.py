@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.training.checks.gradient import is_verified, worst_error
 from ddp_lab.training.checks.replay import Tensors, norm
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.wrapper import Wrapper
 from ddp_lab.workloads.vlm.chunks import Chunk
 from ddp_lab.workloads.vlm.share import Share
 
@@ -21,7 +21,7 @@ class ChunkCheck(Hooks):
     def __init__(self, ctx: Context, share: Share) -> None:
         self._ctx, self._share = ctx, share
 
-    def train_end(self, model: DistributedDataParallel) -> None:
+    def train_end(self, model: Wrapper) -> None:
         if not is_verified(self._ctx, model.module):
             return
         if len(self._share.batch.data) > 1:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.step import Step
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.metrics.memory import memory_now
-from ddp_lab.training.workload import Batch
+from ddp_lab.training.wrapper import Wrapper
 
 
 class ChunkWatch(Hooks):
@@ -22,7 +22,7 @@ class ChunkWatch(Hooks):
         self._step: Step | None = None  # None between steps and after the last, when the checks run the model
         self._micro_step = self._chunk = 0
 
-    def train_begin(self, model: DistributedDataParallel) -> None:
+    def train_begin(self, model: Wrapper) -> None:
         if self._trace or self._sync:
             # The gradient check copies the model with its hooks. Of a bound method it would copy this object too.
             model.module.vlm.register_forward_pre_hook(lambda *_: self._enter())

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import counted
+from ddp_lab.training.batch import Batch
 from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import Numerics
-from ddp_lab.training.workload import Batch
 from ddp_lab.workloads.data.charts import drawn_charts
 from ddp_lab.workloads.data.image_questions import ImageQuestion, load_image_questions
 from ddp_lab.workloads.data.verdicts import Filter

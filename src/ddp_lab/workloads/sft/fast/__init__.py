@@ -1,1 +1,1 @@
-"""What makes fine-tuning fast: kernels, CUDA graphs and compilation. Nothing outside `sft` imports it."""
+"""What makes fine-tuning fast: Triton kernels, CUDA graphs and a one-pass AdamW. Nothing outside `sft` imports it."""

@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.job import Job
 from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.wrapper import Wrapper
 from ddp_lab.workloads.sft.fast.capture import Capture, Piece, capture
 
 LossOf = Callable[[torch.nn.Module, Any], torch.Tensor]  # the model and a batch's data
@@ -40,11 +40,11 @@ class GraphedLoss(Hooks):
         self._ctx, self._loss_of, self._numerics = ctx, loss_of, Numerics(ctx)
         self.specimens: Iterable[Any] = ()
         self.fills_buckets = False  # offers the kernels their gradients' places; see `can_fill_buckets`
-        self._model: DistributedDataParallel | None = None
+        self._model: Wrapper | None = None
         self._captures: dict[_Shapes, tuple[Any, Capture]] = {}  # with the data that the graphs read
         self._last: Capture | None = None
 
-    def model_wrapped(self, model: DistributedDataParallel) -> None:
+    def model_wrapped(self, model: Wrapper) -> None:
         """A resume must rehearse with the graphs: DDP orders its buckets by how the pieces hand their gradients on."""
         ctx, began = self._ctx, time.perf_counter()
         self._model, self._parameters = model, dict(model.module.named_parameters())
@@ -93,7 +93,7 @@ class GraphedLoss(Hooks):
                     graph.replay()  # the first launch uploads it
                 self._captures[_shapes(data)] = data, captured
 
-    def _find_places(self, model: DistributedDataParallel, data: Any) -> dict[str, torch.Tensor]:
+    def _find_places(self, model: Wrapper, data: Any) -> dict[str, torch.Tensor]:
         """A collective. A graph writes to fixed addresses, so DDP must settle its buckets first, in a few passes."""
         self._capture([data], {})
         self._ctx.wait_for_all()

@@ -10,11 +10,12 @@ import torch
 from torch.optim.adamw import adamw
 
 from ddp_lab.distributed.torch_private import count_up, version_of
+from ddp_lab.training.optimizers import MeasuresNorm
 
 _ALIGNMENT = 16  # Triton compiles anew for a length or an address that is no multiple of this
 
 
-class AdamW(torch.optim.AdamW):
+class AdamW(torch.optim.AdamW, MeasuresNorm):
     """Has the state and the name of torch's fused AdamW, so that either resumes from the other's checkpoint.
 
     Its own kernel updates the `matrices`, and torch's the other parameters. It cannot skip an update for a loss scaler.
@@ -27,7 +28,7 @@ class AdamW(torch.optim.AdamW):
         fitting = (w for w in matrices if w.requires_grad and w.is_contiguous() and w.numel() % _ALIGNMENT == 0)
         self.rounded = {weight: weight.detach().to(dtype) for weight in fitting}
         self._versions = {weight: version_of(weight) for weight in self.rounded}
-        self.gradient_norm = torch.zeros(())  # in the last step
+        self.gradient_norm = torch.zeros(())
 
     def refresh_rounded(self) -> None:
         """Before a forward pass. It catches up with what else has changed a weight, such as a resume or a fault."""

@@ -1,4 +1,4 @@
-"""The kernels of `band_kernels` as operators, which torch.compile can trace and differentiate.
+"""The kernels of `varlen_kernels` as operators, which torch.compile can trace and differentiate.
 
 Only a GPU's torch brings Triton, so the kernels are imported when they first run.
 """
@@ -17,14 +17,14 @@ def fits(query: Tensor, key: Tensor) -> bool:
     return is_hopper and query.shape[-1] in (16, 64, 128) and query.numel() < 2**31 and key.numel() < 2**31
 
 
-def band_attention(
+def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, keys_seen: Tensor, seen_by: Tensor, scale: float
 ) -> Tensor:
     """`keys_seen` has each query's first key and the end of its keys. `seen_by` has the same of each key's queries."""
     return _forward(query.contiguous(), key.contiguous(), value.contiguous(), keys_seen, seen_by, scale)[0]
 
 
-@torch.library.custom_op("ddp_lab::band_attention", mutates_args=())
+@torch.library.custom_op("ddp_lab::varlen_attention", mutates_args=())
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, keys_seen: Tensor, seen_by: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
@@ -35,7 +35,7 @@ def _forward(
     return outputs
 
 
-@torch.library.custom_op("ddp_lab::band_attention_backward", mutates_args=())
+@torch.library.custom_op("ddp_lab::varlen_attention_backward", mutates_args=())
 def _backward(
     gradient: Tensor,
     query: Tensor,

@@ -24,7 +24,7 @@ _LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def forward(inputs: Sequence[Tensor], scale: float, outputs: Sequence[Tensor]) -> None:
-    """`inputs` are those of `band_attention`. `outputs` are its own, and the logarithm of each row's softmax total."""
+    """`inputs` are those of `varlen_attention`. `outputs` are its own, and the log of each row's softmax total."""
     query, key, value, keys_seen, _ = inputs
     rows, shape = _layout(query, key)
     grid = triton.cdiv(rows, _FORWARD["tile_rows"]), key.shape[1]
