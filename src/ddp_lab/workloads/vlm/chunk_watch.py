@@ -25,8 +25,9 @@ class ChunkWatch(Hooks):
     def train_begin(self, model: Wrapper) -> None:
         if self._trace or self._sync:
             # The gradient check copies the model with its hooks. Of a bound method it would copy this object too.
-            model.module.vlm.register_forward_pre_hook(lambda *_: self._enter())
-            model.module.vlm.register_forward_hook(lambda *_: self._exit())
+            vlm = model.module.get_submodule("vlm")
+            vlm.register_forward_pre_hook(lambda *_: self._enter())
+            vlm.register_forward_hook(lambda *_: self._exit())
 
     def step_begin(self, step: Step) -> None:
         self._step, self._micro_step = step, -1
