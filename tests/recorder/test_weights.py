@@ -1,7 +1,6 @@
 import time
 from unittest import mock
 
-import torch
 import torch.distributed as dist
 
 from ddp_lab.recorder.weights import Weights
@@ -18,9 +17,8 @@ def test_a_second_optimizer_does_not_make_the_checksums_look_cheap(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
-    model = mock.Mock(module=torch.nn.Linear(1, 1), parameters_to_ignore=())
-    reductions = mock.Mock(alive=lambda: [(model, mock.Mock())])
-    weights = Weights(mock.Mock(), mock.Mock(capturing=False), mock.Mock(), reductions)
+    adapter = mock.Mock(models=list, replicas=lambda step: [mock.Mock()] * (step >= 0))
+    weights = Weights(mock.Mock(), mock.Mock(capturing=False), mock.Mock(), [adapter])
     monkeypatch.setattr(weights, "_write", lambda *_: spend(0.1))
     for step in (-1, 0, -1, 1):
         spend(0.9 if step >= 0 else 0)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -90,6 +90,17 @@ class Signature:
         return tensors[0] if tensors and isinstance(tensors[0], list) else tensors
 
 
+class Purpose(NamedTuple):
+    """What a framework issues a collective for. The fields are an Issue's."""
+
+    role: str
+    framework: str = "ddp"
+    module: str | None = None
+
+
+_BLOCKING, _ASYNC, _BUCKET = Purpose(""), Purpose("async"), Purpose("gradient")
+
+
 @dataclass(slots=True)
 class Call:
     form: Form
@@ -101,6 +112,7 @@ class Call:
     end: Instant | None = None  # on a GPU's stream, where there is no work to ask
     verdict: Any = None  # NCCL's, kept in place of a work, which would keep its tensors
     was_awaited: bool = False  # by the training thread
+    ends_with_backward: bool = False  # on a CPU, the backward pass does not return before it has ended
 
     @property
     def holds_stream(self) -> bool:
@@ -155,7 +167,7 @@ class Collectives:
         arguments: Sequence[Any],
         tensors: list[torch.Tensor],
         on_gpu: bool,
-        role: str,
+        purpose: Purpose | None,
         where: str | None,
         thread: Background | None,
     ) -> Form:
@@ -170,14 +182,14 @@ class Collectives:
             name += "/?"
         error = sys.exception()
         handling = describe_error(error)[:200] if isinstance(error, Exception) else None
-        role, dtype = role or ("async" if is_async else ""), tensors[0].dtype if tensors else None
-        shapes = map(_SHAPE, tensors[:_MAX_SHAPES])
-        return _form(name, op, argument, role, where, handling, thread, on_gpu, dtype, *shapes)
+        purpose = purpose or (_ASYNC if is_async else _BLOCKING)
+        dtype, shapes = tensors[0].dtype if tensors else None, map(_SHAPE, tensors[:_MAX_SHAPES])
+        return _form(name, op, argument, purpose, where, handling, thread, on_gpu, dtype, *shapes)
 
-    def describe_gradient(self, group: dist.ProcessGroup, bucket: torch.Tensor, where: str | None) -> Form:
+    def describe_bucket(self, group: dist.ProcessGroup, bucket: torch.Tensor, where: str | None) -> Form:
         name, on_gpu = self.name_of(group, bucket.is_cuda), bucket.is_cuda
         # A comm hook may average instead, but then on all ranks.
-        return _form(name, "all_reduce", "sum", "gradient", where, None, None, on_gpu, bucket.dtype, bucket.shape)
+        return _form(name, "all_reduce", "sum", _BUCKET, where, None, None, on_gpu, bucket.dtype, bucket.shape)
 
     def issuing(self, form: Form) -> Call:
         recorder = self._recorder
@@ -207,7 +219,7 @@ class Collectives:
             return
         # The work is held and asked later. A callback that is still pending at exit would abort the rank.
         call.boxed = result[-1] if type(result) is tuple else result
-        if gpu is not None or call.form.role != "gradient":  # that one's end is known when backward returns
+        if gpu is not None or not call.ends_with_backward:
             call.unbox()
             if call.form.op in ("send", "recv") and self._is_stand_in(call):
                 call.work = None
@@ -258,12 +270,12 @@ class Collectives:
         """A backward pass on a CPU has returned, so its all-reduces are done, and so is all before them."""
         with self._device.lock:
             for call in self._open:
-                if call.form.role != "gradient":
+                if not call.ends_with_backward:
                     self.poll()  # each of the others keeps its own Done
                     break
             calls, remaining = self._open[:], []
             for call in calls:
-                if call.form.role != "gradient":
+                if not call.ends_with_backward:
                     remaining.append(call)
                 else:
                     self._done(call)
@@ -340,7 +352,7 @@ def _form(
     group: str,
     op: str,
     argument: str,
-    role: str,
+    purpose: Purpose,
     where: str | None,
     handling: str | None,
     thread: Background | None,
@@ -348,10 +360,11 @@ def _form(
     dtype: torch.dtype | None,
     *shapes: torch.Size,
 ) -> Form:
-    if dtype is None or "barrier" in op:
-        return form_of(group, op, "", "", argument, role, where, handling, thread, on_gpu)
-    shape = ",".join("x".join(map(str, shape)) or "1" for shape in shapes)
-    return form_of(group, op, shape, str(dtype).removeprefix("torch."), argument, role, where, handling, thread, on_gpu)
+    shape = kind = ""
+    if dtype is not None and "barrier" not in op:
+        shape, kind = ",".join("x".join(map(str, each)) or "1" for each in shapes), str(dtype).removeprefix("torch.")
+    details = purpose[1:] if purpose != Purpose(purpose.role) else ()
+    return form_of(group, op, shape, kind, argument, purpose.role, where, handling, thread, on_gpu, details)
 
 
 def _not_overtaken(calls: list[Call], ended: Call) -> list[Call]:

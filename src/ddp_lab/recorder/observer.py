@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.frames import calling_line
 from ddp_lab.core.runs.events import StepEnd
@@ -14,18 +13,17 @@ from ddp_lab.distributed import torch_private
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.recorder.blocking import Blocking
-from ddp_lab.recorder.buckets import Buckets
-from ddp_lab.recorder.collectives import Call, Collectives, Signature
+from ddp_lab.recorder.collectives import Call, Collectives, Purpose, Signature
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device
 from ddp_lab.recorder.finiteness import Finiteness
 from ddp_lab.recorder.gauges import Gauges
 from ddp_lab.recorder.inputs import Epochs, StepInputs
-from ddp_lab.recorder.reductions import Reductions
+from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.threads import issuing_thread
 from ddp_lab.recorder.weights import Weights
 
-_PATCH_FRAMES = 2  # at least so many are the lab's own, from a method here up to the patch that led to it
+PATCH_FRAMES = 2  # at least so many are the lab's own, from a method here up to the patch that led to it
 
 
 class _Step:
@@ -45,15 +43,13 @@ class Observer:
         self.device, self._gauges = Device(), Gauges()
         self.collectives = Collectives(recorder, self.device)
         self.epochs = Epochs(recorder)
-        self._reductions = Reductions(recorder)
-        self._weights = Weights(recorder, self.device, self.collectives, self._reductions)
-        self._finiteness = Finiteness(recorder, self.device, self._weights)
-        self._buckets = Buckets(self.collectives, self._reductions, self._finiteness)
+        self.adapters: dict[type, Adapter] = {}
+        self._weights = Weights(recorder, self.device, self.collectives, self.adapters.values())
+        self.finiteness = Finiteness(recorder, self.device, self._weights)
         self._step: _Step | None = None
         self._phase_began = 0.0
         self._backward_depth = 0  # reentrant checkpointing calls backward inside backward
         self._backward_line: str | None = None
-        self._ddp_thread: int | None = None  # while DDP's constructor or its preparation of a forward pass runs
         self._main_thread = threading.main_thread().ident
         self._stepping: int | None = None  # the id of the outermost optimizer whose step runs
         self._last_stepper: int | None = None
@@ -70,14 +66,14 @@ class Observer:
 
     def drain(self) -> None:
         """Write what a GPU has yet to hand over, unless it is stuck."""
-        self._reductions.moving_on()
+        self._moving_on()
         deadline = time.monotonic() + 1.0
         self.poll()
         while not self.device.is_idle and time.monotonic() < deadline:
             time.sleep(0.002)
             self.poll()
             if self.device.is_idle:
-                self._finiteness.step_ended()
+                self.finiteness.step_ended()
 
     # Collectives
 
@@ -85,25 +81,23 @@ class Observer:
         if self.device.capturing:
             return None
         if not self._backward_depth:
-            self._reductions.moving_on()
+            self._moving_on()
             self.collectives.poll()
-        elif signature.op == "all_reduce" and (
-            call := self._buckets.issuing(signature, arguments, self._backward_line)
-        ):
-            return call
+        elif signature.op == "all_reduce":
+            for adapter in self.adapters.values():
+                if call := adapter.bucket_begins(signature, arguments, self._backward_line):
+                    return call
         tensors = signature.tensors_in(arguments)
         if tensors and torch_private.is_fake(tensors[0]):
             return None
         if on_gpu := bool(tensors) and tensors[0].is_cuda:
             self.device.adopt(tensors[0].device)
-        ident = threading.get_ident()
-        thread = None if ident == self._main_thread else issuing_thread()
+        thread = None if threading.get_ident() == self._main_thread else issuing_thread()
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where = calling_line(_PATCH_FRAMES) or (thread.origin if thread else self._backward_line)
-        role = "ddp" if self._ddp_thread == ident else ""
-        call = self.collectives.issuing(
-            self.collectives.describe(signature, arguments, tensors, on_gpu, role, where, thread)
-        )
+        where = calling_line(PATCH_FRAMES) or (thread.origin if thread else self._backward_line)
+        purpose = self._purpose(signature, arguments)
+        form = self.collectives.describe(signature, arguments, tensors, on_gpu, purpose, where, thread)
+        call = self.collectives.issuing(form)
         if self._step is not None and not self._backward_depth and signature.op.startswith("all_reduce"):
             self._reduced_by_hand(self._step, call, tensors, where)
         return call
@@ -112,6 +106,16 @@ class Observer:
         if call is not None:
             self.collectives.issued(call, result)
 
+    def _purpose(self, signature: Signature, arguments: Sequence[Any]) -> Purpose | None:
+        for adapter in self.adapters.values():
+            if purpose := adapter.purpose(signature, arguments):
+                return purpose
+        return None
+
+    def _moving_on(self) -> None:
+        for adapter in self.adapters.values():
+            adapter.moving_on()
+
     def _reduced_by_hand(self, step: _Step, call: Call, tensors: list[torch.Tensor], where: str | None) -> None:
         if step.backwards and not self.recorder.step:
             self._weights.after_first_backward(tensors, call)
@@ -119,58 +123,48 @@ class Observer:
             if self.recorder.step:
                 self._weights.between_steps(tensors[0])
             if tensors[0].numel() == 1:  # perhaps the loss, for a guard against NaN
-                self._finiteness.look_at("all-reduced value", tensors[0])
-                self._finiteness.backward_ended(-1, where)
+                self.finiteness.look_at("all-reduced value", tensors[0])
+                self.finiteness.backward_ended(-1, where)
 
-    # DDP
+    # Forward and backward passes
 
-    def ddp_enters(self) -> None:
-        self._ddp_thread = threading.get_ident()
+    @property
+    def in_backward(self) -> bool:
+        return self._backward_depth > 0
 
-    def ddp_leaves(self) -> None:
-        self._ddp_thread = None
-
-    def wrapped(self, model: DistributedDataParallel) -> None:
-        device = next(model.parameters()).device
-        self.device.adopt(device)
-        self._reductions.wrapped(model, self.collectives.name_of(model.process_group, device.type == "cuda"))
-
-    def forward_begins(self, model: DistributedDataParallel, inputs: Any) -> None:
+    def forward_begins(self, inputs: Any, group: str) -> None:
+        """Of a whole model, for which the other ranks of `group` should have other inputs."""
         self.recorder.progress += 1
-        wrapper = self._reductions.wrappers.get(id(model))
-        if wrapper is not None and not self._backward_depth:
-            self._reductions.moving_on()
+        if not self._backward_depth:
+            self._moving_on()
             if torch.is_grad_enabled():
-                self._enter("forward").inputs.add(inputs, wrapper.group, self.recorder.step, self.device)
-
-    def forward_ended(self, model: DistributedDataParallel, output: Any) -> None:
-        if torch.is_grad_enabled() and not self._backward_depth:
-            self._reductions.forward_ended(model, output, calling_line(_PATCH_FRAMES))
+                self._enter("forward").inputs.add(inputs, group, self.recorder.step, self.device)
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_depth += 1
         if self._backward_depth == 1:
-            self._backward_line = calling_line(_PATCH_FRAMES)
+            self._backward_line = calling_line(PATCH_FRAMES)
             self._enter("backward")
             self.epochs.trained()
             for root in tensors_in(roots):
                 if root.is_cuda:
                     self.device.adopt(root.device)
                 if root.numel() == 1:
-                    self._finiteness.look_at("loss", root)
+                    self.finiteness.look_at("loss", root)
 
     def backward_ended(self, roots: Any, succeeded: bool) -> None:
         self._backward_depth -= 1
         if self._backward_depth:
             return
         step = self._enter("optimizer")
-        self._finiteness.backward_ended(step.backwards, self._backward_line)
+        self.finiteness.backward_ended(step.backwards, self._backward_line)
         step.backwards += 1
         # An optimizer that runs several backward passes itself, as L-BFGS does, needs each reduced.
-        if succeeded and self._reductions.backward_ended(roots, self._backward_line, counts=self._stepping is None):
-            step.reduced = True
-            if not self.device.capturing:
-                self.collectives.anchor = Instant(self.device.gpu)
+        for adapter in self.adapters.values() if succeeded else ():
+            if adapter.backward_ended(roots, self._backward_line, counts=self._stepping is None):
+                step.reduced = True
+                if not self.device.capturing:
+                    self.collectives.anchor = Instant(self.device.gpu)
         if succeeded and self.device.gpu is None:
             self.collectives.gradients_ended()
         else:
@@ -230,7 +224,8 @@ class Observer:
         following = self.begin_step("between steps")
         if not step.reduced:
             self.collectives.anchor = following.began
-        now, reductions, where = time.time(), self._reductions.step_ended(), self._backward_line
+        now, where = time.time(), self._backward_line
+        reductions = max([adapter.step_ended() for adapter in self.adapters.values()], default=0)
         gauges = (following.gc_ms - step.gc_ms, following.cpu_wait_ms - step.cpu_wait_ms, self._gauges.resident_mib())
 
         def write() -> None:
@@ -243,7 +238,7 @@ class Observer:
         if not self.device.capturing:
             self.device.later(write)
         self.poll()
-        self._finiteness.step_ended()
+        self.finiteness.step_ended()
         if index % self._weights.period == 0:
             self._weights.take(index, calling_line() if self._on_step else None)
         recorder.step += 1

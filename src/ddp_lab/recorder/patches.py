@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
@@ -18,6 +17,7 @@ from ddp_lab.core.frames import calling_line
 from ddp_lab.distributed import torch_private
 from ddp_lab.distributed.torch_private import FAILED, hidden_from_compiler
 from ddp_lab.recorder import threads
+from ddp_lab.recorder.adapters import ADAPTERS
 from ddp_lab.recorder.collectives import Call, Signature
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.python_groups import Method, methods_of
@@ -31,6 +31,8 @@ _python_works: set[type] = set()  # whose wait is patched
 def attach(observer: Observer | None) -> None:
     global _observer
     _observer = observer
+    if observer is not None:
+        observer.adapters |= {kind: kind(observer) for kind in ADAPTERS if kind not in observer.adapters}
     if _installed is None:
         hidden_from_compiler(_tell, with_callees=True)
         os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
@@ -109,17 +111,16 @@ def _install() -> None:
     for group_class in _python_groups:
         _patch_group(group_class)
 
-    _patch(DistributedDataParallel, "__init__", lambda observer, *_: observer.ddp_enters(), _wrapped)
-    _patch(*torch_private.DDP_BEFORE_FORWARD, _forward_begins, lambda observer, *_: observer.ddp_leaves())
-    _patch(*torch_private.DDP_AFTER_FORWARD, after=_forward_ended)
+    for kind in ADAPTERS:
+        for owner, name, before, after in kind.patches():
+            _patch(owner, name, before and _on_adapter(kind, before), after and _on_adapter(kind, after))
     _patch(torch.autograd, "backward", _backward_begins, _backward_ended)
 
-    _installed.enter_context(
-        register_optimizer_step_pre_hook(hidden_from_compiler(_optimizer_begins, with_callees=True))
-    )
-    _installed.enter_context(
-        register_optimizer_step_post_hook(hidden_from_compiler(_optimizer_ended, with_callees=True))
-    )
+    for register, hook in (
+        (register_optimizer_step_pre_hook, _optimizer_begins),
+        (register_optimizer_step_post_hook, _optimizer_ended),
+    ):
+        _installed.enter_context(register(hidden_from_compiler(hook, with_callees=True)))
     _patch(torch.amp.GradScaler, "update", after=_scaler_updated)
 
     _patch(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))
@@ -128,6 +129,10 @@ def _install() -> None:
 
     _patch(torch.cuda.CUDAGraph, "capture_begin", before=lambda observer, *_: _set_capturing(observer, True))
     _patch(torch.cuda.CUDAGraph, "capture_end", after=lambda observer, *_: _set_capturing(observer, False))
+
+
+def _on_adapter(kind: type, action: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(action)(lambda observer, *arguments: action(observer.adapters[kind], *arguments))
 
 
 def _patch_group(group_class: type) -> None:
@@ -158,21 +163,6 @@ def _waited(observer: Observer, args: Any, _value: None, result: Any) -> None:
     observer.collectives.awaited.pop(threading.get_ident(), None)
     if result is not FAILED:
         observer.collectives.waited(args[0])
-
-
-def _wrapped(observer: Observer, args: Any, _value: None, result: Any) -> None:
-    observer.ddp_leaves()
-    if result is not FAILED:
-        observer.wrapped(args[0])
-
-
-def _forward_begins(observer: Observer, args: Any, kwargs: Any) -> None:
-    observer.forward_begins(args[0], (*args[1:], *kwargs.values()))
-    observer.ddp_enters()
-
-
-def _forward_ended(observer: Observer, args: Any, _value: None, result: Any) -> None:
-    observer.forward_ended(args[0], result)
 
 
 def _backward_begins(observer: Observer, args: Any, kwargs: Any) -> Any:

@@ -15,8 +15,8 @@ from harness import FIXTURES, WARM
 WAITS, PROGRAMS = FIXTURES / "scripts" / "waits.py", FIXTURES / "scripts" / "random_programs.py"
 
 
-def watch(lab, *scenes):
-    return lab("watch", *WARM, "world_size=3", "hang_timeout_s=30", "--", WAITS, *scenes)
+def watch(lab, *scenarios):
+    return lab("watch", *WARM, "world_size=3", "hang_timeout_s=30", "--", WAITS, *scenarios)
 
 
 def errors(outcome):
@@ -24,8 +24,8 @@ def errors(outcome):
 
 
 def test_waits_that_look_like_a_circle_do_not_stop_a_healthy_job(lab):
-    scenes = ("background_save", "early_receives", "circle_that_a_thread_opens", "circle_that_a_timeout_opens")
-    outcome = watch(lab, *scenes, "control_message").passed()
+    scenarios = ("background_save", "early_receives", "circle_that_a_thread_opens", "circle_that_a_timeout_opens")
+    outcome = watch(lab, *scenarios, "control_message").passed()
     assert {finding["kind"] for finding in outcome.result["findings"]} <= {"oversubscribed"}
     assert outcome.result["notes"] == []
 
@@ -55,9 +55,9 @@ def test_no_random_healthy_program_is_ever_taken_for_deadlocked(lab, tmp_path, m
     assert sum(circles) > 10  # the looks did find several ranks blocked at once
 
 
-@pytest.mark.parametrize("scene", ["circle_in_backward", "circle_in_a_functional_wait"])
-def test_a_wait_inside_torchs_cpp_code_counts(lab, scene):
-    outcome = watch(lab, scene)
+@pytest.mark.parametrize("scenario", ["circle_in_backward", "circle_in_a_functional_wait"])
+def test_a_wait_inside_torchs_cpp_code_counts(lab, scenario):
+    outcome = watch(lab, scenario)
     (finding,) = errors(outcome)
     assert (finding["ranks"], RunFolder(outcome.path).read_ending().reason) == ([1], "failed")
     assert "wait for each other" in finding["message"]

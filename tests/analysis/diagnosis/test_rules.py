@@ -96,7 +96,7 @@ def said(evidence):
     return [(finding.kind, finding.ranks) for finding in diagnose(evidence)]
 
 
-STANDSTILLS = {
+HANGS = {
     "a stalled rank": (lambda r: r.idles(20) if r.rank == 2 else r.waits(), [("stall", [2])]),
     "the end of a chain of waits": (
         lambda r: r.idles(20) if r.rank == 1 else r.waits(group="1") if r.rank == 0 else r.waits(),
@@ -123,7 +123,7 @@ STANDSTILLS = {
 }
 
 
-@pytest.mark.parametrize(("story", "expected"), STANDSTILLS.values(), ids=STANDSTILLS)
+@pytest.mark.parametrize(("story", "expected"), HANGS.values(), ids=HANGS)
 def test_a_hang_is_an_error_only_once_the_job_was_ended_over_it(story, expected):
     assert said(job(story, ending="hung")) == expected
     findings, is_hopeless = assess(job(story, ending=None))

@@ -13,7 +13,7 @@ _JOIN = "Call init_process_group on every rank. On CPUs, Accelerate does so only
 def never_started(evidence: Evidence) -> Finding | None:
     contact = evidence.contact
     if contact is None or not contact.absent:
-        return _no_group(evidence)
+        return None
     ranks = singled_out(contact.absent, len(evidence.ranks))
     where = f" on {name_some(contact.absent_hosts)}" if contact.absent_hosts else ""
     return Finding(
@@ -29,7 +29,7 @@ def never_started(evidence: Evidence) -> Finding | None:
     )
 
 
-def _no_group(evidence: Evidence) -> Finding | None:
+def no_group(evidence: Evidence) -> Finding | None:
     """Every process has ended well, and none ever called init_process_group."""
     ending, ranks = evidence.ending, evidence.ranks
     if ending and ending.exit_status == 0 and ending.reason == "finished" and not ranks:

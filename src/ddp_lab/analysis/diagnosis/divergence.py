@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 
+from ddp_lab.analysis.diagnosis.frameworks import NOT_WRAPPED, framework
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import fold, minority
 from ddp_lab.core.phrases import counted, name_some, ranks_phrase
@@ -19,7 +20,7 @@ def replica_divergence(graph: WaitGraph) -> Finding | None:
     if found:
         return min(found, key=lambda finding: finding.step or 0)
     check = graph.evidence.failed_check("replicas_equal")
-    return Finding("replica_divergence", "error", check.detail, _cause({}, None, [])[1]) if check else None
+    return Finding("replica_divergence", "error", check.detail, framework().drift) if check else None
 
 
 def _from_digests(graph: WaitGraph) -> list[Finding]:
@@ -58,7 +59,7 @@ def _differs(sample: _Sample) -> bool:
 
 
 def _are_replicas(graph: WaitGraph, layout: Layout, first: _Sample, parted: _Sample) -> bool:
-    """Parameters outside DDP may be shards, or each rank's own on purpose."""
+    """Parameters that no framework looks after may be shards, or each rank's own on purpose."""
     if set(_differing(parted, layout)) - set(layout.loose):  # the script itself all-reduces their gradients here
         return True
     if _differs(first):
@@ -71,7 +72,7 @@ def _are_replicas(graph: WaitGraph, layout: Layout, first: _Sample, parted: _Sam
     if exchanged - by_hand or any(issue.op in ("send", "recv") for issue in issues):
         return False  # the model is split, and shards of one seed begin equal too
     if not by_hand and not any(issue.role == "gradient" for issue in journal.all(Issue)):
-        # DDP was forgotten, unless each rank was set to try a learning rate of its own.
+        # The reduction was forgotten, unless each rank was set to try a learning rate of its own.
         return len({tuple(digest.learning_rates) for digest in first.values()}) == 1
     # They were forgotten if they are trained together with parameters that are reduced.
     return any(
@@ -86,7 +87,7 @@ def _reduced_by_hand(layouts: list[Layout]) -> Counter[int]:
 
 
 def _may_carry_activations(issue: Issue) -> bool:
-    if issue.role in ("gradient", "ddp") or issue.op in ("broadcast", "barrier", "monitored_barrier"):
+    if issue.is_frameworks or issue.op in ("broadcast", "barrier", "monitored_barrier"):
         return False
     return _elements(issue.shape) > _MOST_METRICS or issue.op.startswith("all_to_all")
 
@@ -134,31 +135,21 @@ def _describe(sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding
     )
 
 
-def _cause(sample: _Sample, layout: Layout | None, names: list[str]) -> tuple[str | None, str, str]:
+def _cause(sample: _Sample, layout: Layout, names: list[str]) -> tuple[str | None, str, str]:
     """Its name, what to change, and its words in the message."""
-    digests = list(sample.values())
-    if digests and digests[0].step < 0:
-        return "unequal_start", "Broadcast rank 0's weights before training, as DDP does.", ""
-    if layout and names and set(names) <= set(layout.loose):
-        if layout.wrapped:
-            advice = "Wrap the model in DDP after its last parameter was added or unfrozen, or wrap it again."
-            return "no_bucket", advice, ": they are in no DDP bucket"
-        advice = "Put them in a module that DDP wraps, or all-reduce their gradients yourself."
-        return "no_bucket", advice, ": their gradients are never all-reduced"
-    if layout and layout.wrapped and any(not digest.reduced or digest.updates_since > 1 for digest in digests):
-        advice = "Call the DDP wrapper, not its .module, and run an update's last forward and backward outside no_sync."
-        return "no_gradient_sync", advice, ": that update's gradients were never reduced"
+    digests, words = list(sample.values()), framework(layout.framework)
+    if digests[0].step < 0:
+        return "unequal_start", words.unequal_start, ""
+    if names and set(names) <= set(layout.loose):
+        if layout.wrapped and words.left_out:
+            return "no_bucket", words.left_out, f": they are in no {words.name} bucket"
+        return "no_bucket", NOT_WRAPPED, ": their gradients are never all-reduced"
+    if layout.wrapped and words.bypassed and any(not each.reduced or each.updates_since > 1 for each in digests):
+        return "no_gradient_sync", words.bypassed, ": that update's gradients were never reduced"
     if len({tuple(digest.learning_rates) for digest in digests}) > 1:
         advice = "Step the scheduler on every rank alike, and give it only metrics that were all-reduced."
         return "learning_rate", advice, ": the ranks' learning rates differ"
     if len({digest.step for digest in digests}) > 1:
-        return (
-            "skipped_update",
-            "Skip an update on all ranks together or on none.",
-            ": the ranks made different numbers of updates",
-        )
-    return (
-        None,
-        "Look for what changes weights, gradients or optimizer state on some ranks only, such as loading a checkpoint.",
-        "",
-    )
+        advice = "Skip an update on all ranks together or on none."
+        return "skipped_update", advice, ": the ranks made different numbers of updates"
+    return None, words.drift, ""

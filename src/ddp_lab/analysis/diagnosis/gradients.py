@@ -103,7 +103,7 @@ def _lasting_since(rank: RankEvidence, evidence: Evidence) -> int | None:
 
 def wrong_gradient(evidence: Evidence) -> Finding | None:
     advice = (
-        "Check that nothing changes gradients around DDP's all-reduce. If loss() depends on the rank or on other "
+        "Check that nothing changes gradients around their reduction. If loss() depends on the rank or on other "
         "hidden state, one process cannot replay it: use verify=false."
     )
     return _from_check(evidence, "gradient_matches", "wrong_gradient", advice) or _from_check(

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from ddp_lab.analysis.diagnosis import deadlock
 from ddp_lab.analysis.diagnosis.cluster import out_of_reach
+from ddp_lab.analysis.diagnosis.frameworks import HANGS_AT_EXIT, framework
 from ddp_lab.analysis.diagnosis.wait_graph import Wait, WaitGraph, is_unresponsive
 from ddp_lab.analysis.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
 from ddp_lab.core import frames
 from ddp_lab.core.phrases import ranks_phrase
-from ddp_lab.core.runs.events import GroupMade, Joined, Joining, Left, NewGroup
+from ddp_lab.core.runs.events import GroupMade, Issue, Joined, Joining, Left, NewGroup
 from ddp_lab.core.runs.evidence import RankEvidence
 from ddp_lab.core.runs.records import Finding
 
@@ -58,12 +59,8 @@ def _seems_stuck(graph: WaitGraph) -> bool:
     if ending is not None and ending.reason != "interrupted":
         return False
     limit_s = SUSPICIOUS_S if ending is None else _SUSPICIOUS_WHEN_INTERRUPTED_S
-    heartbeats = [
-        rank.journal.heartbeat for rank in _alive(graph) if not (is_unresponsive(rank) or rank.is_out_of_reach)
-    ]
-    return bool(heartbeats) and all(
-        heartbeat and heartbeat.idle_s >= limit_s and not heartbeat.patient for heartbeat in heartbeats
-    )
+    beats = [rank.journal.heartbeat for rank in _alive(graph) if not (is_unresponsive(rank) or rank.is_out_of_reach)]
+    return bool(beats) and all(beat and beat.idle_s >= limit_s and not beat.patient for beat in beats)
 
 
 def _alive(graph: WaitGraph) -> list[RankEvidence]:
@@ -93,15 +90,8 @@ def _rendezvous(graph: WaitGraph, *, only_if_gone: bool) -> Finding | None:
         odd = minority({rank: (joining.address, joining.world_size) for rank, joining in arrived.items()})
         message = "Every rank called init_process_group, but the group never formed."
         advice = "Give all ranks the same address, port and world size, and check that they can reach that port."
-        return Finding(
-            "rendezvous_failure",
-            "error",
-            message,
-            advice,
-            odd,
-            where=arrived[waiting[0].rank].where,
-            evidence=fold(sayings),
-        )
+        where = arrived[waiting[0].rank].where
+        return Finding("rendezvous_failure", "error", message, advice, odd, where=where, evidence=fold(sayings))
     ranks = [rank.rank for rank in late]
     return Finding(
         "rendezvous_failure",
@@ -123,19 +113,14 @@ def _missing(graph: WaitGraph, waits: dict[int, Wait]) -> Finding | None:
         return None
     issue = next(wait.issue for wait in waits.values() if gone[0] in wait.absent)
     advice = "Call this collective on every rank of its group, or on none."
-    if issue.role in ("gradient", "ddp") or graph.ranks[gone[0]].step != issue.step:
-        advice = "Give every rank the same number of batches, stop on all of them together, or use model.join()."
-    return Finding(
-        "missing_collective",
-        "error",
+    if issue.is_frameworks or graph.ranks[gone[0]].step != issue.step:
+        advice = framework(issue.framework).uneven_batches
+    message = (
         f"{subject(gone)} finished without entering the {collective(issue)}, "
-        f"which the others wait in at step {issue.step}.",
-        advice,
-        gone,
-        step=issue.step,
-        where=issue.where,
-        evidence=_everyone(graph) + graph.earlier_shift(issue.group, issue.seq),
+        f"which the others wait in at step {issue.step}."
     )
+    finding = _waiting_in(graph, issue, "missing_collective", message, advice, gone)
+    return replace(finding, evidence=finding.evidence + graph.earlier_shift(issue.group, issue.seq))
 
 
 def _circle(graph: WaitGraph, stuck: dict[int, Wait]) -> Finding | None:
@@ -152,22 +137,14 @@ def _circle(graph: WaitGraph, stuck: dict[int, Wait]) -> Finding | None:
     odd = minority({rank: wait.issue.group for rank, wait in stuck.items()})
     issue = stuck[odd[0] if odd else min(stuck)].issue
     heartbeats = {rank: graph.ranks[rank].journal.heartbeat for rank in stuck}
-    threads = {
-        rank: f"also runs {heartbeat.threads[0]}"
-        for rank, heartbeat in heartbeats.items()
-        if heartbeat and heartbeat.threads
-    }
-    return Finding(
-        "collective_mismatch",
-        "error",
-        f"{subject(sorted(stuck))} wait for each other in different collectives.",
+    threads = {rank: f"also runs {beat.threads[0]}" for rank, beat in heartbeats.items() if beat and beat.threads}
+    message = f"{subject(sorted(stuck))} wait for each other in different collectives."
+    advice = (
         "Issue the collectives of overlapping groups in one order on all ranks, "
-        "and let one side of an exchange send first.",
-        odd,
-        step=issue.step,
-        where=issue.where,
-        evidence=_everyone(graph) + fold(threads),
+        "and let one side of an exchange send first."
     )
+    finding = _waiting_in(graph, issue, "collective_mismatch", message, advice, odd)
+    return replace(finding, evidence=finding.evidence + fold(threads))
 
 
 def _awaited(graph: WaitGraph) -> list[RankEvidence]:
@@ -183,15 +160,8 @@ def _vanished(graph: WaitGraph) -> Finding | None:
         return None
     ranks, step = [rank.rank for rank in lost], lost[0].step
     message = f"{subject(ranks)} disappeared{at_step(step)}, and left no record of why."
-    return Finding(
-        "crash",
-        "error",
-        message,
-        "Check that host's and the scheduler's logs.",
-        ranks,
-        step=step,
-        evidence=_everyone(graph),
-    )
+    advice = "Check that host's and the scheduler's logs."
+    return Finding("crash", "error", message, advice, ranks, step=step, evidence=_everyone(graph))
 
 
 def _skipped_group(graph: WaitGraph) -> Finding | None:
@@ -236,25 +206,12 @@ def _transport(graph: WaitGraph) -> Finding | None:
     if gone := [member for member in graph.members(issue.group) if graph.ranks[member].succeeded]:
         message = f"{subject(gone)} exited before completing the {collective(issue)}, which the others wait in."
         advice = "End every rank with a barrier and destroy_process_group()."
-        return Finding(
-            "missing_collective",
-            "error",
-            message,
-            advice,
-            gone,
-            step=issue.step,
-            where=issue.where,
-            evidence=_everyone(graph),
-        )
-    return Finding(
-        "transport_stall",
-        "error",
-        f"All ranks entered the {collective(issue)} at step {issue.step}, and it never ended.",
-        "Check the network between the hosts (NCCL_DEBUG=INFO, the *_SOCKET_IFNAME variables), and each GPU's health.",
-        step=issue.step,
-        where=issue.where,
-        evidence=_everyone(graph),
+        return _waiting_in(graph, issue, "missing_collective", message, advice, gone)
+    message = f"All ranks entered the {collective(issue)} at step {issue.step}, and it never ended."
+    advice = (
+        "Check the network between the hosts (NCCL_DEBUG=INFO, the *_SOCKET_IFNAME variables), and each GPU's health."
     )
+    return _waiting_in(graph, issue, "transport_stall", message, advice, [])
 
 
 def _idle(graph: WaitGraph) -> Finding | None:
@@ -278,13 +235,16 @@ def _stall_of(graph: WaitGraph, culprits: list[RankEvidence]) -> Finding:
     if first.journal.paused:
         what, advice = "was stopped by a signal", "Find who sent SIGSTOP, such as a debugger or the scheduler."
     elif first.has_left:
-        what = "hangs on its way out"
-        advice = "Delete the DDP wrapper before destroy_process_group(), and end the script's threads and workers."
+        what, advice = "hangs on its way out", HANGS_AT_EXIT
     message = f"{subject(ranks) if ranks else 'Every rank'} {what}{at_step(first.step)}{at_line(where)}."
     evidence = _everyone(graph) + (
         [f"the stack of rank {first.rank}, innermost last:", *(f"  {line}" for line in stack)] if stack else []
     )
     return Finding("stall", "error", message, advice, ranks, step=first.step, where=where, evidence=evidence)
+
+
+def _waiting_in(graph: WaitGraph, issue: Issue, kind: str, message: str, advice: str, ranks: list[int]) -> Finding:
+    return Finding(kind, "error", message, advice, ranks, step=issue.step, where=issue.where, evidence=_everyone(graph))
 
 
 def _position(rank: RankEvidence) -> tuple[str | None, list[str]]:

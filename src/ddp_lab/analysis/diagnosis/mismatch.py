@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from ddp_lab.analysis.diagnosis.frameworks import framework
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import at_line, collective, fold, minority, subject
 from ddp_lab.core.phrases import counted
@@ -232,19 +233,11 @@ def _saying(issue: Issue) -> str:
 
 def _difference(one: Issue, other: Issue) -> tuple[str, str]:
     """What follows from the mismatch, and what to change."""
-    roles = {one.role, other.role}
-    if "ddp" in roles and len(roles) > 1:
-        return "", (
-            "DDP's forward pass broadcasts buffers, so all ranks must call it. To evaluate on one rank, call "
-            "model.module instead."
-        )
-    if "gradient" in roles and len(roles) > 1:
-        return "", (
-            "If only some ranks reach that line, as under `if rank == 0`, let all call it. Else they ran different "
-            "numbers of backward passes: give each as many batches, skip on all together, or use model.join()."
-        )
-    if roles <= {"gradient", "ddp"}:
-        return "", "Build the same model on every rank, with the same parameters trainable."
+    if own := [issue for issue in (one, other) if issue.is_frameworks]:
+        if one.role == other.role:
+            return "", "Build the same model on every rank, with the same parameters trainable."
+        words = framework(own[0].framework)
+        return "", words.lone_backward if all(issue.role == "gradient" for issue in own) else words.lone_call
     if one.op.replace("recv", "send") != other.op.replace("recv", "send"):
         return "", "Call the same collectives in the same order on every rank; look for a branch that only some take."
     if one.dtype != other.dtype:

@@ -1,4 +1,7 @@
-"""Runs the rules, and keeps the causes apart from what merely followed from them."""
+"""Runs the rules, and keeps the causes apart from what merely followed from them.
+
+The findings come in this order: the first fault that spoiled the numbers, what ended or halted the job, and warnings.
+"""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +11,7 @@ from typing import Literal
 from ddp_lab.analysis.diagnosis import cluster, deadlock, deaths, gaps, gradients, hangs, mismatch, waste
 from ddp_lab.analysis.diagnosis.divergence import replica_divergence
 from ddp_lab.analysis.diagnosis.environment import environment_mismatch
+from ddp_lab.analysis.diagnosis.mismatch import Pairing
 from ddp_lab.analysis.diagnosis.straggler import straggler
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.core.runs.events import StepEnd
@@ -34,6 +38,21 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
         return [], "dead"
     graph = WaitGraph(evidence)
     pairing = mismatch.first_mismatch(graph)
+    silent, proved = _silent(graph, pairing), hangs.proved(graph)
+    absence = cluster.never_started(evidence) or cluster.no_group(evidence)
+    fatal = cluster.ended_by_scheduler(evidence) or absence or _from_inside(graph, silent, proved, pairing)
+    findings = [silent, fatal, *_warnings(graph, pairing)]
+
+    fatality: Fatality | None = None
+    if proved or (pairing and deadlock.after_mismatch(graph, pairing)):
+        fatality = "deadlock"
+    elif absence or any(rank.died_at is not None for rank in evidence.launched):
+        fatality = "dead"
+    return [_with_hosts(evidence, finding) for finding in findings if finding], fatality
+
+
+def _silent(graph: WaitGraph, pairing: Pairing | None) -> Finding | None:
+    evidence = graph.evidence
     candidates = [
         gradients.unused_parameters(evidence),
         mismatch.paired_across_steps(graph),
@@ -41,40 +60,35 @@ def assess(evidence: Evidence) -> tuple[list[Finding], Fatality | None]:
         gradients.non_finite(evidence),
         replica_divergence(graph),
     ]
-    silent = min(_with_older(evidence, candidates, _SILENT), key=_onset, default=None) or gradients.wrong_gradient(
-        evidence
-    )
-    proved = hangs.proved(graph)
-    fatal = _fatal(graph, silent, proved, has_mismatch=pairing is not None)
-
-    warnings = _with_older(
-        evidence, [waste.duplicate_data(evidence), waste.redundant_sync(evidence)], ("duplicate_data", "redundant_sync")
-    )
-    warnings = environment_mismatch(evidence) + warnings
-    race = None if pairing else mismatch.harmless_race(graph)
-    findings = [silent, fatal, race, *warnings, straggler(evidence), waste.oversubscribed(evidence)]
-    fatality: Fatality | None = None
-    if proved is not None or (pairing is not None and deadlock.after_mismatch(graph, pairing)):
-        fatality = "deadlock"
-    elif any(rank.died_at is not None for rank in evidence.launched) or cluster.never_started(evidence):
-        fatality = "dead"
-    return [_with_hosts(evidence, finding) for finding in findings if finding], fatality
+    first = min(_with_older(evidence, candidates, _SILENT), key=_onset, default=None)
+    return first or gradients.wrong_gradient(evidence)
 
 
-def _fatal(graph: WaitGraph, silent: Finding | None, proved: Finding | None, *, has_mismatch: bool) -> Finding | None:
-    """What ended or halted the job, unless the silent finding has said it already."""
-    if outside := cluster.ended_by_scheduler(graph.evidence) or cluster.never_started(graph.evidence):
-        return outside
-    if silent and silent.kind == "unused_parameters":  # DDP raises in the next forward, and the others wait
+def _from_inside(
+    graph: WaitGraph, silent: Finding | None, proved: Finding | None, pairing: Pairing | None
+) -> Finding | None:
+    """What the ranks did that ended or halted the job, unless the silent finding has said it already."""
+    if silent and silent.kind == "unused_parameters":  # that rank raises in its next forward, and the others wait
         return None
-    if crash := deaths.crash(graph, aborts_explained=has_mismatch):
+    crash = deaths.crash(graph, aborts_explained=pairing is not None)
+    if crash or pairing:
         return crash
-    if has_mismatch:
-        return None
     hang = proved or hangs.unproved(graph) or (None if silent else _stopped_over(graph.evidence))
     if hang and silent and silent.kind == "collective_mismatch" and hang.kind in _DEADLOCKS:
         return None
     return hang or deaths.first_death(graph, graph.victims) or deaths.spawner_crash(graph)
+
+
+def _warnings(graph: WaitGraph, pairing: Pairing | None) -> list[Finding | None]:
+    evidence = graph.evidence
+    wasted = [waste.duplicate_data(evidence), waste.redundant_sync(evidence)]
+    return [
+        None if pairing else mismatch.harmless_race(graph),
+        *environment_mismatch(evidence),
+        *_with_older(evidence, wasted, ("duplicate_data", "redundant_sync")),
+        straggler(evidence),
+        waste.oversubscribed(evidence),
+    ]
 
 
 def _stopped_over(evidence: Evidence) -> Finding | None:
@@ -96,12 +110,8 @@ def _with_older(evidence: Evidence, current: Iterable[Finding | None], kinds: tu
     older: dict[str, Finding] = {}
     for finding in (sighting.finding for sighting in evidence.sightings):
         has_healed = finding.kind == "replica_divergence" and finding.kind not in {other.kind for other in found}
-        if (
-            finding.kind in kinds
-            and finding.step is not None
-            and finding.step <= max(cut, default=-1)
-            and not has_healed
-        ):
+        is_gone = finding.step is not None and finding.step <= max(cut, default=-1)
+        if finding.kind in kinds and is_gone and not has_healed:
             older.setdefault(finding.kind, finding)
     return [*older.values(), *(finding for finding in found if finding.kind not in older)]
 

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 
+from ddp_lab.analysis.diagnosis.frameworks import framework
 from ddp_lab.core.phrases import ranks_phrase
 from ddp_lab.core.runs.events import Issue
 
@@ -48,7 +49,9 @@ def singled_out(ranks: list[int], world_size: int) -> list[int]:
 
 def collective(issue: Issue) -> str:
     """As in `all_gather of int64[4, 16] at train.py:37`."""
-    name = {"gradient": f"gradient {issue.op}", "ddp": f"DDP's own {issue.op}"}.get(issue.role, issue.op)
+    name = issue.op
+    if issue.is_frameworks:
+        name = f"gradient {name}" if issue.role == "gradient" else f"{framework(issue.framework).name}'s own {name}"
     if issue.argument not in ("", "sum", "tag 0"):
         name += f" ({issue.argument})"
     shapes = issue.shape.split(",")

@@ -69,8 +69,9 @@ class Layout(NamedTuple):
 
     id: int
     names: list[str]
-    loose: list[str]  # those whose gradients nothing reduces: neither a DDP bucket nor the script itself
-    wrapped: bool  # False: an optimizer's parameters outside any DDP wrapper
+    loose: list[str]  # those whose gradients nothing reduces: neither a framework nor the script itself
+    wrapped: bool  # a framework says that they are replicas; False: they are an optimizer's, outside any such model
+    framework: str = "ddp"
 
 
 class Averaging(NamedTuple):
@@ -104,12 +105,20 @@ class Issue(NamedTuple):
     shape: str  # "4x16", and commas between several tensors
     dtype: str
     argument: str  # the reduction, root or tag
-    role: str  # "gradient", "ddp" for DDP's other ones, "async" if its caller need not wait, or ""
+    # A framework's own collective has "gradient", or else the framework's name.
+    # Any other has "async" if its caller need not wait, or else "".
+    role: str
     step: int
     where: str | None
     handling: str | None = None  # the exception that was in flight
     thread: str | None = None  # None: the training thread, which is the main one or one of autograd's
     origin: str | None = None  # the line that set that thread to work
+    framework: str = "ddp"  # that issued it, if the role says that one did
+    module: str | None = None  # that it serves
+
+    @property
+    def is_frameworks(self) -> bool:
+        return self.role not in ("", "async")
 
 
 class Done(NamedTuple):
@@ -133,7 +142,7 @@ class StepEnd(NamedTuple):
     cpu_wait_ms: float  # runnable, but waiting for a core
     memory_mib: float
     reductions: int  # backward passes that reduced one model's gradients
-    group: str | None  # of the DDP wrapper that took the inputs
+    group: str | None  # the ranks that should each have other inputs
     input_elements: int
     input_hash: int | None
     where: str | None  # of the backward pass
@@ -208,7 +217,7 @@ class Blocked(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
-    """The heartbeat. Only the last one is kept."""
+    """Only the last one is kept."""
 
     time: float
     progress: int  # changes whenever the rank gets anything done

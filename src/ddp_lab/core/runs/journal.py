@@ -91,14 +91,16 @@ def form_of(
     handling: str | None,
     thread: tuple[str, str | None] | None = None,
     on_gpu: bool = False,
+    details: tuple[object, ...] = (),
 ) -> Form:
-    """The arguments are an Issue's fields. `thread` is its name and origin."""
+    """The arguments are an Issue's fields. `thread` is its name and origin, and `details` are all later ones."""
 
-    def fixed(*values: str | None) -> str:
+    def fixed(*values: object) -> str:
         return _encode(values)[1:-1].replace("%", "%%")
 
     # Times are whole numbers with an exponent, since a float takes much longer to print.
-    what, origin = fixed(op, shape, dtype, argument, role), fixed(where, handling, *thread or ())
+    rest = (*(thread or (None, None)), *details) if details else thread or ()
+    what, origin = fixed(op, shape, dtype, argument, role), fixed(where, handling, *rest)
     issue, done = f'["Issue",%de-9,{fixed(group)},%d,{what},%d,{origin}]\n', f'["Done",%de-9,{fixed(group)},%d,%b]\n'
     return Form(group, op, role, thread[0] if thread else None, on_gpu, issue.encode(), done.encode())
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from ddp_lab.core.frames import caller_in_backward
 from ddp_lab.core.runs.journal import Form
+from ddp_lab.recorder.adapters.ddp.reductions import Reductions
 from ddp_lab.recorder.collectives import Call, Collectives, Signature
 from ddp_lab.recorder.finiteness import Finiteness, exponents_of
-from ddp_lab.recorder.reductions import Reductions
 
 _ATTRIBUTE = "_ddp_lab_bucket"  # on the tensor itself, so that this goes when DDP rebuilds or drops the bucket
 
@@ -34,11 +34,12 @@ class Buckets:
         if bucket is None or bucket.where != where:
             if not self._reductions.are_due or (caller := caller_in_backward()) in ("function", "thread"):
                 return None
-            form = self._collectives.describe_gradient(signature.group_in(arguments), tensor, where)
+            form = self._collectives.describe_bucket(signature.group_in(arguments), tensor, where)
             bucket = _Bucket(form, where, exponents_of(tensor))
             if caller == "engine":  # a hook written in Python may send one tensor to several groups
                 setattr(tensor, _ATTRIBUTE, bucket)
         call = self._collectives.issuing(bucket.form)
+        call.ends_with_backward = True
         self._reductions.seqs[bucket.form.group] = call.seq
         if bucket.exponents is None:
             self._finiteness.look_at("gradient", tensor)

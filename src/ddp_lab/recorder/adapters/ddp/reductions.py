@@ -49,9 +49,8 @@ class Wrapper:
 class Reductions:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self.wrappers: dict[
-            int, Wrapper
-        ] = {}  # by id; replaced and never changed, since a collection can run at any time
+        # By id. It is replaced and never changed, since a garbage collection can run at any time.
+        self.wrappers: dict[int, Wrapper] = {}
         self.seqs: dict[str, int] = {}  # of this backward pass's gradient all-reduces
 
     @property
@@ -92,16 +91,14 @@ class Reductions:
         wrapper.forwards = [*wrapper.forwards[-_MAX_FORWARDS:], forward]
 
     def backward_ended(self, roots: Any, where: str | None, counts: bool) -> bool:
-        """Returns whether gradients were reduced."""
         seqs, self.seqs, step = self.seqs, {}, self._recorder.step
         for wrapper in self.wrappers.values():
             if not wrapper.forwards or (model := wrapper.model()) is None:
                 continue
             if torch_private.has_incomplete_reduction(model):
                 names = _without_gradient(model, wrapper, roots)
-                wrapper.unreduced = Unreduced(time.time(), step, names[:_MAX_NAMES], len(names), where)
-                if not names:
-                    wrapper.unreduced = None
+                record = Unreduced(time.time(), step, names[:_MAX_NAMES], len(names), where)
+                wrapper.unreduced = record if names else None
                 continue
             wrapper.unreduced, last = None, wrapper.forwards[-1]
             if wrapper.group not in seqs or not (last.used or any(forward.used for forward in wrapper.forwards)):
@@ -118,7 +115,7 @@ class Reductions:
         return bool(seqs)
 
     def moving_on(self) -> None:
-        """The rank does something other than a backward pass, so an incomplete bucket will stay so."""
+        """A bucket that is incomplete now will stay so."""
         for wrapper in self.wrappers.values():
             if wrapper.nodes:  # holding them longer would keep an abandoned graph's memory
                 wrapper.forwards[0].follow(wrapper.nodes)
@@ -128,7 +125,6 @@ class Reductions:
                 wrapper.unreduced = None
 
     def step_ended(self) -> int:
-        """Returns how often the most reduced model was reduced in the step."""
         self.moving_on()
         most = 0
         for wrapper in self.wrappers.values():
