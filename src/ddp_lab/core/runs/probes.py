@@ -1,15 +1,11 @@
 """probe_rank{r}.json: what `probe_buckets` measured on one rank."""
 
-import dataclasses
-import math
-import types
-import typing
 from dataclasses import dataclass
-from typing import Any
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.runs.files import read_json
 from ddp_lab.core.runs.folder import RankFiles
+from ddp_lab.core.runs.records import restore
 
 TUNING_FILE = "tuning.json"
 
@@ -82,29 +78,11 @@ def has_probe(files: RankFiles) -> bool:
 def read_probe(files: RankFiles) -> Probe:
     path = files.path("probe", "json")
     try:
-        probe: Probe = _typed(Probe, read_json(path))
+        probe = restore(Probe, read_json(path), strict=True)
         _check(probe)
-    except (TypeError, KeyError, ValueError):
+    except (TypeError, ValueError):
         raise InvalidInput(f"{path} is missing or damaged. Run tune again.") from None
     return probe
-
-
-def _typed(kind: Any, value: Any) -> Any:
-    """`value` as the annotated type. Raises TypeError or KeyError if it is something else."""
-    inner = typing.get_args(kind)
-    if isinstance(kind, types.UnionType):
-        return None if value is None else _typed(inner[0], value)
-    if inner and isinstance(value, list):
-        if inner[0] == float | None and all(x is None or (type(x) is float and math.isfinite(x)) for x in value):
-            return value  # nearly all of the file
-        return [_typed(inner[0], item) for item in value]
-    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{field.name: _typed(field.type, value[field.name]) for field in dataclasses.fields(kind)})
-    if kind is float and type(value) in (int, float) and math.isfinite(value):
-        return float(value)
-    if kind is not float and type(value) is kind:
-        return value
-    raise TypeError(kind)
 
 
 def _check(probe: Probe) -> None:

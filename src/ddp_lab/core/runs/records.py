@@ -1,6 +1,9 @@
 """What the JSON files of a run folder hold."""
 
 import dataclasses
+import math
+import types
+import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
@@ -150,15 +153,28 @@ class Contact:
     lost: dict[str, float] = field(default_factory=dict)  # rank: the time of the last heartbeat that arrived
 
 
-def restore(cls: type[T], data: Any) -> T:
-    """A record from its JSON. Raises TypeError if that is something else."""
+def restore(cls: type[T], data: Any, *, strict: bool = False) -> T:
+    """A record from its JSON. Raises TypeError if that is something else, and if `strict` also for a wrong value."""
     if not isinstance(data, Mapping):
         raise TypeError(f"expected an object for {cls.__name__}")
-    known = {f.name for f in dataclasses.fields(cls)}  # type: ignore[arg-type]
-    values = {name: value for name, value in data.items() if name in known}
-    for name, item in (("checks", Check), ("findings", Finding)):
-        if name in values:
-            values[name] = [restore(item, entry) for entry in values[name]]
-    if "finding" in values:
-        values["finding"] = restore(Finding, values["finding"])
-    return cls(**values)
+    fields = (f for f in dataclasses.fields(cls) if f.name in data)  # type: ignore[arg-type]
+    return cls(**{f.name: _restored(f.type, data[f.name], strict) for f in fields})
+
+
+def _restored(kind: Any, value: Any, strict: bool) -> Any:
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return restore(kind, value, strict=strict)
+    if origin in (types.UnionType, typing.Union):
+        return None if value is None else _restored(inner[0], value, strict)
+    if origin is list and isinstance(value, list):
+        if inner[0] == float | None and all(x is None or (type(x) is float and math.isfinite(x)) for x in value):
+            return value  # nearly all of a probe's file
+        return [_restored(inner[0], item, strict) for item in value]
+    if kind is float:
+        fits = type(value) in (int, float) and math.isfinite(value)
+    else:
+        fits = value in inner if origin is Literal else type(value) is (origin or kind)
+    if not fits and (strict or origin is list):
+        raise TypeError(f"expected {kind}")
+    return value
