@@ -12,7 +12,7 @@ TEXT = "name: café\nnote: 一二\u2028🙂\n"
 @pytest.mark.parametrize(
     ("mark", "encoding"),
     [("\ufeff", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be")]
-    + [("", name) for name in ("utf-8", "utf-16-le", "utf-16-be")],
+    + [("", name) for name in ("utf-8", "utf-16-le", "utf-16-be", "utf-32-le")],
 )
 def test_encodings_and_line_ends_give_the_same_text(tmp_path, mark, encoding, newline):
     path = tmp_path / "a.yaml"
@@ -25,7 +25,7 @@ def test_encodings_and_line_ends_give_the_same_text(tmp_path, mark, encoding, ne
     [
         ("a\r\nb\rcafé\n".encode("cp1252"), r"a.txt:3: byte 0xe9 .* legacy encoding .* Save it as UTF-8"),
         ("a\nb".encode("utf-16")[:-1], r"a.txt:2: .* not valid UTF-16"),
-        ("abc".encode("utf-32-le"), r"a.txt:1: .* binary"),
+        ("二 abc".encode("utf-16-le"), r"a.txt:1: .* binary"),
         (b"some text\nand more of it, then\0", r"a.txt:2: .* 0x00"),
         (bytes(range(256)), "binary"),
         (b"PK\x03\x04...", "Excel workbook"),

@@ -1,4 +1,7 @@
-"""Rows of a CSV or TSV file. The header is the line that names the wanted columns."""
+"""Rows of a CSV or TSV file. The header is the line that names the wanted columns.
+
+The csv module parses it, since pandas and pyarrow read a cell too many, or an unclosed quote, as other data in silence.
+"""
 
 import csv
 import re

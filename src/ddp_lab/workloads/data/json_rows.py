@@ -1,4 +1,7 @@
-"""Rows of a JSON or JSONL file. People mix up the two suffixes, so the content decides."""
+"""Rows of a JSON or JSONL file. People mix up the two suffixes, so the content decides.
+
+The json module parses it, since pandas and pyarrow turn the answer 1.50 into 1.5, and name no line in an error.
+"""
 
 import json
 import re

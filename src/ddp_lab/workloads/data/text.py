@@ -1,18 +1,11 @@
 """Text files, whichever program saved them."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
 from ddp_lab.core.errors import InvalidInput
 
-# UTF-32 comes first because its little-endian mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 _SIGNATURES = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or export the sheet as CSV UTF-8",
     b"\xd0\xcf\x11\xe0": "an Office document. Export it as CSV UTF-8",
@@ -34,10 +27,9 @@ def read_text(path: Path) -> str:
             raise InvalidInput(f"{path} is not a text file: it is {advice}.")
     text = unix_newlines(_decode(data, path)).lstrip("\ufeff").removesuffix(_END_OF_FILE)
     if control := _CONTROL.search(text):
-        line = text.count("\n", 0, control.start()) + 1
         raise InvalidInput(
-            f"{path}:{line}: found the control character 0x{ord(control[0]):02x}, so the file is binary "
-            "or damaged. Save it as UTF-8 text."
+            f"{path}:{_last_line(text[: control.start()])}: found the control character 0x{ord(control[0]):02x}, "
+            "so the file is binary or damaged. Save it as UTF-8 text."
         )
     return text
 
@@ -59,25 +51,16 @@ def unix_newlines(text: str) -> str:
 
 
 def _decode(data: bytes, path: Path) -> str:
-    encoding = _encoding(data)
     try:
-        return data.decode(encoding)
+        return data.decode(json.detect_encoding(data))  # UTF-8, UTF-16 or UTF-32, of any text
     except UnicodeDecodeError as error:
-        line = unix_newlines(data[: error.start].decode(encoding)).count("\n") + 1
+        before = error.object[: error.start].decode(error.encoding)
         cause = "binary or damaged" if b"\0" in data else "in a legacy encoding such as Windows-1252"
         raise InvalidInput(
-            f"{path}:{line}: byte 0x{data[error.start]:02x} is not valid {encoding.upper()}, so the file is "
-            f"probably {cause}. Save it as UTF-8 (in Excel: CSV UTF-8)."
+            f"{path}:{_last_line(before)}: byte 0x{error.object[error.start]:02x} is not valid "
+            f"{error.encoding.upper()}, so the file is probably {cause}. Save it as UTF-8 (in Excel: CSV UTF-8)."
         ) from None
 
 
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # Unmarked UTF-16 shows in its ASCII characters, whose zero bytes all lie on the same side.
-    sample = data[:4096]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > max(len(sample) / 20, 4 * min(even, odd)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+def _last_line(text: str) -> int:
+    return unix_newlines(text).count("\n") + 1
