@@ -1,11 +1,12 @@
 import json
+import shutil
 import signal
 import tarfile
 
 import pytest
 import yaml
 
-from harness import SPECIMENS, TINY_REDUCER, Outcome, call, wait_for
+from harness import FIXTURES, SPECIMENS, TINY_REDUCER, Outcome, call, wait_for
 
 QUICK = (*TINY_REDUCER, "device=cpu", "steps=2", "warmup_steps=0")
 
@@ -82,3 +83,19 @@ def test_the_optuna_sweeper_minimises_the_time_per_sample(lab):
     assert best["best_params"]["workload.backward_delay_ms"] == delay_ms
     # With its seed, the sampler asks for the same jobs again.
     assert call(*overrides, f"hydra.sweep.dir={sweep.path}", "skip_finished=true")[1].count("Skipped") == 5
+
+
+def test_a_released_run_is_the_same_job_as_todays_although_its_classes_have_moved(tmp_path):
+    old, sweep = FIXTURES / "format_1" / "drill", tmp_path / "sweep"
+    job = json.loads((old / "job.json").read_text())
+    assert job["backend"]["_target_"] == "ddp_lab.backends.builtin.Auto" and "checkpoint_keep" not in job
+    shutil.copytree(old, sweep / "0")
+    (sweep / "multirun.yaml").touch()
+    again = (*job["origin"]["overrides"], "checkpoint_keep=2,3", f"hydra.sweep.dir={sweep}", "skip_finished=true")
+    continued = Outcome(*call(*again, "-m"), sweep).passed()
+    assert continued.output.count("Skipped") == 1  # a newer key makes another job only where it leaves its default
+    assert [run.json("job.json").get("checkpoint_keep") for run in continued.jobs] == [None, 3]
+
+    code, output = call("compare", sweep / "1", "--baseline", FIXTURES / "format_1", "--format", "json")
+    (today,) = (group for group in json.loads(output)["groups"] if group["folders"][0]["path"] == str(sweep / "1"))
+    assert code == 0 and "workload=reducer" in today["baseline"] and today["change_percent"] is not None

@@ -1,6 +1,7 @@
 """`skip_finished`: what an earlier start of a sweep left in its folder."""
 
 import fcntl
+import functools
 import itertools
 import json
 import os
@@ -12,9 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from omegaconf import OmegaConf
+
 from ddp_lab.analysis.runs import Run, flatten_job, read_runs
-from ddp_lab.core.errors import InvalidInput
-from ddp_lab.core.job import Job
+from ddp_lab.cli.composer import Composer
+from ddp_lab.core.errors import ConfigError, InvalidInput
+from ddp_lab.core.job import GROUPS, Job
 from ddp_lab.core.runs.files import to_json
 from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE
 from ddp_lab.core.secrets import Secrets
@@ -38,11 +42,16 @@ def sole_use(sweep: Path) -> Iterator[None]:
 
 
 class EarlierJobs:
-    """A job is known by its whole config and not by its number, so the sweep may have grown or been reordered."""
+    """A job is known by its whole config and not by its number, so the sweep may have grown or been reordered.
 
-    def __init__(self, sweep: Path | None = None) -> None:
+    An earlier release's job lacks the newer keys. It is the same job as one that leaves those at their defaults.
+    """
+
+    def __init__(self, composer: Composer, sweep: Path | None = None) -> None:
+        self._composer = composer
         self._finished: dict[str, list[Run]] = defaultdict(list)
         self._unfinished: dict[str, list[Run]] = defaultdict(list)
+        self._key_sets: set[frozenset[str]] = set()
         if sweep is None:
             return
         for mark in list(sweep.glob(f"*/{JOB_FILE}")):
@@ -52,21 +61,39 @@ class EarlierJobs:
             for run in read_runs([sweep])[0]:
                 shelf = self._unfinished if run.status in ("unfinished", "interrupted") else self._finished
                 shelf[_identity(run.config)].append(run)
+                self._key_sets.add(frozenset(run.config))
 
     def take_finished(self, job: Job) -> Run | None:
         """A job that failed is finished too: running it until it passes would hide the failure."""
-        runs = self._finished.get(_identity_of(job)) if self._finished else None
-        return runs.pop(0) if runs else None
+        return self._take(self._finished, job)
 
     def make_room(self, job: Job, *, outlives_the_sweep: bool) -> None:
         """Pack away an unfinished attempt, unless a scheduler may still be running it."""
-        runs = self._unfinished.get(_identity_of(job)) if self._unfinished else None
-        if runs and ((run := runs.pop(0)).result or not outlives_the_sweep):
+        if (run := self._take(self._unfinished, job)) and (run.result or not outlives_the_sweep):
             _pack_away(run.folder.path)
 
+    def _take(self, shelf: Mapping[str, list[Run]], job: Job) -> Run | None:
+        if not shelf:
+            return None
+        config = flatten_job(json.loads(to_json(Secrets(os.environ).hide(job.to_dict()))))
+        for keys in sorted(self._key_sets, key=len, reverse=True):
+            options = tuple(f"{group}={config[group]}" for group in GROUPS if group in keys)
+            usual = _defaults(self._composer, options) if keys < config.keys() else {}
+            known = {key: value for key, value in config.items() if key in keys or (key, value) not in usual.items()}
+            if runs := shelf.get(_identity(known)):
+                return runs.pop(0)
+        return None
 
-def _identity_of(job: Job) -> str:
-    return _identity(flatten_job(json.loads(to_json(Secrets(os.environ).hide(job.to_dict())))))
+
+@functools.cache
+def _defaults(composer: Composer, options: tuple[str, ...]) -> dict[str, Any]:
+    """The keys of a job that chooses these options and sets nothing."""
+    try:
+        config = composer.compose(options)
+    except ConfigError:  # an overlay defines the option
+        config = composer.compose([])
+    values: Any = OmegaConf.to_container(config)
+    return flatten_job(values) | {group: config.hydra.runtime.choices.get(group) for group in GROUPS}
 
 
 def _identity(config: Mapping[str, Any]) -> str:

@@ -37,7 +37,7 @@ class Sweep:
         self._composer, self._master, self._display = composer, master, display
         self._plans: dict[tuple[str, ...], Plan] = {}
         self._count = 0  # of the jobs that the sweeper has asked for
-        self._earlier = EarlierJobs()
+        self._earlier = EarlierJobs(composer)
         self.results: list[Result] = []
         self.path = Path()
 
@@ -50,7 +50,7 @@ class Sweep:
             self.path = begun or claim_output(master, "sweep", SWEEP_FILE)
         record = self.path / SWEEP_FILE
         with sole_use(self.path):
-            self._earlier, as_it_was = EarlierJobs(begun), record.read_bytes()
+            self._earlier, as_it_was = EarlierJobs(self._composer, begun), record.read_bytes()
             try:
                 self._hand_to_sweeper()
             except KeyboardInterrupt:
