@@ -1,8 +1,8 @@
 """Loads a shared library under another name.
 
-mpi4py's wheel links to libmpi.so.12, which Debian and Ubuntu call libmpich.so.12. A symbolic link would help only
-on LD_LIBRARY_PATH, which a running process cannot change. But the loader is content with any loaded library that
-has the wanted name, even an empty one that only depends on the real one.
+mpi4py's wheel links to libmpi.so.12, which Debian and Ubuntu call libmpich.so.12. The ordinary cure, a symbolic link,
+needs root or an LD_LIBRARY_PATH that was set before the user's own mpirun started this process. But the loader is
+content with any loaded library that has the wanted name, even an empty one that only depends on the real one.
 """
 
 import ctypes
