@@ -19,7 +19,7 @@ from ddp_lab.core.phrases import name_some
 from ddp_lab.core.runs.files import read_json
 from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
 from ddp_lab.core.runs.git_state import read_git_state
-from ddp_lab.core.runs.records import Finding, Result, Status
+from ddp_lab.core.runs.records import Finding, Result, Status, restore
 from ddp_lab.core.source_hashes import COMMAND_FILE
 
 SCRIPT = "the script"  # among the names of modules
@@ -178,12 +178,10 @@ def _read_result(folder: RunFolder) -> Result | None:
 
 
 def _is_sound(finding: Finding) -> bool:
-    texts, lists = (finding.kind, finding.message), (finding.ranks, finding.hosts, finding.evidence)
-    return (
-        all(isinstance(text, str) for text in texts)
-        and all(isinstance(items, list) for items in lists)
-        and all(isinstance(rank, int) for rank in finding.ranks)
-    )
+    try:
+        return bool(restore(Finding, vars(finding), strict=True))
+    except TypeError:
+        return False
 
 
 def _explain(path: str | Path, error: Exception) -> str:

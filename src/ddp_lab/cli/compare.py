@@ -2,13 +2,13 @@
 
 import argparse
 import io
-import math
 import sys
 from collections.abc import Sequence
 
 from ddp_lab.analysis.compare.comparison import DEFAULT_GATE_PERCENT, DEFAULT_LOSS_PERCENT, Question, compare
 from ddp_lab.analysis.compare.gate import decide
 from ddp_lab.cli.compare_view import FORMATS
+from ddp_lab.core import schema
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -69,9 +69,6 @@ def question_of(options: argparse.Namespace) -> Question:
 
 def _percent(text: str) -> float:
     try:
-        value = float(text.removesuffix("%"))
+        return schema.parse(text.removesuffix("%"), schema.Key(float, None, at_least=0))
     except ValueError:
-        value = math.nan
-    if not 0 <= value < math.inf:
-        raise argparse.ArgumentTypeError(f"{text!r} is no percentage. Use a number of 0 or more, such as 5 or 2.5.")
-    return value
+        raise argparse.ArgumentTypeError(f"{text!r} is no percentage. Use 0 or more, such as 5 or 2.5.") from None

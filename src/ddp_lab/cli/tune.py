@@ -1,7 +1,6 @@
 """ddp-lab tune [KEY=VALUE ...] [-- train.py [ARGS]]: predicts, then confirms, the best bucket_cap_mb."""
 
 import argparse
-import math
 import os
 import signal
 import sys
@@ -12,6 +11,7 @@ from typing import Any
 from ddp_lab.analysis.tuning.outcome import conclude_tuning
 from ddp_lab.cli import tune_view
 from ddp_lab.cli.terminal import Terminal, short_path
+from ddp_lab.core import schema
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.runs.files import write_json
 from ddp_lab.core.runs.probes import TUNING_FILE
@@ -74,12 +74,10 @@ def _parser() -> argparse.ArgumentParser:
 def _number(kind: type[float] | type[int], least: float) -> Callable[[str], Any]:
     def parse(text: str) -> float:
         try:
-            value = kind(text)
+            return schema.parse(text, schema.Key(kind, None, at_least=least, at_most=10**9))
         except ValueError:
-            value = math.nan
-        if not least <= value < 10**9:
-            raise argparse.ArgumentTypeError(f"{text} is no {'whole ' * (kind is int)}number of {least} or more")
-        return value
+            whole = "whole " * (kind is int)
+            raise argparse.ArgumentTypeError(f"{text} is no {whole}number of {least} or more") from None
 
     return parse
 

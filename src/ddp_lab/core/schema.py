@@ -147,6 +147,14 @@ def build(cls: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     return cls(**arguments)
 
 
+def parse(text: str, key: Key) -> Any:
+    """A flag's number, by the rules of a config value. Raises ValueError."""
+    value = _convert(text, key.kind)
+    if _out_of_range(value, key):
+        raise ValueError
+    return value
+
+
 def _out_of_range(number: float, key: Key) -> str | None:
     if key.at_least is not None and number < key.at_least:
         return f"is too small. Use {show(key.at_least)} or more."
