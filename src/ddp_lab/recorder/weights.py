@@ -136,8 +136,8 @@ class Weights:
         self._elements += sum(p.numel() for p in parameters.values() if p.data_ptr() not in self._addresses)
         self._addresses |= {p.data_ptr() for p in parameters.values()}
         # A rate held in a tensor cannot be read without waiting for the GPU.
-        rates = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
-        now, rates = time.time(), [rate for rate in rates if isinstance(rate, float)][:8]
+        given = [group.get("lr") for optimizer in self.optimizers for group in optimizer.param_groups]
+        now, rates = time.time(), [rate for rate in given if isinstance(rate, float)][:8]
 
         def write(sums: torch.Tensor) -> None:
             checksums = "".join(f"{each & 0xFFFFFFFF:08x}" for each in sums.tolist())
