@@ -2,17 +2,14 @@
 
 import atexit
 import functools
-import importlib.abc
-import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable
 from contextlib import suppress
-from importlib.machinery import ModuleSpec
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import Any, NoReturn
 
+from ddp_lab.recorder.imports import after_import
 from ddp_lab.recorder.inject import Watch
 from ddp_lab.recorder.inject.watched import Watched
 
@@ -35,7 +32,7 @@ def start() -> None:
         _torch_imported(watched)
     else:
         # Importing torch now would come before the script sets the variables that torch reads.
-        sys.meta_path.insert(0, _AfterImport("torch", lambda: _torch_imported(watched)))
+        after_import("torch", lambda: _torch_imported(watched))
 
 
 def _torch_imported(watched: Watched) -> None:
@@ -109,31 +106,3 @@ def _see_child_processes_end(watched: Watched) -> None:
             watched.ended()
 
     BaseProcess.run = run_and_note  # type: ignore[method-assign, assignment]
-
-
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls `action` right after the module `name` was first imported."""
-
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action, self._searching = name, action, False
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is None or spec.loader is None:
-            return None
-        execute = spec.loader.exec_module
-
-        def execute_and_act(module: ModuleType) -> None:
-            execute(module)
-            if self in sys.meta_path:
-                sys.meta_path.remove(self)
-                self._action()
-
-        spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
-        return spec
