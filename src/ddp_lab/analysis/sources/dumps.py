@@ -179,7 +179,7 @@ class _Job:
                     rank.completed[issue.group] = issue.seq
 
     def _doubt_devices(self) -> None:
-        """A host queues collectives whatever its GPU does. Those that a failed or stuck GPU never reached are dropped."""
+        """A host queues collectives whatever its GPU does. Drop those that a failed or stuck GPU never reached."""
         pending = {number: rank.pending() for number, rank in self._ranks.items() if rank.source.dump.on_gpu}
         passed: dict[str, int] = defaultdict(int)  # by any member
         started = set()

@@ -12,6 +12,7 @@ import psutil
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import name_some
 from ddp_lab.core.rank_info import RankInfo, find_rank_info
+from ddp_lab.launch.live.sampling import spawn_index
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,13 @@ def find_job(pid: int) -> LocalJob:
         jobs = {job: ranks for job, ranks in _jobs_among(_family(launcher)).items() if job == place.job}
     if not jobs and slurm_job:  # srun's tasks are children of Slurm's daemon
         jobs = _jobs_among(each for each in _own_processes() if _environ(each).get("SLURM_JOB_ID") == slurm_job)
+        if own := _place_of(psutil.Process()):  # the step that looks
+            jobs.pop(own.job, None)
+    if not jobs and (spawned := _spawned(process)):
+        return spawned
     if not jobs:
         raise InvalidInput(
-            f"Process {pid} is no rank, and none is below it. Give the id of torchrun, mpirun, srun or a rank. "
+            f"Process {pid} is no rank, and none is below it. Give the id of torchrun, mpirun or a rank. "
             "A rank is known by the variables that its launcher gave it, such as RANK; for any other, use `watch`."
         )
     if len(jobs) > 1:
@@ -59,6 +64,17 @@ def find_job(pid: int) -> LocalJob:
     started = {info.rank - info.local_rank + local for info in ranks for local in range(info.local_world_size)}
     exited = sorted(started.intersection(range(size)) - by_rank.keys()) if "TORCHELASTIC_RUN_ID" in environ else []
     return LocalJob(name, size, by_rank, exited, environ.get("NCCL_RAS_ADDR"))
+
+
+def _spawned(process: psutil.Process) -> LocalJob | None:
+    """Such ranks are told their number as an argument, and set the variables where no other process sees them."""
+    spawner = next(iter(_parents(process)), process) if spawn_index(process.pid) is not None else process
+    children = [each for each in _family(spawner) if _parents(each)[:1] == [spawner]]
+    ranks = {index: each for each in children if (index := spawn_index(each.pid)) is not None}
+    if not ranks:
+        return None
+    address = _environ(spawner).get("NCCL_RAS_ADDR")
+    return LocalJob(f"spawn {spawner.pid}", max(ranks) + 1, dict(sorted(ranks.items())), [], address)
 
 
 def _jobs_among(processes: Iterable[psutil.Process]) -> dict[str, dict[RankInfo, psutil.Process]]:

@@ -56,6 +56,15 @@ def sample_rank(rank: int, pid: int, seconds: float) -> tuple[RankSamples, str |
     return seen, None if samples else failure
 
 
+def spawn_index(pid: int) -> int | None:
+    """The number that torch.multiprocessing.spawn gave that process, if it started it."""
+    with suppress(_NoSample):
+        for frame in (frame for thread in _dump(pid) for frame in thread["frames"]):
+            if frame["name"] == "_wrap" and frame["filename"].endswith("torch/multiprocessing/spawn.py"):
+                return next((int(each["repr"]) for each in frame["locals"] if each["name"] == "i"), None)
+    return None
+
+
 def _folded(samples: list[Sample]) -> list[tuple[Sample, int]]:
     """A thread that spins for its GPU is not caught running every time."""
     waiting = {sample[:2] for sample in samples if sample.is_waiting}
