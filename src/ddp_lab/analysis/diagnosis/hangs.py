@@ -38,12 +38,13 @@ def unproved(graph: WaitGraph) -> Finding | None:
         out_of_reach(graph.evidence)
         or _rendezvous(graph, only_if_gone=True)
         or _missing(graph, waits)
-        or _circle(graph, waits)
+        or (None if _awaited(graph) else _circle(graph, waits))  # a queued send can close a circle that holds nobody
         or _rendezvous(graph, only_if_gone=False)
         or _vanished(graph)
         or _skipped_group(graph)
         or _stall(graph)
         or _transport(graph)
+        or _unheard(graph)
         or _idle(graph)
     )
     if finding is None or has_ended:
@@ -149,8 +150,21 @@ def _circle(graph: WaitGraph, stuck: dict[int, Wait]) -> Finding | None:
 
 def _awaited(graph: WaitGraph) -> list[RankEvidence]:
     """The ranks that others wait for, and that wait for nobody themselves."""
-    absent = {member for absent in {wait.absent for wait in graph.waits.values() if wait.blocks} for member in absent}
-    return [graph.ranks[rank] for rank in sorted(absent) if not (rank in graph.waits and graph.waits[rank].blocks)]
+    waiting = {rank for rank, wait in graph.waits.items() if wait.blocks}
+    absences = {graph.waits[rank].absent for rank in waiting}
+    for rank in waiting - graph.holds.keys():  # which of its open collectives holds it up is not known
+        absences |= {graph.absent(group, issues[-1].seq) for group, issues in graph.open[rank].items()}
+    return [graph.ranks[rank] for rank in sorted(set().union(*absences) - waiting)]
+
+
+def _is_blocked(rank: RankEvidence) -> bool:
+    return bool(rank.journal.heartbeat and rank.journal.heartbeat.blocked)
+
+
+def _outside(graph: WaitGraph) -> list[RankEvidence]:
+    """The ranks that wait for nobody, whether or not one waits for them."""
+    alive = [rank for rank in _alive(graph) if rank.is_recorded and not (graph.is_victim(rank) or _is_blocked(rank))]
+    return [rank for rank in alive if not (rank.rank in graph.waits and graph.waits[rank.rank].blocks)]
 
 
 def _vanished(graph: WaitGraph) -> Finding | None:
@@ -172,8 +186,7 @@ def _skipped_group(graph: WaitGraph) -> Finding | None:
     behind = [rank for rank, made in calls.items() if len(made) == fewest]
 
     def is_waiting(rank: int) -> bool:
-        heartbeat, wait = graph.ranks[rank].journal.heartbeat, graph.waits.get(rank)
-        return bool(heartbeat and heartbeat.blocked) or bool(wait and wait.blocks)
+        return _is_blocked(graph.ranks[rank]) or (rank in graph.waits and graph.waits[rank].blocks)
 
     # One that is not waiting itself may only be slow to get there.
     if not is_forming or len(behind) == len(calls) or not all(map(is_waiting, behind)):
@@ -186,10 +199,12 @@ def _skipped_group(graph: WaitGraph) -> Finding | None:
 
 
 def _stall(graph: WaitGraph) -> Finding | None:
-    alive = _alive(graph)
-    culprits = (
-        [rank for rank in alive if rank.journal.paused] or _awaited(graph) or list(filter(is_unresponsive, alive))
-    )
+    alive, awaited = _alive(graph), _awaited(graph)
+    # One that is blocked may itself wait, in a call of which there is no record.
+    free = [rank for rank in awaited if not _is_blocked(rank) or is_unresponsive(rank)]
+    if not free and len(awaited) == 1 and not _outside(graph):
+        free = awaited
+    culprits = [rank for rank in alive if rank.journal.paused] or free or list(filter(is_unresponsive, alive))
     return _stall_of(graph, culprits) if culprits else None
 
 
@@ -214,15 +229,37 @@ def _transport(graph: WaitGraph) -> Finding | None:
     return _waiting_in(graph, issue, "transport_stall", message, advice, [])
 
 
+def _unheard(graph: WaitGraph) -> Finding | None:
+    """All ranks but one are known to wait, and for nobody else. Of that one there is no record at all."""
+    unknown = [rank for rank in graph.ranks if not rank.is_recorded]
+    if len(unknown) != 1 or len(graph.ranks) < 3 or unknown[0].journal.records or _outside(graph):
+        return None
+    if unknown[0].succeeded or unknown[0].died_at is not None:
+        return None
+    rank, waits = unknown[0].rank, (wait for wait in graph.waits.values() if wait.blocks)
+    issue = next((wait.issue for wait in waits if rank in graph.members(wait.issue.group)), None)
+    if issue is None:
+        return None
+    message = f"Rank {rank} left no record, and all other ranks wait, as in the {collective(issue)} that needs it."
+    advice = "A rank that is killed or frozen leaves none. See the end of its output, and its host's logs."
+    return Finding("stall", "error", message, advice, [rank], evidence=_everyone(graph))
+
+
 def _idle(graph: WaitGraph) -> Finding | None:
     """No collective is open. Ranks inside torch.distributed, as in new_group, still wait for the others."""
-    alive = [rank for rank in _alive(graph) if rank.is_recorded and not graph.is_victim(rank)]
-    outside = [rank for rank in alive if not (rank.journal.heartbeat and rank.journal.heartbeat.blocked)]
-    outside = [rank for rank in outside if not (rank.rank in graph.waits and graph.waits[rank.rank].blocks)]
-    if outside:
-        return _stall_of(graph, outside)
+    if outside := _outside(graph):
+        finding = _stall_of(graph, outside)
+        if len(outside) == sum(rank.is_recorded for rank in graph.ranks) < len(graph.ranks) and not graph.victims:
+            return replace(finding, ranks=[])  # the unknown ones may do the same
+        return finding
     if graph.victims:
         return None
+    gone, blocked = [rank.rank for rank in graph.ranks if rank.succeeded], list(filter(_is_blocked, _alive(graph)))
+    if 0 < len(gone) <= len(blocked):
+        where = _position(blocked[0])[0]
+        message = f"{subject(gone)} finished while the others wait{at_line(where)}."
+        advice = "Give every rank the same number of batches, and end each with a barrier."
+        return Finding("missing_collective", "error", message, advice, gone, where=where, evidence=_everyone(graph))
     message = "Nothing progresses, and the journals do not show who is awaited."
     return Finding("stall", "error", message, _MORE_TIME, evidence=_everyone(graph))
 
@@ -262,7 +299,7 @@ def _everyone(graph: WaitGraph) -> list[str]:
 def _doing(graph: WaitGraph, rank: RankEvidence) -> str:
     wait, left = graph.waits.get(rank.rank), rank.journal.last(Left)
     if wait and wait.blocks:
-        return f"in the {collective(wait.issue)}" + (
+        return f"in the {collective(wait.issue)}{'' if wait.issue.where else at_line(_position(rank)[0])}" + (
             f", waiting for {ranks_phrase(wait.absent)}" if wait.absent else ""
         )
     if rank.succeeded or rank.has_left:
@@ -272,8 +309,11 @@ def _doing(graph: WaitGraph, rank: RankEvidence) -> str:
         return "no journal"
     if rank.journal.paused:
         return "stopped by a signal"
-    phase = rank.journal.heartbeat.phase if rank.journal.heartbeat and rank.journal.last(Joined) else "setup"
-    state = "holds the GIL" if is_unresponsive(rank) else "outside any collective"
-    if rank.journal.heartbeat and rank.journal.heartbeat.blocked and not is_unresponsive(rank):
-        state = "waits inside torch.distributed"
-    return f"{state}, in phase '{phase}'{at_line(_position(rank)[0])}"
+    heartbeat, where = rank.journal.heartbeat, _position(rank)[0]
+    if heartbeat and heartbeat.step < 0:  # seen from outside, where there are no steps or phases
+        last = None if where else rank.journal.last(Issue)
+        state = "waits for other ranks or its GPU" if heartbeat.blocked else "outside any collective"
+        return f"{state}{at_line(where)}{f', after the {collective(last)}' if last else ''}"
+    phase = heartbeat.phase if heartbeat and rank.journal.last(Joined) else "setup"
+    state = "waits inside torch.distributed" if _is_blocked(rank) else "outside any collective"
+    return f"{'holds the GIL' if is_unresponsive(rank) else state}, in phase '{phase}'{at_line(where)}"
