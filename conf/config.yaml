@@ -3,6 +3,7 @@ defaults:
   - settings  # the top-level keys and their defaults, from ddp_lab.core.job.Settings
   - _self_
   - workload: reducer
+  - strategy: ddp
   - backend: auto
   - launcher: local
   - precision: fp32

@@ -132,7 +132,7 @@ def test_data_that_does_not_repeat_is_reported(lab):
 @pytest.mark.parametrize(
     ("override", "words"),
     [
-        ("world_size=1", "was written with world_size=2"),
+        ("grad_accum=2", "was written with grad_accum=1"),
         ("precision=bf16", "Use precision=fp32"),
         ("workload.width=8", "another model: 0.weight is [16, 8] there and [8, 8] here"),
         ("workload.optimizer=SGD", "another optimizer: AdamW there and SGD here"),

@@ -7,7 +7,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.training.checkpoint.state import TrainingState
 from ddp_lab.training.schedule import Schedule
-from ddp_lab.training.wrapper import Wrapper
 
 CTX = SimpleNamespace(job=SimpleNamespace(workload=SimpleNamespace(name="mine")))
 
@@ -41,7 +40,9 @@ def test_a_resume_takes_from_the_scheduler_only_what_that_sets():
         module = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD([{"params": module.parameters(), "d": 1e-6}], lr=1, dampening=dampening)
         schedule, scaler = Schedule(optimizer, StepLR(optimizer, 1, 0.5)), torch.amp.GradScaler(enabled=False)
-        return TrainingState(SimpleNamespace(ctx=CTX, model=Wrapper(module), schedule=schedule, scaler=scaler))
+        strategy = SimpleNamespace(ctx=CTX, schedule=schedule, scaler=scaler, parameter_groups=[])
+        strategy.state_dict = lambda: {"optimizer": optimizer.state_dict()}
+        return TrainingState(strategy)
 
     earlier = state(0)
     earlier.schedule.fast_forward(2)

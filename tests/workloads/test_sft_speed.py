@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sft_options import ALL, OPTIONS, PLAIN, assert_same_arithmetic, gradient_error, split
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from ddp_lab.training.strategies.options import Ddp
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.attention import PACKED, Packing, packed_attention
 from ddp_lab.workloads.sft.batches import Collate, deal, deal_by_tokens
@@ -142,6 +143,7 @@ def test_a_job_with_rounded_weights_resumes_exactly(lab):
 )
 def test_jobs_that_cannot_have_graphs(padding, comm_hook, saves, resumes, words):
     job = SimpleNamespace(comm_hook=comm_hook, checkpoint_every=saves, resume_from=resumes)
+    job.strategy, job.activation_checkpointing = SimpleNamespace(build=Ddp), False
     obstacle = obstacle_to_graphs(job, padding)
     assert words in obstacle if words else obstacle is None
 

@@ -13,11 +13,12 @@ from ddp_lab.core.errors import ConfigError, InvalidInput
 from ddp_lab.core.expectations import Expectations
 from ddp_lab.core.schema import MAX_MIB, MAX_RANKS, MAX_SECONDS, MAX_STEPS, setting
 
-GROUPS = ("workload", "backend", "launcher", "precision", "fault")
+GROUPS = ("workload", "strategy", "backend", "launcher", "precision", "fault")
 OVERLAYS = ("cluster", "experiment")
 MAX_RANKS_PER_NODE = 1024
 ONE_BUCKET_MB = MAX_MIB  # more than any model's gradients
 LogLevel = Literal["debug", "info", "warning", "error", "critical"]
+_ONLY_STRATEGY_OF_OLD_RUNS = {"_name_": "ddp", "_target_": "ddp_lab.training.strategies.options.Ddp"}
 _SET_BY_LAUNCHERS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -42,6 +43,7 @@ class Settings:
         0, "Seeds the weights, the order of the data and each rank's dropout.", at_least=0, at_most=2**62
     )
     compile: bool = setting(False, "Run the model under torch.compile.")
+    activation_checkpointing: bool = setting(False, "Keep only each block's input, and run it again for the gradient.")
 
     bucket_cap_mb: float | None = setting(
         None,
@@ -135,6 +137,7 @@ class Origin:
 @dataclass(frozen=True, kw_only=True)
 class Job(Settings):
     workload: Option
+    strategy: Option
     backend: Option
     launcher: Option
     precision: Option
@@ -158,7 +161,7 @@ class Job(Settings):
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Job":
         """Convert every top-level key to its type. Raises ConfigError."""
-        values = dict(data)
+        values = {"strategy": _ONLY_STRATEGY_OF_OLD_RUNS, **data}
         origin = schema.build(Origin, values.pop("origin", {}))
         options: dict[str, Any] = {group: _option(group, values.pop(group, None)) for group in GROUPS}
         return cls(**schema.typed(Settings, values), **options, origin=origin)

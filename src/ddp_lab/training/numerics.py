@@ -33,10 +33,13 @@ class Numerics:
         return torch.autocast(self._device.type, self._autocast_dtype, enabled=self._autocast_dtype is not None)
 
     def place_model(self, model: torch.nn.Module) -> torch.nn.Module:
+        return self.cast_model(model).to(self._device)
+
+    def cast_model(self, model: torch.nn.Module) -> torch.nn.Module:
         # A model that was built in the right dtype may keep some buffers in float32 on purpose.
         if any(p.is_floating_point() and p.dtype != self._dtype for p in model.parameters()):
             model = model.to(self._dtype)
-        return model.to(self._device)
+        return model
 
     def place(self, data: Any) -> Any:
         """A batch's tensors on the device, and its floating-point ones in the weights' dtype."""

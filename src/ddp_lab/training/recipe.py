@@ -55,6 +55,23 @@ class Recipe(ABC):
 
         compile_in_place(model)
 
+    def blocks(self, model: torch.nn.Module) -> Iterable[torch.nn.Module]:
+        """The modules that FSDP gathers one at a time, and that activation checkpointing runs again.
+
+        Every rank must call each of them equally often. By default they are the layers of transformers' models.
+        """
+        from ddp_lab.training.blocks import declared_blocks
+
+        return declared_blocks(model)
+
+    def build_on_meta(self, ctx: Context) -> tuple[torch.nn.Module, Iterable[tuple[str, torch.Tensor]]] | None:
+        """For a model too large for one rank: the model on the meta device, and its values, to be taken one by one.
+
+        They are each parameter's and buffer's name and whole tensor, the same on all ranks. Make them in a generator:
+        if the model turns out small enough, `build_model` is called instead, and none is taken.
+        """
+        return None
+
     def flops_per_token(self, model: torch.nn.Module) -> float | None:
         """The operations that training needs for each of a batch's `tokens`. With it, the summary gives TFLOP/s."""
         return None

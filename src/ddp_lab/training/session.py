@@ -1,5 +1,6 @@
 """Puts a training run together: the model under its strategy, the loop, and what listens to it."""
 
+from ddp_lab.core.job import locate
 from ddp_lab.distributed.randomness import seed_everything
 from ddp_lab.training.checkpoint.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
 from ddp_lab.training.checkpoint.save import Checkpointer
@@ -17,27 +18,30 @@ from ddp_lab.training.metrics.profiling import select_profiler
 from ddp_lab.training.metrics.work import Work
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.recipe import Recipe
-from ddp_lab.training.strategies.ddp import DdpStrategy
+from ddp_lab.training.strategies.base import Strategy
+from ddp_lab.training.strategies.model_state import ModelState
 
 
 def train(workload: Recipe, ctx: Context) -> None:
     job = ctx.job
     # These four refuse what cannot run here, so they come before a model that is slow to load.
     numerics = Numerics(ctx)
-    strategy = DdpStrategy(ctx, numerics, StepClock(ctx.device))
+    strategy: Strategy = locate(job.strategy.build().implementation, "strategy")(ctx, numerics, StepClock(ctx.device))
     profiler = select_profiler(ctx)
     checkpoint = find_checkpoint(strategy)
 
     strategy.prepare(workload)
-    module = strategy.model.module
     seed_everything(job.seed + 1 + ctx.rank)  # from here on, each rank draws its own data and dropout
-    ctx.add_metrics(parameter_count=sum(p.numel() for p in module.parameters()))
+    ctx.add_metrics(parameter_count=strategy.parameter_count)
 
     listeners: list[Hooks] = [*ctx.hooks, *profiler, MemoryGauge(ctx.device), Compilations(ctx), ReplicaCheck(strategy)]
-    if is_verified(ctx, module):
+    verifies = strategy.was_whole and is_verified(ctx, strategy.weight_bytes)
+    if verifies:
         listeners.append(GradientCheck(strategy, workload))
-    listeners += [*workload.hooks(ctx), *strategy.listeners()]
-    listeners.append(Work(ctx, workload.flops_per_token(module)))  # last, so that none sees it measure the device
+    elif not strategy.was_whole:
+        ctx.add_check("gradient_matches", None, "Not run: it needs the whole model on one rank, and none has held it.")
+    listeners += [*workload.hooks(ctx), *strategy.listeners(), ModelState(strategy)]
+    listeners.append(Work(ctx, strategy.flops_per_token))  # last, so that none sees it measure the device
 
     state = TrainingState(strategy)
     if job.checkpoint_every:
@@ -45,7 +49,7 @@ def train(workload: Recipe, ctx: Context) -> None:
     first_step = checkpoint.manifest.step if checkpoint else 0
     if first_step == job.total_steps:  # there is nothing left to measure, or to save
         listeners = [ReplicaCheck(strategy)]
-        if is_verified(ctx, module):
+        if verifies:
             ctx.add_check("gradient_matches", None, "Not run: the job resumed after its last update.")
     if checkpoint:
         listeners.append(UnsavedScheduleCheck(ctx, strategy.schedule))

@@ -46,7 +46,7 @@ def test_what_is_no_checkpoint_is_named(tmp_path):
     assert f"such as {tmp_path / '0'}" in refusal(tmp_path)
     saved.state_file.unlink()
     assert "no whole checkpoint" in refusal(tmp_path / "0")
-    (saved.path / "checkpoint.json").write_text(json.dumps({"checkpoint_version": 2}))
+    (saved.path / "checkpoint.json").write_text(json.dumps({"checkpoint_version": 3}))
     assert "Upgrade ddp_lab" in refusal(tmp_path / "0")
 
 

@@ -1,4 +1,5 @@
 """A run's checkpoints: checkpoints/step_NNNNNNNN/, each with state.pt and the checkpoint.json that vouches for it.
+A sharded strategy adds the folder shards/.
 
 A checkpoint gets its name by one rename, once all of it is on the disk, and loses it by another before it is deleted.
 So whenever the writer is killed, every folder of that name is whole.
@@ -9,18 +10,19 @@ import re
 import shutil
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.runs.files import read_json, to_json
 
-CHECKPOINT_VERSION = 1
-FOLDER, _MANIFEST, _STATE = "checkpoints", "checkpoint.json", "state.pt"
+CHECKPOINT_VERSION = 2  # of one with shards; any other is written as version 1, which earlier releases read
+FOLDER, _MANIFEST, _STATE, _SHARDS = "checkpoints", "checkpoint.json", "state.pt", "shards"
 _PIECE_BYTES, _SYNC_BYTES = 2**24, 2**28
+Sums = dict[str, list[int]]  # each file's size and CRC-32, by its name
 
 
 class Damaged(InvalidInput):
@@ -34,6 +36,7 @@ class Manifest:
     config: dict[str, Any]  # of the job that wrote it, with keys as on the command line
     state_bytes: int
     state_crc32: int
+    shards: Sums = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Checkpoint:
     @property
     def state_file(self) -> Path:
         return self.path / _STATE
+
+    @property
+    def shards(self) -> Path:
+        return self.path / _SHARDS
 
 
 class StateWriter:
@@ -74,23 +81,47 @@ class StateWriter:
         pass
 
 
+def shards_of_draft(run: Path, step: int) -> Path:
+    return _draft(run, step) / _SHARDS
+
+
+def start_draft(run: Path, step: int) -> None:
+    shutil.rmtree(_draft(run, step), ignore_errors=True)
+    _draft(run, step).mkdir(parents=True)
+
+
+def seal(folder: Path, names: Iterable[str], on_progress: Callable[[], None]) -> Sums:
+    """Brings these files of a draft's shards onto the disk, and sums them."""
+    sums = {}
+    for name in names:
+        with (folder / name).open("rb") as file:
+            sums[name] = _sum(file, on_progress)
+            os.fsync(file.fileno())
+    _sync_folder(folder)
+    return sums
+
+
 def write_checkpoint(
-    run: Path, step: int, config: dict[str, Any], save: Callable[[StateWriter], None], on_progress: Callable[[], None]
+    run: Path,
+    step: int,
+    config: dict[str, Any],
+    save: Callable[[StateWriter], None],
+    on_progress: Callable[[], None],
+    shards: Sums | None = None,
 ) -> Checkpoint:
-    """Raises OSError, and then leaves nothing behind."""
-    path, began = run / FOLDER / f"step_{step:08d}", time.time()
-    draft = path.with_name(f".{path.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
+    """Raises OSError, and then leaves nothing behind. `shards` are sealed in a draft that has been started."""
+    path, draft, began = run / FOLDER / f"step_{step:08d}", _draft(run, step), time.time()
     try:
-        draft.mkdir(parents=True)
+        if not shards:
+            start_draft(run, step)
         with (draft / _STATE).open("wb") as file:
             save(writer := StateWriter(file, on_progress))
             if writer.error:
                 raise writer.error
             _sync(file)
-        manifest = Manifest(step, began, config, writer.size, writer.crc32)
+        manifest = Manifest(step, began, config, writer.size, writer.crc32, shards or {})
         with (draft / _MANIFEST).open("wb") as file:
-            file.write(to_json({"checkpoint_version": CHECKPOINT_VERSION, **asdict(manifest)}, indent=2).encode())
+            file.write(to_json({"checkpoint_version": 2 if shards else 1, **asdict(manifest)}, indent=2).encode())
             _sync(file)
         _sync_folder(draft)
         if path.exists():  # a damaged one, which a restart has passed over
@@ -154,20 +185,35 @@ def _open(path: Path) -> Checkpoint:
             f"{path} has checkpoint version {version}, and this ddp_lab reads {CHECKPOINT_VERSION}. Upgrade ddp_lab."
         )
     kinds = {"step": int, "time": float, "config": dict, "state_bytes": int, "state_crc32": int}
-    if version != CHECKPOINT_VERSION or not all(isinstance(data.get(name), kind) for name, kind in kinds.items()):
+    kinds |= {"shards": dict} if version == 2 else {}
+    if version not in (1, 2) or not all(isinstance(data.get(name), kind) for name, kind in kinds.items()):
         raise Damaged(f"{path} is damaged: its {_MANIFEST} is missing or unreadable.")
-    manifest, size, crc32 = Manifest(**{name: data[name] for name in kinds}), 0, 0
-    try:
-        with (path / _STATE).open("rb") as file:
-            while piece := file.read(_PIECE_BYTES):
-                size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
-    except OSError as error:
-        raise Damaged(f"{path} is damaged: its {_STATE} cannot be read ({error.strerror}).") from None
-    if size != manifest.state_bytes:
-        raise Damaged(f"{path} is damaged: its {_STATE} has {size:,} bytes, not {manifest.state_bytes:,}.")
-    if crc32 != manifest.state_crc32:
-        raise Damaged(f"{path} is damaged: its {_STATE} has another checksum than when it was written.")
+    manifest = Manifest(**{name: data[name] for name in kinds})
+    files = {f"{_SHARDS}/{Path(name).name}": sums for name, sums in manifest.shards.items()}
+    for name, written in ({_STATE: [manifest.state_bytes, manifest.state_crc32]} | files).items():
+        try:
+            with (path / name).open("rb") as file:
+                found = _sum(file)
+        except OSError as error:
+            raise Damaged(f"{path} is damaged: its {name} cannot be read ({error.strerror}).") from None
+        match written:
+            case [int(size), _] if size != found[0]:
+                raise Damaged(f"{path} is damaged: its {name} has {found[0]:,} bytes, not {size:,}.")
+            case _ if written != found:
+                raise Damaged(f"{path} is damaged: its {name} has another checksum than when it was written.")
     return Checkpoint(path, manifest)
+
+
+def _sum(file: IO[bytes], on_progress: Callable[[], None] = lambda: None) -> list[int]:
+    size = crc32 = 0
+    while piece := file.read(_PIECE_BYTES):
+        size, crc32 = size + len(piece), zlib.crc32(piece, crc32)
+        on_progress()
+    return [size, crc32]
+
+
+def _draft(run: Path, step: int) -> Path:
+    return run / FOLDER / f".step_{step:08d}.partial"
 
 
 def _list(folder: Path) -> list[Path]:

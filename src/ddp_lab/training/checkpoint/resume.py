@@ -3,19 +3,20 @@
 import pickle
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ddp_lab.core.errors import InvalidInput
-from ddp_lab.core.phrases import name_some, ranks_phrase
+from ddp_lab.core.phrases import counted, name_some, ranks_phrase
 from ddp_lab.core.runs.attempts import Beginning, write_beginning
 from ddp_lab.core.runs.checkpoints import Checkpoint, named_checkpoint, newest_intact
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.schema import show
 from ddp_lab.core.step import Step
-from ddp_lab.training.checkpoint.save import command_line_keys
+from ddp_lab.training.checkpoint.save import command_line_keys, require_on_all_ranks
 from ddp_lab.training.checkpoint.state import State, TrainingState, fingerprint
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
@@ -26,11 +27,15 @@ from ddp_lab.training.strategies.base import Strategy
 T = TypeVar("T")
 _MUST_MATCH = {
     "workload": "it holds that workload's model",
-    "world_size": "it holds each rank's place in the data and its random state",
     "grad_accum": "the place in the data is counted in micro-batches",
     "precision": "its weights and loss scale are in that precision",
 }
-_SHAPE_THE_LOSSES = ("seed", "max_grad_norm", "compile")  # and the strategy's keys, and all of the workload's
+_SHAPE_THE_LOSSES = (
+    "strategy",
+    "seed",
+    "max_grad_norm",
+    "compile",
+)  # and the strategy's keys, and all of the workload's
 
 
 def find_checkpoint(strategy: Strategy) -> Checkpoint | None:
@@ -41,6 +46,8 @@ def find_checkpoint(strategy: Strategy) -> Checkpoint | None:
     checkpoint = _on_rank_0(ctx, lambda: _choose(ctx, strategy))
     box = [checkpoint]
     dist.broadcast_object_list(box, src=0)
+    if box[0] is not None and box[0].manifest.shards:
+        require_on_all_ranks(ctx, box[0].shards)
     return box[0]
 
 
@@ -54,7 +61,8 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
         )
     saved = _on_rank_0(ctx, lambda: _read(checkpoint, state))
     own: list[Any] = [None]
-    dist.scatter_object_list(own, saved.pop("ranks") if saved else None, src=0)
+    ranks = [*saved.pop("ranks"), *[None] * ctx.world_size][: ctx.world_size] if saved else None
+    dist.scatter_object_list(own, ranks, src=0)
 
     last_batches = None
     for index in range(step):
@@ -64,17 +72,25 @@ def resume(checkpoint: Checkpoint, state: TrainingState, loop: Loop) -> None:
         if index < loop.strategy.rehearsed_updates:
             loop.rehearse(Step(index, None), batches)
     ctx.wait_for_all()  # one rank's data may be much slower to pass over
-    state.load(saved, own[0], step)
+    try:
+        state.load(saved, own[0], checkpoint)
+    except pickle.UnpicklingError:
+        raise _holds_code(checkpoint.shards) from None
 
     same: list[Any] = [None] * ctx.world_size
-    dist.all_gather_object(same, last_batches == own[0]["last_batches_crc32"])
+    dist.all_gather_object(same, own[0] and last_batches == own[0]["last_batches_crc32"])
     if saved is not None:  # on rank 0
         path = checkpoint.path
         ctx.add_info(resumed_from=str(path.relative_to(ctx.files.folder) if ctx.files.folder in path.parents else path))
         ctx.add_metrics(resumed_at_step=step)
         if step == ctx.job.total_steps:
             ctx.add_note(f"The checkpoint is after all {step} updates, so none was left. Raise steps to train on.")
-        if strayed := [rank for rank, is_same in enumerate(same) if not is_same]:
+        if (their_size := checkpoint.manifest.config["world_size"]) != ctx.world_size:
+            ctx.add_note(
+                f"The resume is not exact: the checkpoint's job had world_size={their_size}, so the order of the data "
+                f"differs. Each rank goes on after the batches of its first {counted(step, 'update')} in this job."
+            )
+        elif strayed := [rank for rank, is_same in enumerate(same) if not is_same]:
             ctx.add_note(
                 f"The resume is not exact: on {ranks_phrase(strayed)} the batches of step {step - 1} are not those "
                 "that the checkpoint's job had. The data or its packing has changed, or its order does not follow "
@@ -123,8 +139,12 @@ def _choose(ctx: Context, strategy: Strategy) -> Checkpoint | None:
 
 def _compare_jobs(ctx: Context, strategy: Strategy, checkpoint: Checkpoint) -> None:
     job, step = ctx.job, checkpoint.manifest.step
-    theirs, ours = checkpoint.manifest.config, command_line_keys(RunFolder(ctx.files.folder).read_job())
-    for key, reason in (_MUST_MATCH | strategy.keys_to_keep(theirs)).items():
+    theirs = {"strategy": "ddp"} | checkpoint.manifest.config  # it was the only one before it had a key
+    ours = command_line_keys(RunFolder(ctx.files.folder).read_job())
+    must_match = _MUST_MATCH | strategy.keys_to_keep(theirs)
+    if theirs.get("world_size") != ours["world_size"]:  # the place is lost anyway, and the global batch may be kept
+        del must_match["grad_accum"]
+    for key, reason in must_match.items():
         if theirs.get(key) != ours[key]:
             was = f"{key}={show(theirs.get(key))}"
             raise InvalidInput(
@@ -161,10 +181,7 @@ def _read(checkpoint: Checkpoint, state: TrainingState) -> State:
         saved = torch.load(checkpoint.state_file, map_location="cpu", weights_only=True, mmap=True)
         misfit = state.misfit(saved)
     except pickle.UnpicklingError:
-        raise InvalidInput(
-            f"{checkpoint.state_file} holds more than tensors and plain values, and is not loaded, since that could "
-            "run any code. Use a checkpoint as ddp_lab wrote it."
-        ) from None
+        raise _holds_code(checkpoint.state_file) from None
     except (RuntimeError, OSError, KeyError, TypeError) as error:
         raise InvalidInput(
             f"{checkpoint.state_file} cannot be read as a checkpoint ({error!r}). Use one as ddp_lab wrote it."
@@ -174,6 +191,13 @@ def _read(checkpoint: Checkpoint, state: TrainingState) -> State:
             f"{checkpoint.path} holds {misfit}. Give this job the workload's keys that its checkpoint.json lists."
         )
     return saved
+
+
+def _holds_code(path: Path) -> InvalidInput:
+    return InvalidInput(
+        f"{path} holds more than tensors and plain values, and is not loaded, since that could run any code. "
+        "Use a checkpoint as ddp_lab wrote it."
+    )
 
 
 def _on_rank_0(ctx: Context, work: Callable[[], T]) -> T | None:

@@ -2,25 +2,24 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy
 import torch
 import torch.distributed as dist
 
+from ddp_lab.core.runs.checkpoints import Checkpoint
 from ddp_lab.distributed.nested import map_tensors, tensors_in
 from ddp_lab.distributed.randomness import random_state, restore_random_state
 from ddp_lab.training.batch import Batch
 from ddp_lab.training.strategies.base import Strategy
-
-State = dict[str, Any]
+from ddp_lab.training.strategies.transfer import State, outline
 
 
 class TrainingState:
     """The parts of a training that change as it goes on. Make it before the first update."""
 
     def __init__(self, strategy: Strategy) -> None:
-        self.ctx, self.strategy, self.module = strategy.ctx, strategy, strategy.model.module
+        self.ctx, self.strategy = strategy.ctx, strategy
         self.schedule, self.optimizer, self.scaler = strategy.schedule, strategy.schedule.optimizer, strategy.scaler
         groups = self.optimizer.param_groups
         self._first_settings = [{k: v for k, v in group.items() if _is_setting(k, v)} for group in groups]
@@ -28,8 +27,7 @@ class TrainingState:
     def shared(self) -> State:
         """What is the same on all ranks. Buffers may differ, but DDP spreads rank 0's before the next forward pass."""
         return {
-            "model": self.module.state_dict(),
-            "optimizer": self.optimizer.state_dict(),
+            **self.strategy.state_dict(),
             "optimizer_layout": self._optimizer_layout(),
             "optimizer_first_settings": self._first_settings,
             "scheduler": self.schedule.state_dict(),
@@ -47,7 +45,7 @@ class TrainingState:
 
     def misfit(self, shared: State) -> str | None:
         """Why that state is not one of this model and optimizer."""
-        ours, theirs = _shapes(self.module.state_dict()), _shapes(shared["model"])
+        ours, theirs = _shapes(self.strategy.state_dict()["model"]), _shapes(shared["model"])
         if differing := [name for name in ours | theirs if ours.get(name) != theirs.get(name)]:
             there, here = (shapes.get(differing[0], "absent") for shapes in (theirs, ours))
             more = f", and {len(differing) - 1} more differ" if differing[1:] else ""
@@ -59,34 +57,20 @@ class TrainingState:
             return "an optimizer of other parameters, or of other groups of them"
         return None
 
-    def load(self, shared: State | None, own: State, step: int) -> None:
-        """A collective. Only rank 0 has `shared`, so that the others need not see its disk."""
-        device, small = self.ctx.device, [_without_bulk(shared) if shared else None]
-        dist.broadcast_object_list(small, src=0)
-        assert small[0] is not None
-        sources = iter(_bulk(shared)) if shared else None
-
-        def receive(tensor: torch.Tensor, into: torch.Tensor | None = None) -> torch.Tensor:
-            if not tensor.is_meta:
-                return tensor
-            buffer = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-            if sources is not None:
-                buffer.copy_(next(sources))
-            dist.broadcast(buffer.view(-1).view(torch.uint8), src=0)
-            return buffer if into is None else into.copy_(buffer)
-
-        # A tensor at a time and in place, so that there is never a second model on the device.
-        model, current = small[0]["model"], self.module.state_dict()
-        for name, value in model.items():
-            is_tensor = isinstance(value, torch.Tensor)
-            model[name] = receive(value, current[name]) if is_tensor else map_tensors(receive, value)
-        self.module.load_state_dict(model)
-        optimizer = map_tensors(receive, small[0]["optimizer"])
-        for group, settings in zip(optimizer["param_groups"], self._own_settings(small[0], step), strict=True):
-            group.update(settings)
-        self.optimizer.load_state_dict(optimizer)
-        if small[0]["scaler"]:
-            self.scaler.load_state_dict(small[0]["scaler"])
+    def load(self, shared: State | None, own: State | None, checkpoint: Checkpoint) -> None:
+        """A collective. Only rank 0 has `shared`. A rank that the checkpoint's job did not have has no `own`."""
+        device, box = self.ctx.device, [_without_bulk(shared) if shared else None]
+        dist.broadcast_object_list(box, src=0)
+        small = box[0]
+        assert small is not None
+        settings = self._own_settings(small, checkpoint.manifest.step)
+        for group, own_settings in zip(small["optimizer"]["param_groups"], settings, strict=True):
+            group.update(own_settings)
+        self.strategy.load_state_dict(small, shared, checkpoint.shards)
+        if small["scaler"]:
+            self.scaler.load_state_dict(small["scaler"])
+        if own is None:
+            return
         self.strategy.load_rank_state(own)
 
         saved, (kind, keys, *rest) = own["random"], own["random"]["numpy"]
@@ -111,9 +95,7 @@ class TrainingState:
         return own
 
     def _optimizer_layout(self) -> State:
-        names = {parameter: name for name, parameter in self.module.named_parameters()}
-        groups = [[names.get(parameter) for parameter in group["params"]] for group in self.optimizer.param_groups]
-        return {"kind": type(self.optimizer).__name__, "groups": groups}
+        return {"kind": type(self.optimizer).__name__, "groups": self.strategy.parameter_groups}
 
 
 def fingerprint(batches: Sequence[Batch]) -> int:
@@ -141,16 +123,4 @@ def _is_bulk(tensor: torch.Tensor) -> bool:
 
 
 def _without_bulk(shared: State) -> State:
-    return map_tensors(lambda tensor: tensor.to("meta") if _is_bulk(tensor) else tensor.clone(), shared)
-
-
-def _bulk(shared: State) -> list[torch.Tensor]:
-    """In the order in which `load` meets their places."""
-    found: list[torch.Tensor] = []
-
-    def collect(tensor: torch.Tensor) -> torch.Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, [shared["model"], shared["optimizer"]])
-    return list(filter(_is_bulk, found))
+    return map_tensors(lambda tensor: outline(tensor) if _is_bulk(tensor) else tensor.clone(), shared)

@@ -17,7 +17,7 @@ from ddp_lab.distributed.nested import map_tensors
 from ddp_lab.distributed.randomness import random_state
 from ddp_lab.distributed.torch_private import version_of
 from ddp_lab.training.batch import Batch
-from ddp_lab.training.checks.replay import MicroStep, Shelf, Snapshot, Tensors, gradients_of, norm
+from ddp_lab.training.checks.replay import MicroStep, Shelf, Snapshot, Tensors, norm
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.recipe import Recipe
@@ -29,8 +29,8 @@ _VERIFIED_BY_DEFAULT_BYTES = 256 * 2**20
 _Copy = Callable[[torch.Tensor], torch.Tensor]
 
 
-def is_verified(ctx: Context, module: torch.nn.Module) -> bool:
-    is_small = sum(p.nbytes for p in module.parameters()) <= _VERIFIED_BY_DEFAULT_BYTES
+def is_verified(ctx: Context, weight_bytes: int) -> bool:
+    is_small = weight_bytes <= _VERIFIED_BY_DEFAULT_BYTES
     return is_small if ctx.job.verify is None else ctx.job.verify
 
 
@@ -50,9 +50,6 @@ class GradientCheck(Hooks):
         self._obstacle: str | None = None
         self._clone: _Copy = torch.clone
 
-    def train_begin(self, model: Wrapper) -> None:
-        self._module = model.module
-
     def step_begin(self, step: Step) -> None:
         if step.index > self._step and not self._micro_steps:  # the job was resumed beyond it
             if self._ctx.job.comm_hook == "powersgd":
@@ -62,9 +59,10 @@ class GradientCheck(Hooks):
         if step.index != self._step:
             return
         self._micro_steps, self._clone = [], once_a_tensor(torch.clone)
+        weights = self._strategy.whole_weights()
         if self._ctx.rank == 0:
             try:
-                self._snapshot = Snapshot(self._workload, self._module)
+                self._snapshot = Snapshot(self._workload, self._strategy.plain_copy(), weights)
             except Exception as error:
                 self._obstacle = f"the model cannot be set aside ({error})"
         dist.barrier()  # else the others would wait for rank 0 with their clocks running
@@ -75,9 +73,12 @@ class GradientCheck(Hooks):
             self._micro_steps.append(MicroStep(data, batch.weight, random_state(self._ctx.device)))
 
     def gradients_ready(self, step: Step, loss_scale: float) -> None:
-        if step.index == self._step and self._ctx.rank == 0:
+        if step.index != self._step:
+            return
+        gradients = self._strategy.whole_gradients()
+        if self._ctx.rank == 0:
             try:
-                self._reduced, self._loss_scale = Shelf(gradients_of(self._module)), loss_scale
+                self._reduced, self._loss_scale = Shelf(gradients), loss_scale
             except (OSError, RuntimeError) as error:
                 self._obstacle = f"the gradient cannot be set aside ({error})"
 
@@ -106,14 +107,16 @@ class GradientCheck(Hooks):
         """Add the check, or say why there can be none."""
         ctx, strategy, parts = self._ctx, self._strategy, sum(map(len, ranks))
         try:
-            reference = self._snapshot.replay(ranks, ctx, strategy.numerics, self._loss_scale * strategy.divisor)
+            reference = self._snapshot.replay(ranks, strategy, self._loss_scale * strategy.divisor)
         except Exception as error:
             return f"one process cannot replay the step ({type(error).__name__}: {error})"
         if not all(math.isfinite(spread) for spread in reference.spreads.values()):
             return f"one process's gradient at step {self._step} is not finite"
         if reference.drew_randomly and ctx.job.compile:
             return "a compiled model draws other random numbers than its replay; check with compile=false"
-        expected, found = reference.gradients, self._reduced.take(ctx.device)
+        trained = {name for name, p in strategy.model.module.named_parameters() if p.requires_grad}
+        expected = {name: gradient for name, gradient in reference.gradients.items() if name in trained}
+        found = self._reduced.take(ctx.device)
         reduced = {name: found[name] if name in found else torch.zeros_like(g) for name, g in expected.items()}
         limit = self._tolerance(parts)
         if self._projected:
@@ -133,11 +136,11 @@ class GradientCheck(Hooks):
         # Another order of additions, or a loss weight that differs in its last bit, rounds differently.
         computed_in = ctx.precision.autocast or ("float16" if ctx.precision.tf32 else ctx.precision.parameters)
         reordering = 4 * torch.finfo(getattr(torch, computed_in)).eps
-        return max(1e-3 if self._projected else 1e-4, rounding_error(ctx, parts) + reordering)
+        return max(1e-3 if self._projected else 1e-4, rounding_error(ctx, parts, self._strategy.sum_dtype) + reordering)
 
     def _resolution(self, parts: int) -> float:
         """What an element can lose by underflow in float16."""
-        if self._ctx.job.comm_hook != "fp16" and self._ctx.dtype != torch.float16:
+        if self._ctx.job.comm_hook != "fp16" and self._strategy.sum_dtype != torch.float16:
             return 0.0
         return 2.0**-24 * math.sqrt(parts) / self._loss_scale
 
@@ -155,9 +158,9 @@ def once_a_tensor(copy: _Copy) -> _Copy:
     return copy_once
 
 
-def rounding_error(ctx: Context, parts: int) -> float:
+def rounding_error(ctx: Context, parts: int, summed_in: torch.dtype | None = None) -> float:
     """The relative error to allow a sum of `parts` gradients, in the weights' dtype or the comm hook's."""
-    on_the_wire = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(ctx.job.comm_hook or "", ctx.dtype)
+    on_the_wire = {"fp16": torch.float16, "bf16": torch.bfloat16}.get(ctx.job.comm_hook or "", summed_in or ctx.dtype)
     return max(torch.finfo(ctx.dtype).eps, torch.finfo(on_the_wire).eps) * (1 + math.sqrt(parts))
 
 

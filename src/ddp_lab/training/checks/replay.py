@@ -14,12 +14,9 @@ import torch
 
 from ddp_lab.distributed.randomness import RandomState, random_state, restore_random_state
 from ddp_lab.distributed.torch_private import without_collectives
-from ddp_lab.training.context import Context
-from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.recipe import Recipe
+from ddp_lab.training.strategies.base import Strategy, Tensors
 from ddp_lab.training.wrapper import Wrapper
-
-Tensors = dict[str, torch.Tensor]
 
 
 @dataclass
@@ -52,16 +49,13 @@ class Shelf:
 class Snapshot:
     """The workload and its model as they are before an update."""
 
-    def __init__(self, workload: Recipe, module: torch.nn.Module) -> None:
-        self._workload = copy.copy(workload)
-        self._weights = Shelf({name: p.detach() for name, p in module.named_parameters()})
-        hollow = {id(p): torch.nn.Parameter(p.new_empty(0), p.requires_grad) for p in module.parameters()}
-        self._module = copy.deepcopy(module, hollow)
+    def __init__(self, workload: Recipe, module: torch.nn.Module, weights: Tensors) -> None:
+        """`module` is a copy with empty parameters."""
+        self._workload, self._module, self._weights = copy.copy(workload), module, Shelf(weights)
 
-    def replay(
-        self, ranks: Sequence[Sequence[MicroStep]], ctx: Context, numerics: Numerics, magnitude: float
-    ) -> Reference:
+    def replay(self, ranks: Sequence[Sequence[MicroStep]], strategy: Strategy, magnitude: float) -> Reference:
         """`magnitude` is what the ranks multiplied their losses by. With the same, 16-bit gradients round alike."""
+        ctx, numerics = strategy.ctx, strategy.numerics
         parameters = dict(self._module.named_parameters())
         for name, weight in self._weights.take(ctx.device).items():
             parameters[name].data = weight
@@ -71,7 +65,7 @@ class Snapshot:
         for micro_steps in ranks:
             # Each rank began with the same buffers and counters, and changed its own.
             workload = copy.copy(self._workload)
-            model = Wrapper(copy.deepcopy(self._module, {id(p): p for p in parameters.values()}))
+            model = Wrapper(copy.deepcopy(self._module, {id(p): p for p in parameters.values()}), strategy.input_dtype)
             for micro_step in micro_steps:
                 model.zero_grad()
                 restore_random_state(micro_step.random_state, ctx.device)

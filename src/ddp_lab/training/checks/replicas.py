@@ -14,11 +14,11 @@ from ddp_lab.training.wrapper import Wrapper
 
 class ReplicaCheck(Hooks):
     def __init__(self, strategy: Strategy) -> None:
-        self._ctx, self._ranks = strategy.ctx, strategy.replicas
+        self._strategy = strategy
 
     def train_end(self, model: Wrapper) -> None:
-        ctx, ranks = self._ctx, self._ranks
-        parameters = {name: p.detach() for name, p in model.module.named_parameters()}
+        ctx, ranks = self._strategy.ctx, self._strategy.replicas
+        parameters = self._strategy.own_weights()
         own = torch.tensor([checksum(p) for p in parameters.values()], device=ctx.device)
         gathered = [torch.empty_like(own) for _ in range(ctx.world_size)]
         dist.all_gather(gathered, own)
@@ -31,7 +31,10 @@ class ReplicaCheck(Hooks):
             odd = [rank for rank, replica in zip(ranks, replicas, strict=True) if replica != usual]
             who = f"on {ranks_phrase(odd)}" if count > len(ranks) / 2 else "between the ranks"
             detail = f"{len(differing)} of {len(parameters)} parameter tensors differ {who}: {name_some(differing)}."
-        ctx.add_check("replicas_equal", not differing, detail)
+        if len(ranks) == 1 < ctx.world_size:
+            ctx.add_check("replicas_equal", None, "Not run: the weights are sharded, and no two ranks hold the same.")
+        else:
+            ctx.add_check("replicas_equal", not differing, detail)
 
         broken = [name for name, p in parameters.items() if not is_finite(p)]
         detail = f"NaN or infinity in {name_some(broken)}." if broken else "No weight is NaN or infinite."

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import pickle
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from ddp_lab.core.errors import Unsupported
 from ddp_lab.core.schema import MAX_SECONDS, MAX_SIZE, setting
 from ddp_lab.core.step import Step
 from ddp_lab.training.batch import Batch
@@ -15,6 +17,8 @@ from ddp_lab.training.faults.base import Fault
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ddp_lab.training.context import Context
+    from ddp_lab.training.hooks import Hooks
     from ddp_lab.training.wrapper import Wrapper
 
 
@@ -27,14 +31,25 @@ class SkipBackward(_InModel):
     def loss_computed(self, step: Step, loss: Tensor) -> Tensor:
         if not self.strikes(step):
             return loss
-        self.parameters[0].grad = self.parameters[0].detach() * 0  # a loss scaler insists on one gradient
+        if self.ctx.precision.loss_scaling:  # the scaler insists on one gradient
+            self.parameters[0].grad = self.parameters[0].detach() * 0
         return loss.detach().requires_grad_()
 
 
 class CorruptWeights(_InModel):
+    def hooks(self, ctx: Context) -> Sequence[Hooks]:
+        if not ctx.job.strategy.build().has_replicas(ctx.world_size, ctx.local_world_size):
+            raise Unsupported(
+                f"fault={ctx.job.fault.name} needs ranks that each update the same weights, and under this "
+                f"strategy={ctx.job.strategy.name} only one rank updates each. Use strategy=ddp, or hsdp with replicas."
+            )
+        return super().hooks(ctx)
+
     def step_begin(self, step: Step) -> None:
+        from ddp_lab.training.shards import local
+
         if self.strikes(step):
-            weight = self.parameters[-1].detach()
+            weight = next(part for part in map(local, reversed(self.parameters)) if part.numel())
             weight[(0,) * weight.dim()] += 1
 
 

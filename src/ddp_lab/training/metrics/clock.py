@@ -12,7 +12,7 @@ from ddp_lab.distributed.instant import Instant
 
 class StepClock:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._marks: list[tuple[str | None, Instant]] = []  # a phase and its beginning; None is a pause
 
     @property
@@ -20,11 +20,11 @@ class StepClock:
         return self._marks[0][1]
 
     def start(self, phase: str) -> None:
-        self._marks = [(phase, Instant(self._device))]
+        self._marks = [(phase, Instant(self.device))]
 
     def enter(self, phase: str | None) -> None:
         if phase != self._marks[-1][0]:
-            self._marks.append((phase, Instant(self._device)))
+            self._marks.append((phase, Instant(self.device)))
 
     def pause(self) -> None:
         self.enter(None)
@@ -42,6 +42,6 @@ class StepClock:
                 elapsed_ms = end.ms_since(begin)
                 times["step_time_ms"] += elapsed_ms
                 times[f"{phase}_ms"] += elapsed_ms
-                if self._device.type == "cuda":
+                if self.device.type == "cuda":
                     times[f"{phase}_host_ms"] += (end.host_s - begin.host_s) * 1e3
         return {name: round(value, 4) for name, value in times.items()}

@@ -1,6 +1,6 @@
 """DistributedDataParallel: every rank holds the whole model, and the gradients are all-reduced in buckets."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, cast, runtime_checkable
 
@@ -16,7 +16,6 @@ from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.metrics.clock import StepClock
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.recipe import Recipe
-from ddp_lab.training.schedule import Schedule
 from ddp_lab.training.strategies.base import Strategy
 from ddp_lab.training.strategies.bucket_log import BucketLog
 from ddp_lab.training.strategies.bucket_probe import ProbeHooks
@@ -45,11 +44,13 @@ class DdpStrategy(Strategy):
     def prepare(self, recipe: Recipe) -> None:
         ctx, job = self.ctx, self.ctx.job
         module = self.numerics.place_model(recipe.build_model(ctx)).train()
+        self._blocks(recipe, module)
         if job.compile:
             recipe.compile_model(ctx, module)
         self._ddp = DistributedDataParallel(module, **job.ddp_arguments)
         self.model = cast(Wrapper, self._ddp)
-        self.schedule = Schedule.of(recipe.build_optimizer(ctx, module), ctx)
+        self._adopt(recipe, module)
+        self._measure(recipe, module)
 
         comm_hook, fills_buckets = self._comm_hook, isinstance(recipe, FillsBuckets) and recipe.fills_buckets()
         # With nothing to copy, DDP would go over its buckets only to divide them. Float16 has no range to divide first.
@@ -77,6 +78,11 @@ class DdpStrategy(Strategy):
         learning_graph = bool(job.static_graph) and step.index == 0
         return nullcontext() if number == job.grad_accum or not job.no_sync or learning_graph else self._ddp.no_sync()
 
+    def gradient_tensors(self) -> Iterator[Any]:
+        yield from super().gradient_tensors()
+        if not self._ddp.gradient_as_bucket_view:  # its buckets hold a second copy, which Python cannot reach
+            yield [torch.empty_like(p, device="meta") for p in self._parameters if p.requires_grad]
+
     def rank_state(self) -> dict[str, Any]:
         return {"powersgd": self._power_sgd and map_tensors(torch.Tensor.cpu, self._power_sgd.state_dict())}
 
@@ -86,8 +92,8 @@ class DdpStrategy(Strategy):
 
     def keys_to_keep(self, saved_config: Mapping[str, Any]) -> dict[str, str]:
         if self.ctx.job.comm_hook == saved_config.get("comm_hook") == "powersgd":
-            return dict.fromkeys(_SHAPE_THE_BUCKETS, "it holds PowerSGD's error for each bucket")
-        return {}
+            return dict.fromkeys((*_SHAPE_THE_BUCKETS, "world_size"), "it holds PowerSGD's error for each bucket")
+        return super().keys_to_keep(saved_config)
 
 
 def _select_comm_hook(ctx: Context) -> CommHook | None:

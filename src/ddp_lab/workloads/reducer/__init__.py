@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.schema import MAX_LEARNING_RATE, MAX_MIB, MAX_SECONDS, setting
 from ddp_lab.training.batch import Batch
+from ddp_lab.training.strategies.options import is_sharded
 from ddp_lab.training.workload import TrainingWorkload
 
 if TYPE_CHECKING:
@@ -68,4 +69,7 @@ class Reducer(TrainingWorkload):
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         from ddp_lab.workloads.reducer.study import Study
 
+        if is_sharded(ctx.job):
+            ctx.add_check("gradient_closed_form", None, "Not run: it is part of the study of DDP's Reducer.")
+            return []
         return [Study(self, ctx)]

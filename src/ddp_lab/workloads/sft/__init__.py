@@ -73,6 +73,22 @@ class Sft(TrainingWorkload):
         self._speed = choose_speed(self, ctx, model)
         return model
 
+    def build_on_meta(self, ctx: Context) -> tuple[torch.nn.Module, Iterable[tuple[str, torch.Tensor]]]:
+        from ddp_lab.workloads.huggingface.streaming import as_stand_in
+        from ddp_lab.workloads.sft.models import load_outline, stream_weights
+        from ddp_lab.workloads.sft.options import choose_speed
+
+        model = load_outline(self, ctx)
+
+        def weights() -> Iterable[tuple[str, torch.Tensor]]:
+            stand_in = as_stand_in(load_outline(self, ctx), ctx.device)
+            self._speed = choose_speed(self, ctx, stand_in)
+            model.set_attn_implementation(stand_in.config._attn_implementation)
+            del stand_in
+            yield from stream_weights(self, ctx)
+
+        return model, weights()
+
     def compile_model(self, ctx: Context, model: torch.nn.Module) -> None:
         from ddp_lab.workloads.sft.compiling import compile_step
 

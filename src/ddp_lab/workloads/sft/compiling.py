@@ -7,6 +7,7 @@ import torch
 
 from ddp_lab.distributed import torch_private
 from ddp_lab.training.context import Context
+from ddp_lab.training.strategies.options import is_sharded
 from ddp_lab.workloads.huggingface.loading import first_line
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.fast import one_pass
@@ -20,7 +21,7 @@ LEAST_ROUNDED_WEIGHTS = 2**21  # for a smaller layer, launching AdamW's kernel t
 
 def compile_step(sft: Sft, ctx: Context, model: torch.nn.Module, speed: Speed) -> None:
     """Compiles a layer once for all layers and all lengths, which takes a fraction of the whole model's time."""
-    if speed.on_gpus and ctx.dtype == torch.float32 and ctx.precision.autocast:
+    if speed.on_gpus and ctx.dtype == torch.float32 and ctx.precision.autocast and not is_sharded(ctx.job):
         spare_casts_and_copies(ctx, model, speed)  # uncompiled, it would cost the host more than it saves the GPU
     torch_private.tune_compiler_for_layers()
     compiler = _Compiler(sft, ctx)

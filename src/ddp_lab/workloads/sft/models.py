@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,26 +13,51 @@ from ddp_lab.core.errors import InvalidInput
 from ddp_lab.training.context import Context
 from ddp_lab.workloads.huggingface.chat import byte_tokenizer
 from ddp_lab.workloads.huggingface.loading import build_everywhere, explaining, follow_log_level
+from ddp_lab.workloads.huggingface.streaming import Weights, random_weights, saved_weights
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.shapes import SHAPES
 
 
 def load_model(sft: Sft, ctx: Context) -> torch.nn.Module:
-    follow_log_level(ctx)
-    is_random = sft.random_weights or _is_bare_shape(sft.model)
-    ctx.add_info(model=sft.model + (" (random weights)" if is_random else ""))
-
-    def build() -> torch.nn.Module:
-        config = load_config(sft)
-        with _explaining("workload.model", sft.model, sft):
-            if is_random:
-                return AutoModelForCausalLM.from_config(config, dtype=ctx.dtype)
-            path = os.path.expanduser(sft.model)
-            return AutoModelForCausalLM.from_pretrained(path, dtype=ctx.dtype, local_files_only=sft.local_files_only)
-
+    is_random = _announce(sft, ctx)
+    build = partial(_random_model, sft, ctx) if is_random else partial(_saved_model, sft, ctx.dtype)
     return build_everywhere(
         ctx, build, may_download=not _is_bare_shape(sft.model), on_device=is_random and _is_large(sft)
     )
+
+
+def load_outline(sft: Sft, ctx: Context) -> Any:
+    follow_log_level(ctx)
+    with torch.device("meta"):
+        return _random_model(sft, ctx)
+
+
+def stream_weights(sft: Sft, ctx: Context) -> Weights:
+    """Those of the outline."""
+    if _announce(sft, ctx):
+        return random_weights(load_outline(sft, ctx), ctx.device)
+    return saved_weights(build_everywhere(ctx, partial(_saved_model, sft, "auto"), may_download=True, on_device=False))
+
+
+def _announce(sft: Sft, ctx: Context) -> bool:
+    """Returns whether the weights are random."""
+    follow_log_level(ctx)
+    is_random = sft.random_weights or _is_bare_shape(sft.model)
+    ctx.add_info(model=sft.model + (" (random weights)" if is_random else ""))
+    return is_random
+
+
+def _random_model(sft: Sft, ctx: Context) -> torch.nn.Module:
+    config = load_config(sft)
+    with _explaining("workload.model", sft.model, sft):
+        return AutoModelForCausalLM.from_config(config, dtype=ctx.dtype)
+
+
+def _saved_model(sft: Sft, dtype: torch.dtype | str) -> torch.nn.Module:
+    load_config(sft)  # which refuses a model that brings its own code
+    with _explaining("workload.model", sft.model, sft):
+        path = os.path.expanduser(sft.model)
+        return AutoModelForCausalLM.from_pretrained(path, dtype=dtype, local_files_only=sft.local_files_only)
 
 
 def load_config(sft: Sft) -> Any:

@@ -9,6 +9,7 @@ from ddp_lab.core.job import Job
 from ddp_lab.core.phrases import ranks_phrase
 from ddp_lab.training.context import Context
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.strategies.options import is_sharded
 from ddp_lab.workloads.sft import Sft
 from ddp_lab.workloads.sft.fast import one_pass
 from ddp_lab.workloads.sft.fast.graphs import GraphedLoss
@@ -87,6 +88,10 @@ def obstacle_to_graphs(job: Job, padding: str) -> str | None:
     """What rules them out, whatever the model."""
     if padding != "packed":
         return "only packed batches have few enough sizes"
+    if is_sharded(job):
+        return f"a graph needs weights and gradients that stay in place, and strategy={job.strategy.name} moves them"
+    if job.activation_checkpointing:
+        return "activation_checkpointing=true saves the random state in each block, which a graph cannot"
     if job.comm_hook == "powersgd" and (job.checkpoint_every or job.resume_from):
         return "a checkpoint holds PowerSGD's error for each bucket, and graphs would arrange the buckets differently"
     return None

@@ -27,6 +27,21 @@ class Vlm(VlmSettings, TrainingWorkload):
         self._share = prepare_share(self, ctx)  # first, so that bad data is refused before a slow model loads
         return load_model(self, ctx)
 
+    def build_on_meta(self, ctx: Context) -> tuple[torch.nn.Module, Iterable[tuple[str, torch.Tensor]]]:
+        from ddp_lab.workloads.vlm.models import load_outline, stream_weights
+        from ddp_lab.workloads.vlm.share import prepare_share
+
+        def weights() -> Iterable[tuple[str, torch.Tensor]]:
+            self._share = prepare_share(self, ctx)
+            yield from stream_weights(self, ctx)
+
+        return load_outline(self, ctx), weights()
+
+    def blocks(self, model: Any) -> list[torch.nn.Module]:
+        """The language model's layers alone, since a rank without images never calls the vision tower's."""
+        in_decoder = set(model.vlm.get_decoder().modules())
+        return [block for block in super().blocks(model) if block in in_decoder]
+
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
         from ddp_lab.training.optimizers import adamw
 

@@ -9,6 +9,7 @@ from ddp_lab.training.checks.replay import Tensors, norm
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.numerics import Numerics
+from ddp_lab.training.strategies.options import is_sharded
 from ddp_lab.training.wrapper import Wrapper
 from ddp_lab.workloads.vlm.chunks import Chunk
 from ddp_lab.workloads.vlm.share import Share
@@ -22,7 +23,10 @@ class ChunkCheck(Hooks):
         self._ctx, self._share = ctx, share
 
     def train_end(self, model: Wrapper) -> None:
-        if not is_verified(self._ctx, model.module):
+        if is_sharded(self._ctx.job):
+            self._ctx.add_check(NAME, None, "Not run: it needs a model that one rank can run alone. Use strategy=ddp.")
+            return
+        if not is_verified(self._ctx, sum(parameter.nbytes for parameter in model.parameters())):
             return
         if len(self._share.batch.data) > 1:
             self._check(model.module)

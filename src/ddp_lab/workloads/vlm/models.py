@@ -1,6 +1,7 @@
 """Loads the model, and wraps it so that one call takes a micro-batch's chunks."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.utils import is_flash_attn_2_available
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.training.context import Context
 from ddp_lab.workloads.huggingface.loading import build_everywhere
+from ddp_lab.workloads.huggingface.streaming import Weights, random_weights, saved_weights
 from ddp_lab.workloads.vlm.chunks import Chunked
 from ddp_lab.workloads.vlm.processors import explaining_model, load_config
 from ddp_lab.workloads.vlm.settings import VlmSettings
@@ -20,21 +22,54 @@ from ddp_lab.workloads.vlm.shapes import SHAPES
 
 
 def load_model(vlm: VlmSettings, ctx: Context) -> Chunked:
-    is_random = vlm.random_weights or vlm.model in SHAPES
+    is_random = _is_random(vlm)
+    build = partial(_random_model, vlm, ctx) if is_random else partial(_saved_model, vlm, ctx, ctx.dtype)
+    model = build_everywhere(ctx, build, may_download=not is_random, on_device=is_random and vlm.model != "tiny")
+    return _prepared(model, vlm, ctx)
+
+
+def load_outline(vlm: VlmSettings, ctx: Context) -> Chunked:
+    with torch.device("meta"):
+        return _prepared(_random_model(vlm, ctx), vlm, ctx)
+
+
+def stream_weights(vlm: VlmSettings, ctx: Context) -> Weights:
+    """Those of the outline."""
+    if _is_random(vlm):
+        with torch.device("meta"):
+            model = _random_model(vlm, ctx)
+        weights = random_weights(model, ctx.device)
+    else:
+        build = partial(_saved_model, vlm, ctx, "auto")
+        weights = saved_weights(build_everywhere(ctx, build, may_download=True, on_device=False))
+    return ((f"vlm.{name}", weight) for name, weight in weights)
+
+
+def _is_random(vlm: VlmSettings) -> bool:
+    return vlm.random_weights or vlm.model in SHAPES
+
+
+def _random_model(vlm: VlmSettings, ctx: Context) -> torch.nn.Module:
     attention = choose_attention(ctx.device, ctx.dtype, is_flash_attn_2_available())
-    options = {"dtype": ctx.dtype, "attn_implementation": attention}
+    with explaining_model(vlm):
+        return AutoModelForImageTextToText.from_config(load_config(vlm), dtype=ctx.dtype, attn_implementation=attention)
 
-    def build() -> torch.nn.Module:
-        with explaining_model(vlm):
-            if is_random:
-                return AutoModelForImageTextToText.from_config(load_config(vlm), **options)
-            path = os.path.expanduser(vlm.model)
-            return AutoModelForImageTextToText.from_pretrained(path, local_files_only=vlm.local_files_only, **options)
 
-    model: Any = build_everywhere(ctx, build, may_download=not is_random, on_device=is_random and vlm.model != "tiny")
+def _saved_model(vlm: VlmSettings, ctx: Context, dtype: torch.dtype | str) -> torch.nn.Module:
+    attention = choose_attention(ctx.device, ctx.dtype, is_flash_attn_2_available())
+    with explaining_model(vlm):
+        return AutoModelForImageTextToText.from_pretrained(
+            os.path.expanduser(vlm.model),
+            local_files_only=vlm.local_files_only,
+            dtype=dtype,
+            attn_implementation=attention,
+        )
+
+
+def _prepared(model: Any, vlm: VlmSettings, ctx: Context) -> Chunked:
     choose_what_trains(model, vlm)
     ctx.add_info(
-        model=vlm.model + (" (random weights)" if is_random else ""),
+        model=vlm.model + (" (random weights)" if _is_random(vlm) else ""),
         attention=model.config.get_text_config()._attn_implementation,
     )
     ctx.add_metrics(trainable_parameter_count=sum(p.numel() for p in model.parameters() if p.requires_grad))
