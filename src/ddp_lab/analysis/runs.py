@@ -46,10 +46,17 @@ class Run:
     result: Result | None
     source: str = ""  # the given folder that it was found in
     typed_keys: frozenset[str] = frozenset()  # those that its command line set
+    is_paired: bool = False  # it ran in a round of repeat=auto
 
     @property
     def status(self) -> str:
         return self.result.status if self.result else "unfinished"
+
+    @cached_property
+    def sweep(self) -> Path:
+        """The folder of its sweep, or else the one that it lies in."""
+        above = self.folder.path.absolute().parents
+        return next((path for path in above if os.path.exists(path / SWEEP_FILE)), above[0])
 
     @cached_property
     def software(self) -> dict[str, str]:
@@ -121,7 +128,8 @@ def read_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
                     no_numbers[name].append(str(folder.path))
             numbers = {name: value for name, value in result.metrics.items() if is_number(value)}
             result = dataclasses.replace(result, metrics=with_costs(numbers))
-        runs.append(Run("", folder, flatten_job(job), result, source, _typed_keys(job)))
+        is_paired = _mapping(job.get("origin")).get("paired") is True
+        runs.append(Run("", folder, flatten_job(job), result, source, _typed_keys(job), is_paired))
     warnings += [
         f"{name} is left out of {name_some(where, 2)}: in result.json it is no finite number."
         for name, where in no_numbers.items()

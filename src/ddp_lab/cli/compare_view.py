@@ -7,9 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from rich.cells import cell_len
-
 from ddp_lab.analysis.compare import remarks
+from ddp_lab.analysis.compare.answer import answer
 from ddp_lab.analysis.compare.comparison import Comparison
 from ddp_lab.analysis.compare.gate import Decision
 from ddp_lab.analysis.compare.tabulation import Table, flat_records, record, tables
@@ -17,23 +16,25 @@ from ddp_lab.analysis.plain_text import for_markdown, for_spreadsheet, printable
 from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
 from ddp_lab.core.runs.files import to_json
 
-_MOST_RICH_ROWS = 50  # rich takes seconds to lay out a thousand
 _LIST_MARK = re.compile(r"^((?=[-+])|\d+(?=[.)] ))")  # would begin a list within a bullet
 
 
 def show(comparison: Comparison, decision: Decision | None = None, terminal: Terminal | None = None) -> None:
     terminal = terminal or Terminal()
     warn_of_folders(comparison)
-    for table in tables(comparison):
+    for table in tables(comparison, brief=True):
         if table.title:
             terminal.line(table.title, "bold")
-        _show_table(terminal, table)
+        head, *rows = ([printable(text) for text in line] for line in _cells(table))
+        terminal.table(head, [dict(zip(head, row, strict=True)) for row in rows], list(map(printable, table.numeric)))
         terminal.line("")
     for text, style in _remarks(comparison, decision):
         terminal.line(printable(text), style)
     question = comparison.question
     folders, baseline = (" ".join(short_path(Path(p)) for p in side) for side in (question.folders, question.baseline))
     terminal.line(printable(f"Compared: {folders}" + (f" against {baseline}" if baseline else "")), "dim")
+    if not decision and (sentence := answer(comparison)):
+        terminal.line(printable(sentence), "bold")
     _show_decision(terminal, decision)
 
 
@@ -70,6 +71,8 @@ def _as_markdown(comparison: Comparison, decision: Decision | None) -> None:
     blocks = []
     if decision:
         blocks += [[f"**Gate {decision.outcome}**"], list(map(bullet, remarks.some(decision.reasons)))]
+    elif sentence := answer(comparison):
+        blocks.append([f"**{for_markdown(sentence)}**"])
     for table in tables(comparison):
         blocks += [[f"**{table.title}**"]] if table.title else []
         head, *rows = ([for_markdown(text) for text in line] for line in _cells(table))
@@ -90,9 +93,11 @@ FORMATS: dict[str, Callable[[Comparison, Decision | None], None]] = {
 def _remarks(comparison: Comparison, decision: Decision | None) -> list[tuple[str, str]]:
     """Each with its style."""
     gate_advises = comparison.question.gate is not None and decision is not None and decision.outcome == "undecided"
+    # The answer says itself how to go on, but not why a setting dropped out.
+    is_answered = not decision and answer(comparison) and not (comparison.race and not comparison.race.open_pairs)
     lines = [(text, "") for text in (*remarks.troubles(comparison), *remarks.loss_remarks(comparison))]
     lines += [(f"warning: {text}", "yellow") for text in remarks.cautions(comparison)]
-    lines += [(f"note: {text}", "") for text in remarks.notes(comparison, advice=not gate_advises)]
+    lines += [(f"note: {text}", "") for text in remarks.notes(comparison, advice=not (gate_advises or is_answered))]
     return lines + [(text, "dim") for text in [remarks.method(comparison)] if text]
 
 
@@ -101,21 +106,6 @@ def _show_decision(terminal: Terminal, decision: Decision | None) -> None:
         terminal.line(f"Gate {decision.outcome}", f"bold {COLOURS.get(decision.outcome, 'yellow')}")
         for reason in remarks.some(decision.reasons):
             terminal.line(printable(f"  {reason}"))
-
-
-def _show_table(terminal: Terminal, table: Table) -> None:
-    head, *rows = lines = [[printable(text) for text in line] for line in _cells(table)]
-    if len(rows) <= _MOST_RICH_ROWS:
-        terminal.table(head, [dict(zip(head, row, strict=True)) for row in rows], list(map(printable, table.numeric)))
-        return
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-
-    def padded(name: str, text: str, width: int) -> str:
-        padding = " " * (width - cell_len(text))
-        return padding + text if name in table.numeric else text + padding
-
-    texts = ["   ".join(map(padded, table.columns, line, widths)) for line in lines]
-    terminal.console.out("\n".join([texts[0], "─" * cell_len(texts[0]), *texts[1:]]))
 
 
 def _cells(table: Table) -> list[list[str]]:

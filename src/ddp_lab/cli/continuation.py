@@ -15,6 +15,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from ddp_lab.analysis.compare.groups import OF_THE_SWEEP
 from ddp_lab.analysis.runs import Run, flatten_job, read_runs
 from ddp_lab.cli.composer import Composer
 from ddp_lab.core.errors import ConfigError, InvalidInput
@@ -97,7 +98,7 @@ def _defaults(composer: Composer, options: tuple[str, ...]) -> dict[str, Any]:
 
 
 def _identity(config: Mapping[str, Any]) -> str:
-    return json.dumps({k: v for k, v in config.items() if k not in ("skip_finished", "output_root")}, sort_keys=True)
+    return json.dumps({k: v for k, v in config.items() if k not in OF_THE_SWEEP}, sort_keys=True)
 
 
 def _pack_away(folder: Path) -> None:

@@ -3,7 +3,8 @@
 import math
 import os
 import shlex
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from hydra.core.utils import JobReturn, JobStatus
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ddp_lab.analysis.compare.race import MOST_SETTINGS
 from ddp_lab.analysis.metrics import cost
 from ddp_lab.analysis.runs import Run
 from ddp_lab.cli.composer import Composer, expose, task_overrides
@@ -21,6 +23,7 @@ from ddp_lab.cli.continuation import EarlierJobs, sole_use
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import Prepared, claim_output, execute, export, finish, prepare
 from ddp_lab.cli.plan import Plan, plan
+from ddp_lab.cli.rounds import Brief, further_rounds, plan_round
 from ddp_lab.cli.terminal import short_path
 from ddp_lab.core.errors import ConfigError, InvalidInput
 from ddp_lab.core.runs.claim import claim
@@ -38,6 +41,7 @@ class Sweep:
         self._plans: dict[tuple[str, ...], Plan] = {}
         self._count = 0  # of the jobs that the sweeper has asked for
         self._earlier = EarlierJobs(composer)
+        self._first_round: list[tuple[Plan, Path]] = []  # under repeat=auto, each setting and its run
         self.results: list[Result] = []
         self.path = Path()
 
@@ -52,7 +56,9 @@ class Sweep:
         with sole_use(self.path):
             self._earlier, as_it_was = EarlierJobs(self._composer, begun), record.read_bytes()
             try:
+                started = time.monotonic()
                 self._hand_to_sweeper()
+                self._repeat_until_decided(started)
             except KeyboardInterrupt:
                 if self._count:
                     folder = Secrets(os.environ).scrub(shlex.quote(short_path(self.path)))
@@ -102,6 +108,13 @@ class Sweep:
             )
             sweeper.sweep(task_overrides(self._master))
 
+    def _repeat_until_decided(self, started: float) -> None:
+        if not self._first_round:
+            return
+        plans, folders = zip(*self._first_round, strict=True)
+        for number, settings in further_rounds(self.path, folders, plans[0].job, started, self._display):
+            self._run([plan_round(self._composer, plans[index].config, number) for index in settings])
+
     # A sweeper takes this object for Hydra's config loader, and composes a whole batch through it
     # before it launches any of it. So a typo refuses the sweep, and no job is composed twice.
     def load_sweep_config(self, master_config: DictConfig, sweep_overrides: Sequence[str]) -> DictConfig:
@@ -116,22 +129,40 @@ class Sweep:
             config = self._composer.compose_job(self._master, overrides)
             config.hydra.mode = RunMode.MULTIRUN
             config.hydra.job.num, config.hydra.job.id = len(self._plans), str(len(self._plans))
-            self._plans[key] = plan(self._composer, config)
+            is_auto = config.get("repeat") == "auto"
+            self._plans[key] = plan_round(self._composer, config, 0) if is_auto else plan(self._composer, config)
             if len(self._plans) == 1:
                 self._plans[key].warm_up()
         return self._plans[key]
 
     def _launch(self, batch: Sequence[Sequence[str]]) -> list[JobReturn]:
         plans = [self._plan(overrides) for overrides in batch]
+        if not self._count and any(job_plan.job.origin.paired for job_plan in plans):
+            self._check_rounds(plans)
+            self._display = Brief(self._display.console.stderr)
         # With repeats outermost, a drift of the machine's speed falls on every config alike.
-        order = sorted(range(len(plans)), key=lambda index: plans[index].job.repeat)
-        first, self._count = self._count, self._count + len(plans)
-        results = self._run({number: plans[index] for number, index in enumerate(order, start=first)})
+        order = sorted(range(len(plans)), key=lambda index: int(plans[index].job.repeat))
+        results = self._run([plans[index] for index in order])
         returns = {index: _job_return(batch[index], result) for index, result in zip(order, results, strict=True)}
         return [returns[index] for index in range(len(plans))]
 
-    def _run(self, plans: Mapping[int, Plan]) -> list[Result | None]:
+    def _check_rounds(self, plans: Sequence[Plan]) -> None:
+        if any(isinstance(job_plan.launcher, Exporter) for job_plan in plans):
+            raise InvalidInput(
+                "repeat=auto needs each round's results, but this launcher only writes the jobs. Use repeat=0,1,2,3,4."
+            )
+        sweeper = self._master.hydra.sweeper
+        is_whole = sweeper._target_.endswith(".BasicSweeper") and not sweeper.max_batch_size
+        if is_whole and not 2 <= len(plans) <= MOST_SETTINGS:
+            raise InvalidInput(
+                f"repeat=auto compares 2 to {MOST_SETTINGS} settings, and this sweep has {len(plans)}. "
+                "Sweep a key, as in bucket_cap_mb=25,100, or use a fixed number of repeats: repeat=0,1,2,3,4."
+            )
+
+    def _run(self, batch: Sequence[Plan]) -> list[Result | None]:
         """A scheduler gets all of its jobs at once. The results are then taken in order."""
+        plans = dict(enumerate(batch, start=self._count))
+        self._count += len(plans)
         queued: dict[int, Prepared] = {}
         done = {number: run for number, job_plan in plans.items() if (run := self._earlier.take_finished(job_plan.job))}
         try:
@@ -151,18 +182,22 @@ class Sweep:
                     abandon(launch, ticket)
 
     def _take(self, number: int, job_plan: Plan, queued: dict[int, Prepared], done: Run | None) -> Result | None:
-        self._display.announce(number, self._count, job_plan.job.name)
+        job = job_plan.job
+        if not job.origin.paired or job.repeat == 0:
+            self._display.announce(number, self._count, job.name)
         result: Result | None
         if done:
-            result = done.result
-            self._display.line(f"Skipped: it is finished ({done.status}) in {short_path(done.folder.path)}\n", "dim")
+            result, path = done.result, done.folder.path
+            self._display.line(f"Skipped: it is finished ({done.status}) in {short_path(path)}\n", "dim")
         elif number in queued:
-            behind = [job.ticket for other, job in queued.items() if job.ticket and other != number]
-            result = finish(queued[number], self._display, behind)
+            behind = [other.ticket for key, other in queued.items() if other.ticket and key != number]
+            result, path = finish(queued[number], self._display, behind), queued[number].launch.folder.path
             del queued[number]
         else:
             run = export if isinstance(job_plan.launcher, Exporter) else execute
-            result = run(job_plan, self._claim_job_folder(job_plan, number), self._display)
+            result = run(job_plan, path := self._claim_job_folder(job_plan, number), self._display)
+        if job.origin.paired and job.repeat == 0:
+            self._first_round.append((job_plan, path))
         self.results += [result] if result else []
         if result and result.status == "interrupted":
             raise KeyboardInterrupt

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
+from ddp_lab.cli.table_layout import Column, lay_out
 from ddp_lab.core.phrases import number
 
 COLOURS = {"passed": "green", "failed": "red", "error": "red"}
@@ -36,26 +35,16 @@ class Terminal:
         # Open MPI gives each rank a pseudo-terminal, also when its own output goes to a batch job's log.
         is_relayed = "OMPI_COMM_WORLD_RANK" in os.environ
         self.console = _Console(highlight=False, stderr=stderr, force_terminal=False if is_relayed else None)
-        if not self.console.is_terminal:
-            self.console.width = 10_000  # a file or a pipe gets whole lines
+        if not self.console.is_terminal and not os.environ.get("COLUMNS", "").isdecimal():
+            self.console.width = 10_000  # a file or a pipe gets whole rows
 
     def table(self, columns: Sequence[str], rows: Sequence[dict[str, Any]], numeric: Sequence[str]) -> None:
-        """Print a table uncut: a few rows become columns if they would not fit."""
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-        for name in columns:
-            table.add_column(Text(name), justify="right" if name in numeric else "left")
-        for row in rows:
-            table.add_row(*(_cell(name, row[name]) for name in columns))
-        unlimited = self.console.options.update_width(10_000)
-        if self.console.measure(table, options=unlimited).maximum > self.console.width and len(rows) <= 6:
-            table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-            table.add_column(columns[0])
-            for row in rows:
-                table.add_column(_cell(columns[0], row[columns[0]]), justify="right")
-            for name in columns[1:]:
-                table.add_row(Text(name), *(_cell(name, row[name]) for row in rows))
-        table.width = self.console.measure(table, options=unlimited).maximum
-        self.console.print(table, crop=False)
+        cells = [Column(_text(name), [_text(row[name]) for row in rows], name in numeric) for name in columns]
+        text = Text("\n".join(lay_out(cells, self.console.width)))
+        if "status" in columns and self.console.is_terminal:
+            for word, colour in COLOURS.items():
+                text.highlight_regex(rf"\b{word}\b", colour)
+        self.print(text)
 
     def records(self, title: str, rows: Sequence[dict[str, Any]]) -> None:
         """A table whose columns are the rows' keys."""
@@ -88,10 +77,14 @@ class Terminal:
         self.console.print(text, soft_wrap=True)
 
 
-def _cell(column: str, value: Any) -> Text:
-    if isinstance(value, str):
-        return Text(_CONTROLS.sub("\ufffd", value), COLOURS.get(value, "yellow") if column == "status" else "")
-    return Text("-" if value is None else number(value))
+def _text(value: Any) -> str:
+    return (
+        _CONTROLS.sub("\ufffd", value).expandtabs()
+        if isinstance(value, str)
+        else "-"
+        if value is None
+        else number(value)
+    )
 
 
 def short_path(path: Path) -> str:

@@ -61,7 +61,12 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("words", nargs="*", metavar="KEY=VALUE", help="the job, as for any run; see ddp-lab --help")
     add("--best", type=_number(int, 1), default=3, metavar="N", help="how many sizes to run beside the default (3)")
-    add("--repeats", type=_number(int, 0), default=5, metavar="N", help="runs of each (5); 0 only predicts")
+    add(
+        "--repeats",
+        type=_number(int, 0),
+        metavar="N",
+        help="so many runs of each, rather than until a verdict; 0 only predicts",
+    )
     add("--world-sizes", type=_numbers(int, 2), default=(), metavar="N,N", help="to project to (8,64)")
     add(
         "--link-gbit-s", type=_numbers(float, 0.001), default=(), metavar="G,G", help="a rank's, to project to (10,100)"

@@ -1,10 +1,13 @@
 """The jobs of one tuning: the probe, and the runs that confirm its prediction."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 from hydra.types import RunMode
+from omegaconf import DictConfig
 
 from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.tuning.measurements import read_measurements
@@ -12,10 +15,10 @@ from ddp_lab.analysis.tuning.outcome import CONFIRM_FOLDER, PROBE_FOLDER, best_f
 from ddp_lab.analysis.tuning.prediction import Predictor
 from ddp_lab.cli.as_rank import recognise, run_as_rank
 from ddp_lab.cli.composer import Composer
-from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import claim_output, execute, exit_status, export
 from ddp_lab.cli.overrides import literal, normalise, quoted
 from ddp_lab.cli.plan import Plan, plan
+from ddp_lab.cli.rounds import Brief, further_rounds, in_turn, plan_round
 from ddp_lab.cli.watch import is_typed, script_overrides
 from ddp_lab.core.errors import ConfigError, InvalidInput
 from ddp_lab.core.job import locate
@@ -23,8 +26,8 @@ from ddp_lab.core.phrases import counted, number
 from ddp_lab.core.runs.claim import claim
 from ddp_lab.core.runs.folder import JOB_FILE, RunFolder
 from ddp_lab.core.runs.probes import TUNING_FILE, has_probe
-from ddp_lab.core.runs.records import Finding, Result
-from ddp_lab.launch.launchers.base import Exporter, Launch
+from ddp_lab.core.runs.records import Result
+from ddp_lab.launch.launchers.base import Exporter
 from ddp_lab.training.workload import Program, TrainingWorkload
 
 # DDP settles on its buckets in the second step, and under static_graph in the third.
@@ -35,7 +38,8 @@ class TuningJobs:
     def __init__(self, overrides: Sequence[str], command: Sequence[str] | None, config_dir: str | None) -> None:
         """`command` is a script and its arguments."""
         overrides, values = (overrides, {}) if command is None else script_overrides("tune", overrides, command)
-        self._overrides, self._display = [normalise(text, False) for text in overrides], _Brief()
+        self._overrides, self._display = [normalise(text, False) for text in overrides], Brief(stderr=True)
+        self._overrides = [text for text in self._overrides if text != "repeat=auto"]  # as it is anyway
         for key in ("repeat", "probe_buckets"):
             if is_typed(key, self._overrides):
                 raise InvalidInput(f"tune sets {key} itself. Remove it; --repeats says how often each size runs.")
@@ -99,8 +103,8 @@ class TuningJobs:
         self._probe.path.rename(self.path / f"{PROBE_FOLDER}-unfinished")
         return exit_status([self._run(self._plan(probe_buckets="true"), self._probe.path)])
 
-    def confirm(self, best: int, repeats: int) -> int:
-        """Run the default and the `best` other sizes in turn, `repeats` times. Returns the exit status."""
+    def confirm(self, best: int, repeats: int | None) -> int:
+        """Run the default and the `best` other sizes `repeats` times, or until a verdict. Returns the exit status."""
         if self._seat:
             self._display.line(
                 f"These ranks were started once, by {self._seat.starter}, so no size can be run to confirm. "
@@ -108,36 +112,42 @@ class TuningJobs:
             )
             return 0
         sizes = [prediction.bucket_cap_mb for prediction in best_few(Predictor(read_measurements(self._probe)), best)]
-        repeats = repeats if len(sizes) > 1 else min(repeats, 1)  # there is nothing to compare
-        # A drift of the machine's speed falls on every size alike, and each round begins with another.
-        rounds = [(r, sizes[(r + n) % len(sizes)]) for r in range(repeats) for n in range(len(sizes))]
+        configs = [self._compose(bucket_cap_mb=cap_text(size)) for size in sizes]
+        path, settings = self.path / CONFIRM_FOLDER, range(len(sizes))
+        rounds: Iterable[tuple[int, Sequence[int]]]
+        if repeats is None:
+            folders, budget = [path / str(index) for index in settings], self._plan().job
+            rounds = chain([(0, settings)], further_rounds(path, folders, budget, time.monotonic(), self._display))
+        else:  # a single size has nothing to be compared with
+            rounds = ((turn, in_turn(settings, turn)) for turn in range(repeats if sizes[1:] else min(repeats, 1)))
         results: list[Result] = []
-        failed: set[float | None] = set()
-        for index, (repeat, size) in enumerate(rounds):
-            if size in failed:
-                continue
-            try:
-                job_plan = self._plan(bucket_cap_mb=cap_text(size), repeat=repeat)
-                results.append(result := self._run(job_plan, self.path / CONFIRM_FOLDER / str(index)))
-            except KeyboardInterrupt:  # between two jobs; what has run is still worth showing
-                return 130
-            if result.status == "passed" and TIME_PER_STEP in result.metrics:
-                took = number(result.metrics[TIME_PER_STEP])
-                self._display.line(f"[{index + 1}/{len(rounds)}] bucket_cap_mb={cap_text(size)}  {took} ms")
-            elif result.status == "interrupted" or size == sizes[0]:
-                break
-            else:
-                failed.add(size)
+        failed: set[int] = set()
+        try:
+            for turn, index in ((turn, index) for turn, own in rounds for index in own if index not in failed):
+                job_plan = plan_round(self._composer, configs[index], turn, is_paired=repeats is None)
+                results.append(result := self._run(job_plan, path / str(len(results))))
+                if result.status != "passed" or TIME_PER_STEP not in result.metrics:
+                    if result.status == "interrupted" or index == 0:
+                        break
+                    failed.add(index)
+                elif repeats or not turn:
+                    took = number(result.metrics[TIME_PER_STEP])
+                    self._display.line(f"[{len(results)}] bucket_cap_mb={cap_text(sizes[index])}  {took} ms")
+        except KeyboardInterrupt:  # between two jobs; what has run is still worth showing
+            return 130
         return exit_status(results)
 
     def _with(self, **keys: object) -> list[str]:
         kept = [text for text in self._overrides if not any(is_typed(key, [text]) for key in keys)]
         return [*kept, *(f"{key}={value}" for key, value in keys.items())]
 
-    def _plan(self, **keys: object) -> Plan:
+    def _compose(self, **keys: object) -> DictConfig:
         config = self._composer.compose(self._with(**keys))
         config.hydra.mode = RunMode.RUN
-        job_plan = plan(self._composer, config)
+        return config
+
+    def _plan(self, **keys: object) -> Plan:
+        job_plan = plan(self._composer, self._compose(**keys))
         if job_plan.refusal is not None:
             raise job_plan.refusal
         return job_plan
@@ -158,31 +168,3 @@ def _refuse_untunable(job_plan: Plan) -> None:
         raise InvalidInput("world_size=1 reduces nothing, so its bucket size does not matter. Use 2 or more.")
     if job.fault.name != "none":
         raise InvalidInput(f"fault={job.fault.name} would spoil the times that tune compares. Remove it.")
-
-
-class _Brief(Display):
-    """Says of a job only what went wrong, and each kind of warning once."""
-
-    def __init__(self) -> None:
-        super().__init__(stderr=True)
-        self._warned: set[str] = set()
-
-    def finding(self, finding: Finding) -> None:
-        if finding.severity == "error" or finding.kind not in self._warned:
-            super().finding(finding)
-        self._warned.add(finding.kind)
-
-    def summary(self, result: Result, folder: RunFolder) -> None:
-        if result.status == "passed":
-            for finding in result.findings:
-                self.finding(finding)
-        elif result.status != "interrupted":
-            super().summary(result, folder)
-
-    @contextmanager
-    def progress(self, launch: Launch) -> Iterator[Callable[[], None]]:
-        if self.console.is_terminal:
-            with super().progress(launch) as on_tick:
-                yield on_tick
-        else:
-            yield lambda: None

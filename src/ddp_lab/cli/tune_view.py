@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from ddp_lab.analysis.compare.intervals import PairedChange
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.analysis.tuning.choice import AS_GOOD_PERCENT, Size
 from ddp_lab.analysis.tuning.outcome import Outcome, cap_text
@@ -51,9 +52,13 @@ def verdict(outcome: Outcome) -> str:
     )
     noise = max((size.variation_percent or 0.0 for size in outcome.sizes), default=0.0)
     if not noise:
-        return f"Inconclusive: {seen}. One run says nothing of the noise, so use --repeats 5."
+        return (
+            f"Inconclusive: {seen}. One run says nothing of the noise, so leave out --repeats, or raise repeat_max_s."
+        )
     way_out = "More steps or a quieter machine would steady them"
-    if choice.repeats and choice.repeats <= _MOST_ADVISED_REPEATS:
+    if any(isinstance(size.change, PairedChange) for size in outcome.sizes):
+        way_out = "The budget is spent: raise steps, repeat_max_rounds or repeat_max_s"
+    elif choice.repeats and choice.repeats <= _MOST_ADVISED_REPEATS:
         way_out = f"About --repeats {choice.repeats} would decide"
     return f"Inconclusive: {seen}. Runs vary by up to {noise:.1f}%. {way_out}."
 

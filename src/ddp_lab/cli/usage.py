@@ -2,7 +2,7 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -13,44 +13,61 @@ from ddp_lab.core import schema
 from ddp_lab.core.errors import ConfigError
 from ddp_lab.core.job import GROUPS, OVERLAYS, Settings, locate
 
-_COMMANDS = """\
-ddp-lab runs a distributed PyTorch job and says whether it is right, how fast it is and why it broke.
+_GENERAL = """\
+usage: ddp-lab [KEY=VALUE ...] [-m]
+       ddp-lab COMMAND ...
 
-  ddp-lab [KEY=VALUE ...] [-m]     one job, or with -m a sweep over KEY=A,B
-  ddp-lab watch [KEY=VALUE ...] -- train.py [ARGS]
-                                   your own DDP script, unmodified, recorded and diagnosed
-  ddp-lab diagnose RUN_DIR         what went wrong, from the folder alone
-  ddp-lab compare DIR...           runs and sweeps side by side, with verdicts; --gate 5 fails on a regression
-  ddp-lab report DIR... [-o FILE]  the same with charts, as one HTML page
-  ddp-lab tune [KEY=VALUE ...] [-- train.py [ARGS]]
-                                   predicts, then confirms, the best bucket_cap_mb
-  ddp-lab doctor                   which devices, backends, precisions and launchers work here
+Run a distributed PyTorch job, and say whether it is right, how fast it is and
+why it broke. With -m, sweep over KEY=A,B.
 
-  ddp-lab workload=reducer bucket_cap_mb=25,100 -m
+  ddp-lab workload=reducer bucket_cap_mb=25,100 repeat=auto -m
   ddp-lab workload=sft --help      the keys of another workload
 
-Hydra's flags work too: --cfg job, --config-dir DIR, hydra.run.dir=DIR; see --hydra-help.
+Commands, each with its own --help
+  watch      run your own script or command, recorded and diagnosed
+  diagnose   say what went wrong in a job
+  compare    judge runs and sweeps, and fail on a regression
+  report     the same with charts, as one HTML page
+  tune       predict, then confirm, the best bucket_cap_mb
+  doctor     try which devices, backends and launchers work here
+
+Hydra's flags work too, such as --cfg job and --config-dir; see --hydra-help.
 """
-_KEY_COLUMN = 36
+_WATCH = """\
+usage: ddp-lab watch [KEY=VALUE ...] [-m] -- train.py [ARGS]
+       ddp-lab watch [KEY=VALUE ...] [-m] -- -m MODULE [ARGS]
+       ddp-lab watch [KEY=VALUE ...] [-m] -- COMMAND [ARGS]
+
+Run your own script unmodified, and say whether it is right, how fast it is and
+why it broke. A COMMAND, such as torchrun, starts its ranks itself.
+
+  ddp-lab watch world_size=4 -- train.py --lr 0.1
+  ddp-lab watch steps=50 bucket_cap_mb=25,100 repeat=auto -m -- train.py
+"""
+_KEY_COLUMN = 28
 
 
 def render(composer: Composer, config: DictConfig) -> str:
     values: Any = OmegaConf.to_container(config)
     choices = config.hydra.runtime.choices
-    lines = [_COMMANDS, "Groups"]
+    is_script = choices.workload == "script"
+    left_out = ("workload", "fault", "precision", "backend") if is_script else ()
+    lines = [_WATCH if is_script else _GENERAL, "Groups"]
     for group in (*GROUPS, *OVERLAYS):
-        if options := composer.options(group):
+        if group not in left_out and (options := composer.options(group)):
             lines += _entry(f"{group}={choices.get(group) or 'null'}", ", ".join(options))
-    lines += ["", "Keys", *_keys(Settings, values, "")]
-    for group in GROUPS:
+    lines += ["", "Keys", *_keys(Settings, values, "", left_out)]
+    for group in (group for group in GROUPS if group == "workload" or group not in left_out):
         with suppress(ConfigError, KeyError, TypeError):
             if keys := list(_keys(locate(values[group]["_target_"], group), values[group], f"{group}.")):
                 lines += ["", f"Keys of {group}={choices.get(group)}", *keys]
     return "\n".join(lines)
 
 
-def _keys(cls: type, values: dict[str, Any], prefix: str) -> Iterator[str]:
+def _keys(cls: type, values: dict[str, Any], prefix: str, left_out: Collection[str] = ()) -> Iterator[str]:
     for name, key in schema.keys_of(cls).items():
+        if name in left_out:
+            continue
         if key.is_block:
             yield from _keys(key.kind, values.get(name) or {}, f"{prefix}{name}.")
         else:
@@ -59,6 +76,8 @@ def _keys(cls: type, values: dict[str, Any], prefix: str) -> Iterator[str]:
 
 
 def _entry(head: str, text: str) -> list[str]:
-    width = max(100, min(140, shutil.get_terminal_size().columns))
-    first = f"  {head}  ".ljust(_KEY_COLUMN)
-    return textwrap.wrap(text, width, initial_indent=first, subsequent_indent=" " * _KEY_COLUMN) or [first.rstrip()]
+    width, indent = max(60, min(120, shutil.get_terminal_size().columns)), " " * _KEY_COLUMN
+    first, *rest = textwrap.wrap(text, width - _KEY_COLUMN) or [""]
+    fits = len(head) + 4 <= _KEY_COLUMN
+    lines = [f"  {head}".ljust(_KEY_COLUMN) + first] if fits else [f"  {head}", indent + first]
+    return [line.rstrip() for line in (*lines, *(indent + more for more in rest)) if line.strip()]

@@ -89,7 +89,11 @@ class Settings:
 
     output_root: str = setting("outputs", "Where runs land.")
     label: str | None = setting(None, "A name for the run; null uses its overrides.")
-    repeat: int = setting(0, "Sweep this to repeat runs. It is always the outermost loop.", at_least=0, at_most=2**62)
+    repeat: int | Literal["auto"] = setting(
+        0, "auto repeats a sweep until it has a verdict. Or sweep it, as 0,1,2.", at_least=0, at_most=2**62
+    )
+    repeat_max_rounds: int = setting(30, "repeat=auto ends after so many rounds.", at_least=1, at_most=1000)
+    repeat_max_s: float = setting(600, "It begins no round that would end after this.", above=0, at_most=MAX_SECONDS)
     skip_finished: bool = setting(False, "Continue the sweep in hydra.sweep.dir, without its finished jobs.")
 
     torchrun: blocks.TorchrunSettings = field(default_factory=blocks.TorchrunSettings)
@@ -132,6 +136,7 @@ class Origin:
     import_paths: tuple[str, ...] = ()  # where users' own classes are found
     cluster: str | None = None
     experiment: str | None = None
+    paired: bool = False  # it is of a round of repeat=auto, whose number is its `repeat`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +152,7 @@ class Job(Settings):
     @property
     def name(self) -> str:
         """The label, or else the overrides that made this job."""
-        unnamed = ("repeat=", "skip_finished=", "output_root=", "hydra.", "hydra/")
+        unnamed = ("repeat=", "repeat_max_", "skip_finished=", "output_root=", "hydra.", "hydra/")
         words = [word.lstrip("+").replace("'", "") for word in self.origin.overrides]
         return self.label or " ".join(w for w in words if not w.startswith(unnamed)) or "default"
 
@@ -179,6 +184,8 @@ class Job(Settings):
                 f"world_size={self.world_size} is too large for nodes={self.nodes}. "
                 f"Use at most {MAX_RANKS_PER_NODE} ranks on each node."
             )
+        if self.repeat == "auto":
+            raise InvalidInput("repeat=auto compares the jobs of a sweep. Give a key several values, and add -m.")
         if self.profile == "nsys" and self.device == "cpu":
             raise InvalidInput("profile=nsys needs a GPU, but device=cpu. Use profile=torch or device=cuda.")
         for name, value in self.env.items():

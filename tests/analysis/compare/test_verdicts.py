@@ -250,7 +250,7 @@ def test_bad_flags_are_refused_with_a_way_out(before, capsys):
         assert "is no percentage" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("groups", [2, 60])  # a long table is laid out by other code
+@pytest.mark.parametrize("groups", [2, 60])
 def test_users_text_stays_text(after, groups):
     label = '=SUM(1,"2") | [red]*a* <b>_x_</b> `c` ![i](u) \\| &amp; \x1b[2J\nnext'
     shown = label.replace("\x1b", "\\x1b").replace("\n", "\\n")

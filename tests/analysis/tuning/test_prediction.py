@@ -184,3 +184,12 @@ def test_a_probe_that_cannot_be_used(tmp_path, change, expected):
     path.write_text(json.dumps(probe))
     code, output = call("tune", tmp_path)
     assert code == 2 and expected in output
+
+
+@pytest.mark.parametrize(("time", "words"), [(80, "Use bucket_cap_mb=1: 20.0% faster"), (120, "default is as good")])
+def test_paired_rounds_decide_although_the_machine_drifts(tmp_path, time, words):
+    write(tmp_path / "probe")
+    for size, own in ((None, 100), (1, time)):
+        times = [own * 1.2**number for number in range(6)]
+        write_repeats(tmp_path / "confirm", times, job={"bucket_cap_mb": size, "origin": {"paired": True}})
+    assert words in call("tune", tmp_path)[1]

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 
 import pytest
@@ -14,7 +15,7 @@ def test_the_best_few_and_the_default_take_turns_and_have_the_predicted_buckets(
     tuning, runs = outcome.json("tuning.json"), Outcome(0, "", outcome.path / "confirm").jobs
     default, *others = tuning["sizes"]
     best = [size["bucket_cap_mb"] for size in sorted(others, key=lambda size: size["predicted_ms"])[:2]]
-    assert [run.json("job.json")["bucket_cap_mb"] for run in runs] == [0.15, *best, *best, 0.15]
+    assert [run.json("job.json")["bucket_cap_mb"] for run in runs] == [0.15, *best, *best[::-1], 0.15]
     assert (default["bucket_cap_mb"], default["runs"], len(others)) == (0.15, 2, 3)
     for run in runs:
         size = next(size for size in tuning["sizes"] if size["bucket_cap_mb"] == run.json("job.json")["bucket_cap_mb"])
@@ -68,6 +69,7 @@ def test_a_script_without_ddp_has_nothing_to_tune(lab):
 
 def test_a_size_that_fails_is_dropped_and_the_others_go_on(lab, tmp_path):
     source = (FIXTURES / "scripts" / "two_wrappers.py").read_text()
+    shutil.copy(FIXTURES / "scripts" / "testimony.py", tmp_path)
     (tmp_path / "fragile.py").write_text(source.replace("try:", "assert body.bucket_bytes_cap == 2**19\ntry:"))
     outcome = lab("tune", *WARM, *SHORT, "--best", 1, "--repeats", 2, "--", tmp_path / "fragile.py")
     statuses = [run.result["status"] for run in Outcome(0, "", outcome.path / "confirm").jobs]
@@ -122,3 +124,10 @@ def test_refusals(arguments, expected, tmp_path, monkeypatch):
     code, output = call("tune", *arguments.split())
     assert code == 2 and expected in output
     assert not list(tmp_path.iterdir())
+
+
+def test_by_default_the_sizes_run_in_paired_rounds_within_the_budget(lab):
+    outcome = lab("tune", *TINY_REDUCER, *SHORT, "repeat_max_rounds=2", "--best", 1).passed()
+    jobs = [run.json("job.json") for run in Outcome(0, "", outcome.path / "confirm").jobs]
+    assert [(job["repeat"], job["origin"]["paired"]) for job in jobs] == [(0, True), (0, True), (1, True), (1, True)]
+    assert "Still open: bucket_cap_mb=" in outcome.output and "The budget is spent" in outcome.output

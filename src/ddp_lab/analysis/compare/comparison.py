@@ -15,10 +15,11 @@ from ddp_lab.analysis.compare.groups import (
     name_code,
     naming_keys,
 )
-from ddp_lab.analysis.compare.intervals import Change, Verdict, change, typical, variation_percent
+from ddp_lab.analysis.compare.intervals import Change, Verdict, change, paired_change, typical, variation_percent
 from ddp_lab.analysis.compare.losses import Curves, LossAgreement, agreement, read_curves
 from ddp_lab.analysis.compare.matching import match
 from ddp_lab.analysis.compare.order import in_sweep_order
+from ddp_lab.analysis.compare.race import MOST_SETTINGS, Race, pairs_among, race
 from ddp_lab.analysis.compare.scaling import Scaling, scaling
 from ddp_lab.analysis.metrics import (
     DEFAULTS,
@@ -97,6 +98,8 @@ class Comparison:
     comparisons: int  # how many intervals hold at once
     unread_curves: int  # groups whose loss was not looked at, to save time
     warnings: list[str]  # of folders that could not be read
+    is_one_sweep: bool  # with nothing but its first group for a baseline
+    race: Race[Group] | None  # if that sweep ran with repeat=auto
 
     @property
     def runs(self) -> list[Run]:
@@ -104,7 +107,7 @@ class Comparison:
         return list({run.name: run for entry in self.entries for run in entry.group.runs}.values())
 
 
-def compare(question: Question) -> Comparison:
+def compare(question: Question, *, read_losses: bool = True) -> Comparison:
     groups, warnings = _read_groups(question)
     known = {name for group in groups for run in group.runs if run.result for name in run.result.metrics}
     named_metrics = choose_metrics(question.metrics, known)
@@ -129,11 +132,17 @@ def compare(question: Question) -> Comparison:
         for metric in metrics_of[group]
     )
     efficiencies = scaling(groups)
+    sweeps = {run.sweep for group in groups for run in group.runs}
+    is_one_sweep = len(sweeps) == 1 and not (question.baseline or question.match)
+    standing = None
+    if is_one_sweep and len(groups) <= MOST_SETTINGS and any(group.is_paired for group in groups):
+        comparisons = pairs_among(len(groups)) * max(1, len(named_metrics))
+        standing = _race(groups, named_metrics, question.gate_percent, comparisons)
 
     is_gated = question.loss_tolerance is not None
     curves_a_group = None if is_gated else max(1, min(_MOST_CURVES_A_GROUP, _MOST_CURVES // len(groups)))
     alike = [group for group, base in baselines.items() if group.config.get("workload") == base.config.get("workload")]
-    with_curves = set(alike if is_gated else alike[:_MOST_CURVES])
+    with_curves = set(alike if is_gated else alike[: _MOST_CURVES * read_losses])
 
     @functools.lru_cache(maxsize=2)  # a baseline, and each of its groups in turn
     def curves(group: Group) -> Curves:
@@ -141,10 +150,12 @@ def compare(question: Question) -> Comparison:
 
     def judge(group: Group, metric: Metric) -> Judgement:
         values, baseline = group.values(metric.name), baselines.get(group)
-        moved = change(baseline.values(metric.name), values, comparisons) if baseline else None
+        moved = _change(baseline, group, metric.name, comparisons) if baseline else None
         verdict: Verdict = "inconclusive" if group in matches else "baseline"
         if moved:
             verdict = moved.verdict(metric.better, question.gate_percent)
+        if verdict == "inconclusive" and standing and group in standing.lost_to and metric == standing.metric:
+            verdict = "lost"
         return Judgement(metric, len(values), typical(values), variation_percent(values), moved, verdict)
 
     def entry(group: Group) -> Entry:
@@ -162,11 +173,39 @@ def compare(question: Question) -> Comparison:
     others = [] if question.metrics else shown_beside(metrics, known)
     entries, environment = list(map(entry, groups)), differing_environment(groups, keys)
     unread = len(alike) - len(with_curves)
-    return Comparison(question, entries, metrics, others, keys, named_by, environment, comparisons, unread, warnings)
+    return Comparison(
+        question,
+        entries,
+        metrics,
+        others,
+        keys,
+        named_by,
+        environment,
+        comparisons,
+        unread,
+        warnings,
+        is_one_sweep,
+        standing,
+    )
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
     return differing_config(group_runs(runs))
+
+
+def _change(baseline: Group, group: Group, metric: str, comparisons: int) -> Change | None:
+    """The runs of repeat=auto are paired by round. Those of two sweeps have no round in common."""
+    is_paired = baseline.is_paired or group.is_paired
+    paired = paired_change(baseline.by_round(metric), group.by_round(metric), comparisons) if is_paired else None
+    return paired or change(baseline.values(metric), group.values(metric), comparisons)
+
+
+def _race(groups: Sequence[Group], named: Sequence[Metric], gate_percent: float, count: int) -> Race[Group] | None:
+    metric = named[0] if named else shared_default(*(group.metric_names for group in groups if group.passed))
+    if metric is None or metric.better is None:
+        return None
+    values = {group: group.by_round(metric.name) for group in groups}
+    return race(values, metric, gate_percent, count, [group for group in groups if group.has_failed])
 
 
 def _default_metrics(groups: Sequence[Group], baselines: Mapping[Group, Group]) -> dict[Group, list[Metric]]:

@@ -81,7 +81,7 @@ def _of_metric(entry: Entry, judgement: Judgement, gate_percent: float) -> Reaso
     label, moved, better = entry.group.label, judgement.change, judgement.metric.better
     assert better is not None
     if moved is None or moved.interval is None:
-        more = ADVISED_REPEATS - min(moved.counts) if moved else None
+        more = max(1, ADVISED_REPEATS - min(moved.counts)) if moved else None
         return Reason("undecided", f"{label}: {why_no_interval(entry, judgement)}", more)
     regressed = moved.regressed(better, gate_percent)
     if regressed is False:

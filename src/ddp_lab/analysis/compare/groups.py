@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from ddp_lab.analysis.runs import Run
 from ddp_lab.core.job import GROUPS
 from ddp_lab.core.schema import show
 
-_NO_PART_OF_THE_JOB = ("repeat", "skip_finished", "output_root")
+OF_THE_SWEEP = ("repeat_max_rounds", "repeat_max_s", "skip_finished", "output_root")  # and no part of any job
 _MOST_KEYS_IN_FULL = 4
 _CONSTANTS = {None: "null", True: "true", False: "false"}
 
@@ -45,6 +45,22 @@ class Group:
     def values(self, metric: str) -> list[float]:
         """One for each run that passed."""
         return [run.result.metrics[metric] for run in self.passed if run.result and metric in run.result.metrics]
+
+    def by_round(self, metric: str) -> dict[Hashable, float]:
+        """The same by each run's sweep and `repeat`."""
+        return {
+            (run.sweep, str(run.config.get("repeat"))): run.result.metrics[metric]
+            for run in self.passed
+            if run.result and metric in run.result.metrics
+        }
+
+    @property
+    def is_paired(self) -> bool:
+        return any(run.is_paired for run in self.runs)
+
+    @property
+    def has_failed(self) -> bool:
+        return any(run.status in ("failed", "invalid", "unsupported") for run in self.runs)
 
     @cached_property
     def metric_names(self) -> set[str]:
@@ -119,7 +135,7 @@ def settings(config: Mapping[str, Any]) -> dict[str, str]:
     return {
         key: _CONSTANTS[value] if value is None or isinstance(value, bool) else show(value)
         for key, value in config.items()
-        if key not in _NO_PART_OF_THE_JOB and not key.endswith(".output_dir")
+        if key not in ("repeat", *OF_THE_SWEEP) and not key.endswith(".output_dir")
     }
 
 

@@ -6,18 +6,20 @@ time is proportional to that time, and a change is a ratio.
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean
 from typing import Literal
 
 from ddp_lab.analysis.metrics import Direction
 
-Verdict = Literal["baseline", "better", "worse", "same", "inconclusive"]
+Verdict = Literal["baseline", "better", "worse", "same", "inconclusive", "lost"]
 
 ERROR_RATE = 0.05  # of all the comparisons that are made together
 MOST_REPEATS = 1000
 _POWER = 0.8  # the chance that the advised number of repeats decides
+_PRIOR_ROUNDS = 1.0  # more would narrow the late intervals a little, and put off the first
+_SKEW_ALLOWANCE = 2 / 3  # twice the first term of the Edgeworth expansion, since few rounds understate a skew
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Change:
             return None
         reach = self._reach(self.counts)
         return self._to_percent(self.difference - reach), self._to_percent(self.difference + reach)
+
+    def turned_round(self) -> "Change":
+        """The change from the other side to the baseline."""
+        return replace(self, difference=-self.difference, variances=self.variances[::-1], counts=self.counts[::-1])
 
     def verdict(self, better: Direction | None, gate_percent: float) -> Verdict:
         """A change that is real but seems smaller than the gate is inconclusive: more runs would call it `same`."""
@@ -92,19 +98,72 @@ class Change:
         return 100 * (math.expm1(min(difference, 100)) if self.logarithmic else difference)
 
 
+@dataclass(frozen=True)
+class PairedChange(Change):
+    """From the differences within rounds, in which a drift of the machine's speed cancels.
+
+    Its interval is a confidence sequence: it holds after every round at once, so a sweep may stop when it likes.
+    """
+
+    skewness: float  # of the differences
+
+    @functools.cached_property
+    def interval(self) -> tuple[float, float] | None:
+        """In percent. The first few rounds give none. It reaches further on the side of the longer tail."""
+        deviations = self._deviations(self.counts[0])
+        if math.isinf(deviations):
+            return None
+        reach = self._reach(self.counts)
+        below, above = (1 + _SKEW_ALLOWANCE * max(0.0, sign * self.skewness) * deviations for sign in (-1, 1))
+        return self._to_percent(self.difference - reach * below), self._to_percent(self.difference + reach * above)
+
+    def turned_round(self) -> Change:
+        return replace(self, difference=-self.difference, skewness=-self.skewness)
+
+    def _reach(self, counts: tuple[int, int]) -> float:
+        return self._deviations(counts[0]) * math.sqrt(self.variances[0])
+
+    def _deviations(self, rounds: int) -> float:
+        """Half the width, in standard deviations: the t-test's Gaussian-mixture martingale (Wang and Ramdas, 2025)."""
+        weight = rounds + _PRIOR_ROUNDS
+        level = (self.error_rate**2 * _PRIOR_ROUNDS / weight) ** (1 / rounds)
+        room = weight * level - _PRIOR_ROUNDS
+        return math.sqrt(weight * (1 - level) / room) if room > 0 else math.inf
+
+
 def change(baseline: Sequence[float], values: Sequence[float], comparisons: int = 1) -> Change | None:
     """The intervals of `comparisons` such changes hold all at once (Bonferroni). None where there is no ratio."""
-    if not baseline or not values:
+    if not (scaled := _scaled(baseline, values)):
         return None
-    logarithmic = min(*baseline, *values) > 0
-    if logarithmic:
-        before, after = ([math.log(value) for value in side] for side in (baseline, values))
-    elif unit := abs(fmean(baseline)) or float(not any((*baseline, *values))):
-        before, after = ([value / unit for value in side] for side in (baseline, values))
-    else:
-        return None
+    before, after, logarithmic = scaled
     variances, counts = (variance(before), variance(after)), (len(before), len(after))
     return Change(fmean(after) - fmean(before), variances, counts, logarithmic, ERROR_RATE / max(1, comparisons))
+
+
+def paired_change(
+    baseline: Mapping[Hashable, float], values: Mapping[Hashable, float], comparisons: int = 1
+) -> Change | None:
+    """The same from values by round. Only the rounds in which both ran count."""
+    rounds = [key for key in baseline if key in values]
+    if not (scaled := _scaled([baseline[key] for key in rounds], [values[key] for key in rounds])):
+        return None
+    before, after, logarithmic = scaled
+    differences = [ours - theirs for theirs, ours in zip(before, after, strict=True)]
+    mean = fmean(differences)
+    second, third = (fmean([(difference - mean) ** power for difference in differences]) for power in (2, 3))
+    skewness, counts = third / second**1.5 if second > 1e-24 else 0.0, (len(rounds), len(rounds))
+    return PairedChange(mean, (second, 0.0), counts, logarithmic, ERROR_RATE / max(1, comparisons), skewness)
+
+
+def _scaled(baseline: Sequence[float], values: Sequence[float]) -> tuple[list[float], list[float], bool] | None:
+    """Both as logarithms (True), or else as shares of the baseline's mean."""
+    if not baseline or not values:
+        return None
+    if min(*baseline, *values) > 0:
+        return list(map(math.log, baseline)), list(map(math.log, values)), True
+    if unit := abs(fmean(baseline)) or float(not any((*baseline, *values))):
+        return [value / unit for value in baseline], [value / unit for value in values], False
+    return None
 
 
 def typical(values: Sequence[float]) -> float | None:

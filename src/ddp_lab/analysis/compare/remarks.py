@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ddp_lab.analysis.compare.comparison import Comparison, Entry, Judgement
 from ddp_lab.analysis.compare.groups import changed_code, newer_keys
-from ddp_lab.analysis.compare.intervals import ERROR_RATE, Change, typical
+from ddp_lab.analysis.compare.intervals import ERROR_RATE, Change, PairedChange, typical
 from ddp_lab.analysis.compare.losses import LossAgreement
 from ddp_lab.analysis.metrics import COSTS, DEFAULTS
 from ddp_lab.analysis.runs import Run
@@ -46,6 +46,8 @@ def advise_repeats(moved: Change, needed: int | None) -> str:
 
 def why_no_interval(entry: Entry, judgement: Judgement) -> str:
     name = judgement.metric.name
+    if isinstance(judgement.change, PairedChange):
+        return f"{counted(judgement.change.counts[0], 'round')} cannot give an interval. It takes five or more."
     if judgement.change:
         single = "one run" if judgement.runs == 1 else "the baseline's one run"
         return (
@@ -154,6 +156,7 @@ def method(comparison: Comparison) -> str | None:
     if not comparison.comparisons:
         return None
     together = f", for the {comparison.comparisons} comparisons together" if comparison.comparisons > 1 else ""
+    together += ", after every round" if comparison.race else ""
     return (
         f"Intervals have {1 - ERROR_RATE:.0%} confidence{together}. "
         f"Same means within {comparison.question.gate_percent:g}%."
@@ -166,6 +169,8 @@ def some(lines: list[str], most: int = _MOST_LINES) -> list[str]:
 
 def _is_open(judgement: Judgement, gate: float) -> bool:
     moved, better = judgement.change, judgement.metric.better
+    if isinstance(moved, PairedChange):  # the runs' variation includes a drift that the pairs do not
+        return False
     return judgement.verdict == "inconclusive" or bool(moved and better and moved.regressed(better, gate) is None)
 
 
@@ -196,6 +201,10 @@ def _advice(comparison: Comparison) -> Iterator[tuple[str, str]]:
     for entry in comparison.entries:
         if entry.unmatched:
             yield entry.group.label, entry.unmatched
+        if comparison.race and (winner := comparison.race.lost_to.get(entry.group)):
+            if any(judgement.verdict == "lost" for judgement in entry.judgements):
+                yield entry.group.label, f"it lost to {winner.label}, and dropped out."
+            continue
         for judgement in entry.judgements if entry.baseline and entry.group.passed else ():
             moved, name = judgement.change, judgement.metric.name
             if judgement.verdict != "inconclusive":

@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ddp_lab.analysis.compare import remarks
+from ddp_lab.analysis.compare.answer import answer
 from ddp_lab.analysis.compare.comparison import Comparison, Entry, Judgement
 from ddp_lab.analysis.compare.gate import Decision
 from ddp_lab.analysis.compare.intervals import typical
 from ddp_lab.core.phrases import name_some, number
 
 Row = dict[str, str | None]
+_BUCKET_KEYS = {"bucket_cap_mb", "comm_hook", "find_unused_parameters", "static_graph", "no_sync", "backend"}
+_MEMORY_KEYS = ("strategy", "world_size", "precision")
 
 
 @dataclass(frozen=True)
@@ -22,22 +25,31 @@ class Table:
     rows: list[Row]
 
 
-def tables(comparison: Comparison, *, narrow: bool = False) -> list[Table]:
-    """First one for each judged metric, with a row a group. Without intervals it has room for the other metrics."""
-    entries, apart = comparison.entries, narrow or comparison.comparisons > 0
-    heads = _heads(comparison)
-    others = [{name: _figure(typical(e.group.values(name))) for name in comparison.other_metrics} for e in entries]
+def tables(comparison: Comparison, *, narrow: bool = False, brief: bool = False) -> list[Table]:
+    """First one for each judged metric, with a row a group. Without intervals it has room for the other metrics.
+
+    `brief` leaves out those of the others that do not bear on what differs.
+    """
+    entries, apart = comparison.entries, narrow or brief or comparison.comparisons > 0
+    heads, shown = _heads(comparison), _telling(comparison) if brief else comparison.other_metrics
+    others = [{name: _figure(typical(entry.group.values(name))) for name in shown} for entry in entries]
+    is_plain_race = brief and comparison.race and all(run.status == "passed" for run in comparison.runs)
     found = []
     for metric in comparison.metrics:
         judgements = [entry.judgement_of(metric) for entry in entries]
         has_verdict = len(entries) > 1 and any(judgement.runs for judgement in judgements if judgement)
+        has_verdict &= not (brief and comparison.is_one_sweep and len(comparison.runs) == len(entries))
         rows = [
-            head | {"status": entry.group.status} | _judged(judgement, has_verdict) | ({} if apart else other)
+            head
+            | ({"runs": str(judgement.runs)} if is_plain_race else {"status": entry.group.status})
+            | _judged(judgement, has_verdict)
+            | ({"varies": None} if is_plain_race else {})
+            | ({} if apart else other)
             for judgement, entry, head, other in zip(judgements, entries, heads, others, strict=True)
             if judgement
         ]
         found.append(_table(None, rows, [*heads[0], "status", "verdict"]))
-    if apart and comparison.other_metrics:
+    if apart and shown:
         found.append(_table("Other metrics", [head | row for head, row in zip(heads, others, strict=True)], heads[0]))
     if scaled := [_scaled(entry) for entry in entries if entry.scaling]:
         found.append(_table("Scaling", scaled, ["group", "measured by"]))
@@ -55,6 +67,7 @@ def record(comparison: Comparison, decision: Decision | None) -> dict[str, Any]:
         gate = {"outcome": decision.outcome, "reasons": decision.reasons, "more_repeats": decision.more_repeats}
     return {
         "groups": [_group_record(comparison, entry) for entry in comparison.entries],
+        "answer": answer(comparison),
         "gate": gate,
         "gate_percent": comparison.question.gate_percent,
         "comparisons": comparison.comparisons,
@@ -83,6 +96,20 @@ def flat_records(comparison: Comparison) -> list[dict[str, Any]]:
                 | {"finding": next(filter(None, map(remarks.trouble, group.runs)), None)}
             )
     return rows
+
+
+def _telling(comparison: Comparison) -> list[str]:
+    """Throughput beside a rank's memory, and more only where the groups differ in what it measures."""
+    known, left_out = comparison.other_metrics, {"step_time_ms_p95"}
+    if "tokens_per_s" in known:
+        left_out.add("samples_per_s")
+    if not _BUCKET_KEYS & {*comparison.keys}:
+        left_out |= {"bucket_count", "comm_exposed_ms_median"}
+    if not any(key.startswith(_MEMORY_KEYS) for key in comparison.keys):
+        left_out.add("model_state_mib")
+    if all(entry.loss is None or entry.loss.agrees for entry in comparison.entries):
+        left_out.add("loss_mean")
+    return [name for name in known if name not in {*left_out, "comm_hidden_ms_median"}]
 
 
 def _heads(comparison: Comparison) -> list[Row]:

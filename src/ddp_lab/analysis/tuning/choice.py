@@ -23,6 +23,7 @@ class Size:
     variation_percent: float | None
     change: Change | None  # of its cost, against the default's
     failed: bool
+    lost: bool = False  # to another size, and so dropped out
 
     @property
     def error_percent(self) -> float | None:
@@ -61,8 +62,8 @@ def judge(predictions: Sequence[Prediction], runs: Mapping[float | None, Sequenc
 
 
 def choose(sizes: Sequence[Size]) -> Choice:
-    default, others = sizes[0], [size for size in sizes[1:] if not size.failed]
-    if len(sizes) == 1:
+    default, others = sizes[0], [size for size in sizes[1:] if not (size.failed or size.lost)]
+    if len(sizes) == 1 or (any(size.lost for size in sizes) and not any(size.change for size in others)):
         return Choice("as_good", default)
     promising = [size for size in others if size.prediction.step_time_ms < default.prediction.step_time_ms]
     tried = sorted(((size.change, size) for size in others if size.change), key=lambda pair: pair[0].percent)

@@ -2,10 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from ddp_lab.analysis.compare.comparison import Question, compare
+from ddp_lab.analysis.compare.groups import Group
+from ddp_lab.analysis.compare.race import Race
 from ddp_lab.analysis.metrics import TIME_PER_STEP
 from ddp_lab.analysis.runs import is_number, read_runs
 from ddp_lab.analysis.tuning.choice import Choice, Metrics, Size, choose, judge
@@ -80,6 +83,8 @@ def conclude_tuning(path: Path, world_sizes: Sequence[int] = (), links_gbit_s: S
     notes: list[str] = []
     runs = _confirmed(path / CONFIRM_FOLDER, notes)
     sizes = judge([predictor.predict(size) for size in dict.fromkeys([*predictor.sizes(), *runs])], runs)
+    if runs and (race := compare(Question([path / CONFIRM_FOLDER]), read_losses=False).race):
+        sizes = [_as_raced(size, race) for size in sizes]
 
     if (error := sizes[0].error_percent) and abs(error) > _FAR_OFF_PERCENT:
         notes.append(
@@ -102,6 +107,14 @@ def best_few(predictor: Predictor, count: int) -> list[Prediction]:
 
 def cap_text(bucket_cap_mb: float | None) -> str:
     return "null" if bucket_cap_mb is None else repr(float(bucket_cap_mb)).removesuffix(".0")
+
+
+def _as_raced(size: Size, race: Race[Group]) -> Size:
+    """With the change and the standing that its rounds give it."""
+    for (one, other), moved in race.changes.items():
+        if one is race.baseline and other.runs[0].config.get("bucket_cap_mb") == size.prediction.bucket_cap_mb:
+            return replace(size, change=moved, lost=other in race.lost_to)
+    return replace(size, change=None)
 
 
 def _confirmed(path: Path, notes: list[str]) -> dict[float | None, list[Metrics | None]]:
