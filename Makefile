@@ -13,8 +13,8 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: run test test-quick test-newest test-lowest test-gpu lint check-wheel venv-newest venv-lowest
 
 run: $(INSTALLED)
-	$(BIN)/python -m ddp_lab workload=reducer device=cpu workload.param_count=8 workload.param_mib=2 \
-		workload.backward_delay_ms=4 steps=10 bucket_cap_mb=25,2 repeat=auto repeat_max_s=50 -m
+	$(BIN)/python -m ddp_lab workload=reducer device=cpu workload.param_count=64 workload.param_mib=0.0625 \
+		bucket_cap_mb=0.05,25 repeat=auto repeat_max_s=50 -m
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest $(PARALLEL)
