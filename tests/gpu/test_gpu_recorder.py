@@ -16,10 +16,10 @@ def watch(tmp_path):
     return lambda *scenes: lab("watch", "world_size=2", "hang_timeout_s=12", "--", script, *scenes)
 
 
-def test_batches_of_sends_end_and_healthy_waits_are_no_deadlock(watch, capfd):
+def test_batches_of_sends_end_and_healthy_waits_are_no_deadlock(watch):
     outcome = watch("batches", "gloo_beside_nccl", "host_comes_later").passed()
     assert [finding["kind"] for finding in outcome.result["findings"] if finding["kind"] != "oversubscribed"] == []
-    assert outcome.result["notes"] == [] and int(re.search(r"allocated: (\d+) MiB", capfd.readouterr().out)[1]) < 10
+    assert outcome.result["notes"] == [] and int(re.search(r"allocated: (\d+) MiB", outcome.said(0))[1]) < 10
     for rank in read_evidence(RunFolder(outcome.path)).ranks:
         issued, done = ({(each.group, each.seq) for each in rank.journal.all(kind)} for kind in (Issue, Done))
         assert len([group for group, _ in issued if "/" in group]) == 202 and issued == done

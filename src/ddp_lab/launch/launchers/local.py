@@ -127,7 +127,9 @@ class _LocalRanks(Ranks):
         files, deadline = self._folder.rank(rank), time.monotonic() + _SIDECAR_S * self._is_program
         while (known := files.read(Exit)) is None and time.monotonic() < deadline:
             time.sleep(0.005)
-        if known is None or known.code != code or known.is_guess:  # its agent was killed, or could not see
+        if known is None or (
+            self._is_program and (known.code != code or known.is_guess)
+        ):  # its agent was killed, or could not see
             files.write(replace(known or Exit(time.time(), code, self._stopped_at), code=code, is_guess=False))
 
     def _wait_without_server(self, deadline: float) -> bool:
