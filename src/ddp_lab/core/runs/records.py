@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 from ddp_lab.core.errors import InvalidInput, Unsupported
 
 FORMAT_VERSION = 1
-Status = Literal["passed", "failed", "invalid", "unsupported", "interrupted"]
+Status = Literal["passed", "failed", "invalid", "unsupported", "interrupted", "inconclusive"]
 Reason = Literal["finished", "failed", "hung", "interrupted"]
 T = TypeVar("T")
 
@@ -41,6 +41,7 @@ class Finding:
     where: str | None = None  # file:line in the user's code
     cause: str | None = None  # one of a few names, where a kind has several causes
     evidence: list[str] = field(default_factory=list)
+    pattern: str | None = None  # what a difference from the reference looks like, if that is known
 
 
 @dataclass(frozen=True)
