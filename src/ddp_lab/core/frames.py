@@ -70,6 +70,17 @@ def calling_line(skip: int = 0, *, users_only: bool = False) -> str | None:
     return None if users_only and least != USER else _place(best.f_code.co_filename, best.f_lineno)
 
 
+def callers(skip: int = 0) -> tuple[tuple[str, int, str], ...]:
+    """The caller's whole stack without torch's and the lab's plumbing, from the innermost frame."""
+    frame: FrameType | None = sys._getframe(skip + 1)
+    found = []
+    while frame is not None:
+        if distance((code := frame.f_code).co_filename) < PLUMBING:
+            found.append((code.co_filename, frame.f_lineno, code.co_name))
+        frame = frame.f_back
+    return tuple(found)
+
+
 def raised_by_signal(error: BaseException) -> bool:
     """Whether a signal's handler raised it, which Python runs in the midst of any code, the lab's included.
 

@@ -1,4 +1,4 @@
-"""Every use of torch's private API, so that an upgrade of torch has one file to check."""
+"""Every use of torch's private API but those of the recorder's adapters, so that an upgrade has few files to check."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -14,8 +14,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 _REDUCTIONS = {kind.value: name.lower() for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 # Methods that the recorder wraps, as (class, name).
-DDP_BEFORE_FORWARD = DistributedDataParallel, "_pre_forward"
-DDP_AFTER_FORWARD = DistributedDataParallel, "_post_forward"
 LOADER_NEXT = dataloader._BaseDataLoaderIter, "__next__"
 LOADER_NEXT_INDICES = dataloader._BaseDataLoaderIter, "_next_index"
 BATCH_BEGIN = dist.ProcessGroup, "_start_coalescing"

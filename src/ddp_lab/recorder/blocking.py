@@ -68,11 +68,15 @@ def _stream_of(call: Call) -> Held:
     return "default stream" if stream is None or stream == torch.cuda.default_stream(stream.device) else "side stream"
 
 
+def _has_role(call: Call, role: str) -> bool:
+    return call.form.is_async if role == "async" else call.form.role == role and not call.form.is_async
+
+
 def _awaited_in_cpp(stack: frames.Stack, calls: list[Call]) -> list[Call]:
     """Such a wait does not say what it is for, so these are all the calls that it may be for."""
     for file, _, function in stack[:2]:  # an operator's own frame may stand above its caller's
         if (role := torch_private.WAITS_IN_CPP.get(function)) and file.startswith(frames.torch_folder()):
-            return [call for call in calls if call.form.role == role and not call.form.on_gpu]
+            return [call for call in calls if _has_role(call, role) and not call.form.on_gpu]
         if function != "__call__" or not file.startswith(frames.torch_folder()):
             break
     return []

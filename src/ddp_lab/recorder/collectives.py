@@ -4,6 +4,7 @@ import functools
 import sys
 import threading
 import weakref
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from ddp_lab.core.frames import raised_by_signal
-from ddp_lab.core.runs.events import Group, Race
+from ddp_lab.core import frames
+from ddp_lab.core.runs.events import Callers, Group, Race
 from ddp_lab.core.runs.journal import Form, form_of
 from ddp_lab.distributed import torch_private
 from ddp_lab.distributed.instant import Instant
@@ -49,6 +50,8 @@ OPERATORS = {
 }
 _SHAPE, _MAX_SHAPES = attrgetter("shape"), 8
 _MAX_OPEN = 1024  # of collectives whose end cannot be seen, as when C++ code waits for a receive
+_NO_PURPOSE: tuple[object, ...] = ("", None, False, False)  # an Issue's fields from `framework` to `overlaps`
+_MAX_CALLERS = 1024  # different stacks
 _TAG_CHANNELS = 61  # messages with different tags overtake each other, but a tag may also be the step's number
 
 
@@ -89,16 +92,23 @@ class Signature:
             return [tensors]
         return tensors[0] if tensors and isinstance(tensors[0], list) else tensors
 
+    def contribution_in(self, arguments: Sequence[Any]) -> torch.Tensor:
+        """What this rank gives to a reduction, or the first part of that."""
+        given = arguments[1 if self.op.startswith("reduce_scatter") else 0]
+        while isinstance(given, list):
+            given = given[0]
+        return given
+
 
 class Purpose(NamedTuple):
-    """What a framework issues a collective for. The fields are an Issue's."""
+    """What a framework issues a collective for. All fields but the last are an Issue's."""
 
     role: str
     framework: str = "ddp"
     module: str | None = None
-
-
-_BLOCKING, _ASYNC, _BUCKET = Purpose(""), Purpose("async"), Purpose("gradient")
+    backward: bool = False
+    where: str | None = None  # None: the line that issues it
+    is_awaited_in_cpp: bool = False  # so it blocks, although the operator is asynchronous
 
 
 @dataclass(slots=True)
@@ -112,11 +122,12 @@ class Call:
     end: Instant | None = None  # on a GPU's stream, where there is no work to ask
     verdict: Any = None  # NCCL's, kept in place of a work, which would keep its tensors
     was_awaited: bool = False  # by the training thread
+    wait_began: Instant | None = None  # where waits are measured
     ends_with_backward: bool = False  # on a CPU, the backward pass does not return before it has ended
 
     @property
     def holds_stream(self) -> bool:
-        return self.form.on_gpu and (self.was_awaited or self.form.role != "async")
+        return self.form.on_gpu and (self.was_awaited or not self.form.is_async)
 
     def unbox(self) -> None:
         if self.boxed is not None:
@@ -128,7 +139,8 @@ class Collectives:
     def __init__(self, recorder: Recorder, device: Device) -> None:
         self._recorder, self._device = recorder, device
         self._names: weakref.WeakKeyDictionary[dist.ProcessGroup, tuple[str, str]] = weakref.WeakKeyDictionary()
-        self._known: set[str] = set()
+        self.members: dict[str, Sequence[int]] = {}  # by a group's name
+        self._callers: dict[Any, int] = {}  # the id of each stack
         self._generation = 0  # torch uses its groups' names again after the default group was destroyed
         self._open: list[Call] = []  # any thread may append; all other changes need the device's lock
         self.anchor: Instant | None = None  # the last moment that all ranks passed together
@@ -155,11 +167,21 @@ class Collectives:
             ranks, config = [], ""
         is_mixed = len({pair.partition(":")[2] for pair in config.split(",")}) > 1
         names = (name, f"{name}@gpu" if is_mixed else name)
-        is_world = dist.is_initialized() and ranks == list(range(dist.get_world_size()))
-        for each in sorted(set(names) - self._known):
-            self._known.add(each)
-            self._recorder.journal.fact(Group(each, None if is_world else ranks))
+        for each in names:
+            self._declare(each, ranks)
         return names
+
+    def name_of_ranks(self, ranks: list[int]) -> str:
+        """For ranks that belong together, although no one process group has them all."""
+        ranks = sorted(ranks)
+        self._declare(name := f"mesh{zlib.crc32(repr(ranks).encode()):08x}", ranks)
+        return name
+
+    def _declare(self, name: str, ranks: list[int]) -> None:
+        if name not in self.members:
+            self.members[name] = ranks
+            is_world = dist.is_initialized() and ranks == list(range(dist.get_world_size()))
+            self._recorder.journal.fact(Group(name, None if is_world else ranks))
 
     def describe(
         self,
@@ -182,14 +204,25 @@ class Collectives:
             name += "/?"
         error = sys.exception()
         handling = describe_error(error)[:200] if isinstance(error, Exception) else None
-        purpose = purpose or (_ASYNC if is_async else _BLOCKING)
+        callers = None if purpose and purpose.module else self._id_of(frames.callers())
+        if purpose is None:
+            role, details = "async" if is_async else "", (*_NO_PURPOSE, callers)
+        else:
+            role, details = purpose.role, (*purpose[1:4], is_async and not purpose.is_awaited_in_cpp, callers)
         dtype, shapes = tensors[0].dtype if tensors else None, map(_SHAPE, tensors[:_MAX_SHAPES])
-        return _form(name, op, argument, purpose, where, handling, thread, on_gpu, dtype, *shapes)
+        return _form(name, op, argument, role, details, where, handling, thread, on_gpu, dtype, *shapes)
+
+    def _id_of(self, stack: tuple[tuple[str, int, str], ...]) -> int | None:
+        if stack and stack not in self._callers and len(self._callers) < _MAX_CALLERS:
+            lines = frames.describe_stack(stack, most=64)
+            self._callers[stack] = zlib.crc32(repr(lines).encode())
+            self._recorder.journal.fact(Callers(self._callers[stack], lines))
+        return self._callers.get(stack)
 
     def describe_bucket(self, group: dist.ProcessGroup, bucket: torch.Tensor, where: str | None) -> Form:
         name, on_gpu = self.name_of(group, bucket.is_cuda), bucket.is_cuda
         # A comm hook may average instead, but then on all ranks.
-        return _form(name, "all_reduce", "sum", _BUCKET, where, None, None, on_gpu, bucket.dtype, bucket.shape)
+        return _form(name, "all_reduce", "sum", "gradient", (), where, None, None, on_gpu, bucket.dtype, bucket.shape)
 
     def issuing(self, form: Form) -> Call:
         recorder = self._recorder
@@ -203,7 +236,7 @@ class Collectives:
     def _note_race(self, call: Call) -> None:
         form, works = call.form, [work for work in self.awaited.copy().values() if work is not None]
         for other in self._open[:]:
-            is_rival = other.form.group == form.group and other.form.thread != form.thread and not other.form.role
+            is_rival = other.form.group == form.group and other.form.thread != form.thread and not other.form.is_async
             if is_rival and any(other.work is work for work in works) and not _has_ended(other):
                 self._has_raced = True
                 self._recorder.journal.fact(Race(self._recorder.step, form.group, call.seq))
@@ -325,7 +358,7 @@ class Collectives:
         try:
             call.work.get_future().value()
         except Exception as error:  # without a future, only a wait tells
-            if raised_by_signal(error):
+            if frames.raised_by_signal(error):
                 raise
             return False
         return True
@@ -352,7 +385,8 @@ def _form(
     group: str,
     op: str,
     argument: str,
-    purpose: Purpose,
+    role: str,
+    details: tuple[object, ...],
     where: str | None,
     handling: str | None,
     thread: Background | None,
@@ -363,8 +397,7 @@ def _form(
     shape = kind = ""
     if dtype is not None and "barrier" not in op:
         shape, kind = ",".join("x".join(map(str, each)) or "1" for each in shapes), str(dtype).removeprefix("torch.")
-    details = purpose[1:] if purpose != Purpose(purpose.role) else ()
-    return form_of(group, op, shape, kind, argument, purpose.role, where, handling, thread, on_gpu, details)
+    return form_of(group, op, shape, kind, argument, role, where, handling, thread, on_gpu, details)
 
 
 def _not_overtaken(calls: list[Call], ended: Call) -> list[Call]:

@@ -22,14 +22,15 @@ _ORDER_INDICES = 12
 
 
 class StepInputs:
-    group: str | None = None
+    model: int | None = None  # the first that took any; a later one is given the same samples, or its outputs
     elements: int = 0
     samples: int = 0
     hash: int | None = None  # on a GPU it is filled in later
     hashed: int = 0
 
-    def add(self, data: Any, group: str, step: int, device: Device) -> None:
-        self.group, is_first = self.group or group, True
+    def add(self, data: Any, model: int, step: int, device: Device) -> None:
+        self.model = model if self.model is None else self.model
+        is_first = model == self.model
         # The same steps on every rank. Duplicated data lasts, so a long job need not be hashed throughout.
         hashes = (step < 64 or step % 16 == 0) and not device.capturing
         for tensor in tensors_in(data):
@@ -41,6 +42,11 @@ class StepInputs:
             if hashes and self.hashed < _HASHED_TENSORS and is_plain(tensor):
                 self.hashed += 1
                 device.fetch(tensor if tensor.is_cpu else sample(tensor, _HASHED_ELEMENTS), self._mix)
+
+    def merge(self, other: "StepInputs") -> None:
+        self.elements, self.samples = self.elements + other.elements, self.samples + other.samples
+        if other.hash is not None:
+            self.hash = zlib.crc32(other.hash.to_bytes(4), self.hash or 0)
 
     def _mix(self, values: torch.Tensor) -> None:
         self.hash = zlib.crc32(sample_bytes(values, _HASHED_ELEMENTS), self.hash or 0)

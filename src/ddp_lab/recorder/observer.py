@@ -1,11 +1,13 @@
 """Turns what the patches see of a rank's training into steps and phases, and feeds the other parts."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ddp_lab.core.frames import calling_line
 from ddp_lab.core.runs.events import StepEnd
@@ -21,6 +23,7 @@ from ddp_lab.recorder.gauges import Gauges
 from ddp_lab.recorder.inputs import Epochs, StepInputs
 from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.threads import issuing_thread
+from ddp_lab.recorder.waits import Waits, total_ms
 from ddp_lab.recorder.weights import Weights
 
 PATCH_FRAMES = 2  # at least so many are the lab's own, from a method here up to the patch that led to it
@@ -43,9 +46,15 @@ class Observer:
         self.device, self._gauges = Device(), Gauges()
         self.collectives = Collectives(recorder, self.device)
         self.epochs = Epochs(recorder)
-        self.adapters: dict[type, Adapter] = {}
-        self._weights = Weights(recorder, self.device, self.collectives, self.adapters.values())
-        self.finiteness = Finiteness(recorder, self.device, self._weights)
+        self.adapters: list[Adapter] = []
+        self.waits = Waits(self.device)
+        self.data_group: str | None = None  # the ranks that should each have other inputs, where a framework says so
+        self.stage: int | None = None  # this rank's first in a pipeline
+        self._offered: StepInputs | None = None  # the inputs of the next backward pass, where no framework shows them
+        self._sees_inputs = False
+        self._leads_the_only_model: bool | None = None
+        self.weights = Weights(recorder, self.device, self.collectives, self.adapters)
+        self.finiteness = Finiteness(recorder, self.device, self.weights)
         self._step: _Step | None = None
         self._phase_began = 0.0
         self._backward_depth = 0  # reentrant checkpointing calls backward inside backward
@@ -84,7 +93,7 @@ class Observer:
             self._moving_on()
             self.collectives.poll()
         elif signature.op == "all_reduce":
-            for adapter in self.adapters.values():
+            for adapter in self.adapters:
                 if call := adapter.bucket_begins(signature, arguments, self._backward_line):
                     return call
         tensors = signature.tensors_in(arguments)
@@ -93,35 +102,39 @@ class Observer:
         if on_gpu := bool(tensors) and tensors[0].is_cuda:
             self.device.adopt(tensors[0].device)
         thread = None if threading.get_ident() == self._main_thread else issuing_thread()
-        # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where = calling_line(PATCH_FRAMES) or (thread.origin if thread else self._backward_line)
         purpose = self._purpose(signature, arguments)
+        where = (purpose.where if purpose else None) or calling_line(PATCH_FRAMES)
+        # A GPU's backward pass runs on a thread of its own, which has no Python frames.
+        where = where or (thread.origin if thread else self._backward_line)
         form = self.collectives.describe(signature, arguments, tensors, on_gpu, purpose, where, thread)
         call = self.collectives.issuing(form)
-        if self._step is not None and not self._backward_depth and signature.op.startswith("all_reduce"):
+        if self._step is not None and not (purpose or self._backward_depth) and signature.op.startswith("all_reduce"):
             self._reduced_by_hand(self._step, call, tensors, where)
+        if not (form.is_async or (on_gpu and purpose)):  # a framework's may have a stream that holds nothing up
+            call.wait_began = self.waits.begin()
         return call
 
     def collective_issued(self, call: Call | None, result: Any) -> None:
         if call is not None:
+            self.waits.end(call.wait_began)
             self.collectives.issued(call, result)
 
     def _purpose(self, signature: Signature, arguments: Sequence[Any]) -> Purpose | None:
-        for adapter in self.adapters.values():
+        for adapter in self.adapters:
             if purpose := adapter.purpose(signature, arguments):
                 return purpose
         return None
 
     def _moving_on(self) -> None:
-        for adapter in self.adapters.values():
+        for adapter in self.adapters:
             adapter.moving_on()
 
     def _reduced_by_hand(self, step: _Step, call: Call, tensors: list[torch.Tensor], where: str | None) -> None:
         if step.backwards and not self.recorder.step:
-            self._weights.after_first_backward(tensors, call)
+            self.weights.after_first_backward(tensors, call)
         elif not step.backwards and call.form.op == "all_reduce":
             if self.recorder.step:
-                self._weights.between_steps(tensors[0])
+                self.weights.between_steps(tensors[0])
             if tensors[0].numel() == 1:  # perhaps the loss, for a guard against NaN
                 self.finiteness.look_at("all-reduced value", tensors[0])
                 self.finiteness.backward_ended(-1, where)
@@ -132,19 +145,28 @@ class Observer:
     def in_backward(self) -> bool:
         return self._backward_depth > 0
 
-    def forward_begins(self, inputs: Any, group: str) -> None:
-        """Of a whole model, for which the other ranks of `group` should have other inputs."""
+    def forward_begins(self, inputs: Any, group: str | None, model: int) -> None:
+        """Of a whole model, known by its id, for which the other ranks of `group` should have other inputs."""
         self.recorder.progress += 1
         if not self._backward_depth:
             self._moving_on()
+            self._sees_inputs, self._offered = True, None
             if torch.is_grad_enabled():
-                self._enter("forward").inputs.add(inputs, group, self.recorder.step, self.device)
+                taken = self.enter_phase("forward").inputs
+                self.data_group = group if taken.model is None else self.data_group
+                taken.add(inputs, model, self.recorder.step, self.device)
+
+    def offer_inputs(self, batch: Any) -> None:
+        """It counts if a backward pass follows, and no framework shows what its model is given."""
+        if not self._sees_inputs:
+            self._offered = StepInputs()
+            self._offered.add(batch, 0, self.recorder.step, self.device)
 
     def backward_begins(self, roots: Any) -> None:
         self._backward_depth += 1
         if self._backward_depth == 1:
             self._backward_line = calling_line(PATCH_FRAMES)
-            self._enter("backward")
+            self._take_offer(self.enter_phase("backward"))
             self.epochs.trained()
             for root in tensors_in(roots):
                 if root.is_cuda:
@@ -152,15 +174,20 @@ class Observer:
                 if root.numel() == 1:
                     self.finiteness.look_at("loss", root)
 
+    def _take_offer(self, step: _Step) -> None:
+        offered, self._offered = self._offered, None
+        if offered is not None:
+            self.device.later(lambda: step.inputs.merge(offered))
+
     def backward_ended(self, roots: Any, succeeded: bool) -> None:
         self._backward_depth -= 1
         if self._backward_depth:
             return
-        step = self._enter("optimizer")
+        step = self.enter_phase("optimizer")
         self.finiteness.backward_ended(step.backwards, self._backward_line)
         step.backwards += 1
         # An optimizer that runs several backward passes itself, as L-BFGS does, needs each reduced.
-        for adapter in self.adapters.values() if succeeded else ():
+        for adapter in self.adapters if succeeded else ():
             if adapter.backward_ended(roots, self._backward_line, counts=self._stepping is None):
                 step.reduced = True
                 if not self.device.capturing:
@@ -181,69 +208,91 @@ class Observer:
         if self._step is None:
             self.recorder.phase = "input"
         else:
-            self._enter("input")
+            self.enter_phase("input")
         return phase
 
     def loading_ended(self, phase: str | None) -> None:
         if phase is not None and self._step is None:
             self.recorder.phase = phase
         elif phase is not None:
-            self._enter(phase)
+            self.enter_phase(phase)
 
     # Steps
 
     def optimizer_begins(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._stepping is None and not self._backward_depth:
-            self._stepping = id(optimizer)
-            if optimizer not in self._weights.optimizers:
-                self._weights.optimizers[optimizer] = None
-                if self._on_step:
-                    self._weights.take(-1, None)
+        if self.update_begins(optimizer) and optimizer not in self.weights.optimizers:
+            self.weights.optimizers[optimizer] = None
+            if self._on_step:
+                self.weights.take(-1, None)
 
-    def optimizer_ended(self, optimizer: torch.optim.Optimizer) -> None:
-        if self._stepping != id(optimizer):
+    def update_begins(self, updater: object) -> bool:
+        """Of an optimizer, or of a framework that runs one. Returns whether it is the outermost."""
+        if is_outermost := self._stepping is None and not self._backward_depth:
+            self._stepping = id(updater)
+        return is_outermost
+
+    def update_ended(self, updater: object, skipped: bool = False) -> None:
+        if self._stepping != id(updater):
             return
         self._stepping = None
         # Of several optimizers after one backward pass, the first ends the step.
-        if self._on_step and ((self._step and self._step.backwards) or self._last_stepper in (None, id(optimizer))):
-            self._last_stepper = id(optimizer)
-            self.end_step()
+        if self._on_step and ((self._step and self._step.backwards) or self._last_stepper in (None, id(updater))):
+            self._last_stepper = id(updater)
+            self.end_step(skipped)
 
     def scaler_updated(self) -> None:
-        if self._on_step and self._step and self._step.backwards:  # no optimizer ran: the gradients overflowed
+        """If no optimizer has run since the backward pass, the gradients overflowed."""
+        if self._on_step and self._step and self._step.backwards and self._stepping is None:
             self.end_step(skipped=True)
 
     def begin_step(self, phase: str) -> _Step:
         began = Instant(None if self.device.capturing else self.device.gpu)
         self._step = _Step(began, self._gauges.gc_ms, self._gauges.cpu_wait_ms())
         self.recorder.phase, self._phase_began = phase, began.host_s
+        self.waits.take()
         return self._step
 
     def end_step(self, skipped: bool = False) -> None:
-        recorder, step, index = self.recorder, self._enter("between steps"), self.recorder.step
-        following = self.begin_step("between steps")
+        recorder, step, index = self.recorder, self.enter_phase("between steps"), self.recorder.step
+        if not step.backwards:  # some of a pipeline's schedules compute gradients without torch's backward()
+            self._take_offer(step)
+        self.finiteness.backward_ended(step.backwards - 1, self._backward_line)  # what was reduced after that pass
+        waits, following = self.waits.take(), self.begin_step("between steps")
         if not step.reduced:
             self.collectives.anchor = following.began
         now, where = time.time(), self._backward_line
-        reductions = max([adapter.step_ended() for adapter in self.adapters.values()], default=0)
+        reductions = max([adapter.step_ended() for adapter in self.adapters], default=0)
         gauges = (following.gc_ms - step.gc_ms, following.cpu_wait_ms - step.cpu_wait_ms, self._gauges.resident_mib())
+
+        group = self.data_group if self._sees_inputs else self.weights.group_reducing_by_hand
+        counts_samples, stage = self._on_step is not None and self._counts_samples(group), self.stage
 
         def write() -> None:
             inputs, times = step.inputs, (following.began.ms_since(step.began), *step.host_ms.values(), *gauges)
-            record = StepEnd._make((now, index, *times, reductions, inputs.group, inputs.elements, inputs.hash, where))
+            data = group, inputs.elements, inputs.hash if group else None
+            record = StepEnd._make((now, index, *times, reductions, *data, where, total_ms(waits), stage))
             recorder.journal.step(record)
             if self._on_step:
-                self._on_step(record, inputs.samples, skipped)
+                self._on_step(record, inputs.samples * counts_samples, skipped)
 
         if not self.device.capturing:
             self.device.later(write)
         self.poll()
         self.finiteness.step_ended()
-        if index % self._weights.period == 0:
-            self._weights.take(index, calling_line() if self._on_step else None)
+        if index % self.weights.period == 0:
+            self.weights.take(index, calling_line() if self._on_step else None)
         recorder.step += 1
 
-    def _enter(self, phase: str) -> _Step:
+    def _counts_samples(self, group: str | None) -> bool:
+        """Ranks that share a batch must count it once. So of all groups that divide the data, rank 0's does."""
+        if group is not None:
+            return 0 in self.collectives.members[group]
+        if self._leads_the_only_model is None and dist.is_initialized():
+            model_ranks = math.prod(adapter.model_ranks() for adapter in self.adapters)
+            self._leads_the_only_model = dist.get_rank() == 0 and model_ranks == dist.get_world_size()
+        return bool(self._leads_the_only_model)
+
+    def enter_phase(self, phase: str) -> _Step:
         """Book the time since the last call on the phase that ends. The first training begins the first step."""
         recorder, now = self.recorder, time.perf_counter()
         recorder.progress += 1

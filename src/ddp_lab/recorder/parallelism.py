@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from threading import get_ident
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -26,20 +27,23 @@ class Replicas(NamedTuple):
     group: str
     parameters: Named
     moment: tuple[int, int]  # a Digest's `reduced` and `updates_since`: ranks are compared where these agree
-    loose: Sequence[str] = ()  # those whose gradients nothing reduces
+    framework: str = ""  # that says so; this and the next two are a Layout's
+    loose: Sequence[str] = ()
+    presumed: Sequence[str] = ()
     joining: bool = False
 
 
 class Adapter:
     """Knows nothing of any model. An adapter overrides what its framework can tell."""
 
-    name: str  # the framework's, in the journal
+    modules: tuple[str, ...]  # the framework's; the adapter comes in when one of them is imported
 
     def __init__(self) -> None:
         self._purposes: dict[int, Purpose | None] = {}  # by thread
 
     @classmethod
-    def patches(cls) -> Iterable[Patch]:
+    def patches(cls, module: ModuleType) -> Iterable[Patch]:
+        """For one of its `modules`."""
         return ()
 
     # Collectives
@@ -65,6 +69,14 @@ class Adapter:
     def models(self) -> Iterable[torch.nn.Module]:
         """Those whose parameters the framework looks after."""
         return ()
+
+    def shard_of(self, parameter: torch.Tensor) -> torch.Tensor | None:
+        """This rank's part of a parameter that the framework has sharded."""
+        return None
+
+    def model_ranks(self) -> int:
+        """Over how many ranks it splits the computation of one batch."""
+        return 1
 
     def replicas(self, step: int) -> Iterable[Replicas]:
         """After that step's update. Step -1 is before the first."""

@@ -2,10 +2,11 @@
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -15,15 +16,20 @@ from torch.utils.data import DataLoader
 
 from ddp_lab.core.frames import calling_line
 from ddp_lab.distributed import torch_private
+from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.torch_private import FAILED, hidden_from_compiler
 from ddp_lab.recorder import threads
 from ddp_lab.recorder.adapters import ADAPTERS
 from ddp_lab.recorder.collectives import Call, Signature
+from ddp_lab.recorder.imports import after_import
 from ddp_lab.recorder.observer import Observer
+from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.python_groups import Method, methods_of
 
 _observer: Observer | None = None
 _installed: ExitStack | None = None  # undoes the patches
+_frameworks: list[tuple[Any, str]] = []  # each adapter's class, with its modules that are imported
+_adapters: dict[type, Adapter] = {}  # the observer's
 _python_groups: set[type] = set()
 _python_works: set[type] = set()  # whose wait is patched
 
@@ -31,12 +37,18 @@ _python_works: set[type] = set()  # whose wait is patched
 def attach(observer: Observer | None) -> None:
     global _observer
     _observer = observer
-    if observer is not None:
-        observer.adapters |= {kind: kind(observer) for kind in ADAPTERS if kind not in observer.adapters}
+    _adapters.clear()
+    for kind, _ in _frameworks:
+        _tell(_add_adapter, kind)
     if _installed is None:
         hidden_from_compiler(_tell, with_callees=True)
         os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
         _install()
+        for kind, module in ((kind, module) for kind in ADAPTERS for module in kind.modules):
+            if module in sys.modules:
+                _framework_imported(kind, module)
+            else:
+                after_import(module, functools.partial(_framework_imported, kind, module))
 
 
 def follow(group: dist.ProcessGroup) -> None:
@@ -111,9 +123,8 @@ def _install() -> None:
     for group_class in _python_groups:
         _patch_group(group_class)
 
-    for kind in ADAPTERS:
-        for owner, name, before, after in kind.patches():
-            _patch(owner, name, before and _on_adapter(kind, before), after and _on_adapter(kind, after))
+    for kind, module in _frameworks:
+        _patch_framework(kind, module)
     _patch(torch.autograd, "backward", _backward_begins, _backward_ended)
 
     for register, hook in (
@@ -131,8 +142,29 @@ def _install() -> None:
     _patch(torch.cuda.CUDAGraph, "capture_end", after=lambda observer, *_: _set_capturing(observer, False))
 
 
-def _on_adapter(kind: type, action: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(action)(lambda observer, *arguments: action(observer.adapters[kind], *arguments))
+def _framework_imported(kind: Any, module: str) -> None:
+    # A version without the expected names gets no adapter. Its collectives are then recorded as the script's own.
+    with suppress(AttributeError):
+        _patch_framework(kind, module)
+        _frameworks.append((kind, module))
+        _tell(_add_adapter, kind)
+
+
+def _add_adapter(observer: Observer, kind: Any) -> None:
+    if kind not in _adapters:
+        _adapters[kind] = kind(observer)
+        observer.adapters.append(_adapters[kind])
+
+
+def _patch_framework(kind: Any, module: str) -> None:
+    def on_adapter(action: Callable[..., Any]) -> Callable[..., Any]:
+        return functools.wraps(action)(lambda _observer, *arguments: action(_adapters[kind], *arguments))
+
+    patches = kind.patches(sys.modules[module])
+    for owner, name, *_ in patches:
+        getattr(owner, name)  # all or none
+    for owner, name, before, after in patches:
+        _patch(owner, name, before and on_adapter(before), after and on_adapter(after))
 
 
 def _patch_group(group_class: type) -> None:
@@ -151,15 +183,17 @@ def _method_returned(observer: Observer, _args: Any, call: Call | None, work: An
         _python_works.add(type(work))
         if type(work).wait is not dist.Work.wait:
             _patch(type(work), "wait", _waiting, _waited)
-    observer.collectives.issued(call, work)
+    observer.collective_issued(call, work)
 
 
-def _waiting(observer: Observer, args: Any, kwargs: Any) -> None:
+def _waiting(observer: Observer, args: Any, kwargs: Any) -> Instant | None:
     has_timeout = args[1] if len(args) > 1 else kwargs.get("timeout")
     observer.collectives.awaited[threading.get_ident()] = None if has_timeout else args[0]
+    return observer.waits.begin()
 
 
-def _waited(observer: Observer, args: Any, _value: None, result: Any) -> None:
+def _waited(observer: Observer, args: Any, began: Instant | None, result: Any) -> None:
+    observer.waits.end(began)
     observer.collectives.awaited.pop(threading.get_ident(), None)
     if result is not FAILED:
         observer.collectives.waited(args[0])
@@ -180,7 +214,7 @@ def _optimizer_begins(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _optimizer_ended(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    _tell(Observer.optimizer_ended, optimizer)
+    _tell(Observer.update_ended, optimizer)
 
 
 def _scaler_updated(observer: Observer, args: Any, _value: None, _result: Any) -> None:
@@ -197,6 +231,8 @@ def _batch_loaded(observer: Observer, args: Any, phase: str | None, result: Any)
     observer.loading_ended(phase)
     if result is not FAILED:
         observer.epochs.served(torch_private.loader_dataset(args[0]))
+        if phase is not None:
+            observer.offer_inputs(result)
 
 
 def _indices_drawn(observer: Observer, args: Any, _value: None, result: Any) -> None:

@@ -1,5 +1,6 @@
 """Checksums of the parameters, as often as a small share of the rank's time allows."""
 
+import functools
 import time
 import weakref
 import zlib
@@ -37,12 +38,41 @@ class Weights:
         # By storage and weakly, since the address of a freed activation may become a gradient's.
         self._all_reduced: weakref.WeakKeyDictionary[torch.UntypedStorage, list[tuple[range, str, int]]]
         self._all_reduced = weakref.WeakKeyDictionary()
+        self._all_reduced_sizes: dict[int, str] = {}  # and the group of each
         self._reduced_by_hand: dict[str, _Seqs] = {}
 
     def named(self) -> Named:
-        """Every parameter that is trained."""
-        merged = {name: p for model in self._models() for name, p in model.named_parameters()} | self._outside()
-        return {name: p for name, p in merged.items() if is_trained(p)}
+        """What this rank holds of every parameter that is trained."""
+        merged = {name: p for model in self._models() for name, p in model.named_parameters()} | self.optimized()
+        held = {name: self._held(p) for name, p in merged.items() if p.requires_grad}
+        return {name: tensor for name, tensor in held.items() if is_readable(tensor)}
+
+    def of_optimizers(self) -> Iterator[torch.Tensor]:
+        return (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
+
+    def optimized(self, other_models: Iterable[torch.nn.Module] = ()) -> Named:
+        """The parameters that optimizers train, by their names in a known model, or else in their optimizer."""
+        models = [*other_models, *self._models()]
+        names = {id(p): name for model in models for name, p in model.named_parameters()}
+        found: Named = {}
+        seen = set()
+        for optimizer in self.optimizers:
+            for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
+                if p.requires_grad and id(p) not in seen:
+                    seen.add(id(p))
+                    name = names.get(id(p))
+                    if name is None or name in found:
+                        name = f"{type(optimizer).__name__}'s parameter {index} {list(p.shape)}"
+                    found[name] = p
+        return found
+
+    @functools.cached_property
+    def group_reducing_by_hand(self) -> str | None:
+        """After the first step: the group over which the script all-reduces all gradients, singly or as one tensor."""
+        outside = self._outside()
+        groups = [set(self._reduced_by_hand.get(name, ())) for name in outside]
+        flat = self._all_reduced_sizes.get(sum(p.numel() for p in outside.values()))
+        return min(set.intersection(*groups), default=flat) if groups else None
 
     def take(self, step: int, where: str | None) -> None:
         """Step -1 is before the first update, and matters only for parameters that no framework made equal."""
@@ -54,9 +84,9 @@ class Weights:
         for adapter in self._adapters:
             for replicas in adapter.replicas(step):
                 groups.append(replicas.group)
-                gpu_bytes += self._write(replicas, adapter, step, where)
+                gpu_bytes += self._write(replicas, step, where)
         for replicas, identity in self._replicas_outside(step, groups):
-            gpu_bytes += self._write(replicas, None, step, where, identity)
+            gpu_bytes += self._write(replicas, step, where, identity)
         if step < 0:  # that may have left out most parameters, and so says nothing about the cost
             return
         cost_s = time.perf_counter() - started + gpu_bytes / _GPU_BYTES_PER_S
@@ -79,6 +109,7 @@ class Weights:
     def after_first_backward(self, tensors: list[torch.Tensor], call: Call) -> None:
         """They are all-reduced in the first step, which shows the gradients that the script reduces itself."""
         for tensor in filter(is_plain, tensors):
+            self._all_reduced_sizes[tensor.numel()] = call.form.group
             addresses = range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
             self._all_reduced.setdefault(tensor.untyped_storage(), []).append((addresses, call.form.group, call.seq))
 
@@ -104,7 +135,7 @@ class Weights:
         if loose := {name: p for name, p in outside.items() if name not in self._reduced_by_hand}:
             # If they were forgotten, their replicas are where those of the other parameters are.
             world = self._collectives.name_of(dist.group.WORLD)  # type: ignore[arg-type]
-            yield Replicas([*groups, *reduced, world][0], loose, moment, list(loose)), []
+            yield Replicas([*groups, *reduced, world][0], loose, moment, loose=list(loose)), []
 
     def _models(self) -> list[torch.nn.Module]:
         return [model for adapter in self._adapters for model in adapter.models()]
@@ -112,23 +143,19 @@ class Weights:
     def _outside(self) -> Named:
         """The optimizers' parameters that no framework looks after."""
         inside = {id(p) for model in self._models() for p in model.parameters()}
-        outside = {}
-        for optimizer in self.optimizers:
-            for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
-                if id(p) not in inside and is_trained(p):
-                    inside.add(id(p))
-                    outside[f"{type(optimizer).__name__}'s parameter {index} {list(p.shape)}"] = p
-        return outside
+        return {name: p for name, p in self.optimized().items() if id(p) not in inside and is_trained(p)}
 
-    def _write(
-        self, replicas: Replicas, adapter: Adapter | None, step: int, where: str | None, identity: object = None
-    ) -> int:
+    def _held(self, parameter: torch.Tensor) -> torch.Tensor:
+        shards = (adapter.shard_of(parameter) for adapter in self._adapters)
+        return next((shard for shard in shards if shard is not None), parameter)
+
+    def _write(self, replicas: Replicas, step: int, where: str | None, identity: object = None) -> int:
         """Returns the bytes that a GPU has to read for it. Only ranks with one layout and `identity` are compared."""
-        group, parameters, moment, loose, joining = replicas
+        group, parameters, moment, framework, loose, presumed, joining = replicas
         devices = {p.device for p in parameters.values()}
         if len(devices) != 1:
             return 0
-        layout = Layout(0, list(parameters), list(loose), adapter is not None, adapter.name if adapter else "")
+        layout = Layout(0, list(parameters), list(loose), bool(framework), framework, list(presumed))
         layout = layout._replace(id=zlib.crc32(repr((layout, identity)).encode()))
         if layout.id not in self._layouts:
             self._layouts.add(layout.id)
@@ -148,13 +175,12 @@ class Weights:
 
 
 def is_trained(parameter: torch.Tensor) -> bool:
-    # FSDP frees the storage of parameters between uses.
-    return (
-        parameter.requires_grad
-        and is_plain(parameter)
-        and parameter.untyped_storage().nbytes() >= parameter.nbytes > 0
-        and not parameter.is_complex()
-    )
+    return parameter.requires_grad and is_readable(parameter)
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    # Sharding frees the storage of parameters between uses.
+    return is_plain(tensor) and tensor.untyped_storage().nbytes() >= tensor.nbytes > 0 and not tensor.is_complex()
 
 
 def _checksum(parameter: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ Released journals must stay readable, so a field is never removed or moved, and 
 Times are the host's own clock, and so are not comparable between hosts.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 # Facts: few, and kept for good.
@@ -72,6 +73,14 @@ class Layout(NamedTuple):
     loose: list[str]  # those whose gradients nothing reduces: neither a framework nor the script itself
     wrapped: bool  # a framework says that they are replicas; False: they are an optimizer's, outside any such model
     framework: str = "ddp"
+    presumed: Sequence[str] = ()  # those that only seem to be replicas, and may be shards that were made by hand
+
+
+class Callers(NamedTuple):
+    """A stack from which collectives are issued, without torch's own frames."""
+
+    id: int
+    frames: list[str]  # "file:line in function", innermost last
 
 
 class Averaging(NamedTuple):
@@ -105,7 +114,7 @@ class Issue(NamedTuple):
     shape: str  # "4x16", and commas between several tensors
     dtype: str
     argument: str  # the reduction, root or tag
-    # A framework's own collective has "gradient", or else the framework's name.
+    # A framework's own collective has what it carries, "gradient", "parameters" or "activations", or else its name.
     # Any other has "async" if its caller need not wait, or else "".
     role: str
     step: int
@@ -114,11 +123,18 @@ class Issue(NamedTuple):
     thread: str | None = None  # None: the training thread, which is the main one or one of autograd's
     origin: str | None = None  # the line that set that thread to work
     framework: str = "ddp"  # that issued it, if the role says that one did
-    module: str | None = None  # that it serves
+    module: str | None = None  # that it serves; `where` is then the line of that module's forward pass
+    backward: bool = False  # it serves that module's backward pass
+    overlaps: bool = False  # it is a framework's, and its caller need not wait
+    callers: int | None = None  # the id of its Callers
 
     @property
     def is_frameworks(self) -> bool:
         return self.role not in ("", "async")
+
+    @property
+    def is_async(self) -> bool:
+        return self.overlaps or self.role == "async"
 
 
 class Done(NamedTuple):
@@ -146,6 +162,8 @@ class StepEnd(NamedTuple):
     input_elements: int
     input_hash: int | None
     where: str | None  # of the backward pass
+    waited_ms: float | None = None  # for other ranks, on its device; measured only where the model is split
+    stage: int | None = None  # its first in a pipeline
 
 
 class Digest(NamedTuple):
@@ -235,5 +253,5 @@ class Heartbeat(NamedTuple):
     threads: list[str] = []  # noqa: RUF012  the others that may yet issue a collective
 
 
-Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Averaging | Race
+Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Callers | Averaging | Race
 Event = Issue | Done | StepEnd | Digest | NonFinite | Unreduced | Dropped | Epoch

@@ -38,6 +38,7 @@ _FIRST_DESCRIPTOR = 100  # the low numbers are the first that a script gets, or 
 # A record is stored under its class's name, unless that has changed since format 1.
 _NAMES = {kind: kind.__name__ for kind in (*typing.get_args(Fact), *typing.get_args(Event))} | {Heartbeat: "Pulse"}
 _KINDS: dict[str, Any] = {name: kind for kind, name in _NAMES.items()}
+_STEP_END = b'["StepEnd",%.6f,%d,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.1f,%d,%b,%d,%b,%b%b]\n'
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -76,6 +77,7 @@ class Form:
     role: str
     thread: str | None
     on_gpu: bool
+    is_async: bool
     issue: bytes
     done: bytes
 
@@ -99,10 +101,11 @@ def form_of(
         return _encode(values)[1:-1].replace("%", "%%")
 
     # Times are whole numbers with an exponent, since a float takes much longer to print.
-    rest = (*(thread or (None, None)), *details) if details else thread or ()
+    rest: tuple[Any, ...] = (*(thread or (None, None)), *details) if details else thread or ()
     what, origin = fixed(op, shape, dtype, argument, role), fixed(where, handling, *rest)
     issue, done = f'["Issue",%de-9,{fixed(group)},%d,{what},%d,{origin}]\n', f'["Done",%de-9,{fixed(group)},%d,%b]\n'
-    return Form(group, op, role, thread[0] if thread else None, on_gpu, issue.encode(), done.encode())
+    is_async = Issue(0.0, group, 0, op, shape, dtype, argument, role, 0, where, handling, *rest).is_async
+    return Form(group, op, role, thread[0] if thread else None, on_gpu, is_async, issue.encode(), done.encode())
 
 
 class JournalWriter:
@@ -150,10 +153,11 @@ class JournalWriter:
             self._unwritten += form.done % (time.time_ns(), seq, arrival)
 
     def step(self, record: StepEnd) -> None:
-        group, elements, fingerprint, where = record[11:]
-        fields = (*record[:11], _text(group), elements, b"%d" % fingerprint if fingerprint else b"null", _text(where))
+        group, elements, fingerprint, where, waited_ms, stage = record[11:]
+        inputs = (_text(group), elements, b"%d" % fingerprint if fingerprint else b"null", _text(where))
+        split = b"" if waited_ms is None and stage is None else b"," + _encode([waited_ms, stage])[1:-1].encode()
         with self._lock:
-            self._write_events(b'["StepEnd",%.6f,%d,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.3f,%.1f,%d,%b,%d,%b,%b]\n' % fields)
+            self._write_events(_STEP_END % (*record[:11], *inputs, split))
 
     def flush(self) -> None:
         with self._lock:

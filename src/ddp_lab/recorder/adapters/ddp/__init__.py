@@ -1,10 +1,10 @@
 """DistributedDataParallel."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch.nn.parallel import DistributedDataParallel
 
 from ddp_lab.core.frames import calling_line
 from ddp_lab.distributed import torch_private
@@ -15,11 +15,12 @@ from ddp_lab.recorder.observer import PATCH_FRAMES, Observer
 from ddp_lab.recorder.parallelism import Adapter, Named, Patch, Replicas
 from ddp_lab.recorder.weights import is_trained
 
-_UPKEEP = Purpose("ddp")  # its checks of the model, and its broadcasts of weights, buffers and bucket orders
+# Its checks of the model, and its broadcasts of weights, buffers and bucket orders.
+_UPKEEP = Purpose("ddp", is_awaited_in_cpp=True)
 
 
 class Ddp(Adapter):
-    name = "ddp"
+    modules = ("torch.nn.parallel.distributed",)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
@@ -27,11 +28,12 @@ class Ddp(Adapter):
         self._buckets = Buckets(observer.collectives, self._reductions, observer.finiteness)
 
     @classmethod
-    def patches(cls) -> Iterable[Patch]:
+    def patches(cls, module: ModuleType) -> Iterable[Patch]:
+        wrapper = module.DistributedDataParallel
         return (
-            Patch(DistributedDataParallel, "__init__", lambda ddp, *_: ddp.enter(_UPKEEP), cls._wrapped),
-            Patch(*torch_private.DDP_BEFORE_FORWARD, cls._forward_begins, cls.leave),
-            Patch(*torch_private.DDP_AFTER_FORWARD, after=cls._forward_ended),
+            Patch(wrapper, "__init__", lambda ddp, *_: ddp.enter(_UPKEEP), cls._wrapped),
+            Patch(wrapper, "_pre_forward", cls._forward_begins, cls.leave),
+            Patch(wrapper, "_post_forward", after=cls._forward_ended),
         )
 
     def bucket_begins(self, signature: Signature, arguments: Sequence[Any], where: str | None) -> Call | None:
@@ -46,7 +48,7 @@ class Ddp(Adapter):
             parameters: Named = {name: p for name, p in named if name not in ignored and is_trained(p)}
             loose = [name for name, p in parameters.items() if wrapper.bucketed.get(name) is not p]
             moment = wrapper.last_seq, wrapper.updates_since
-            yield Replicas(wrapper.group, parameters, moment, loose, torch_private.is_joining(model))
+            yield Replicas(wrapper.group, parameters, moment, "ddp", loose, joining=torch_private.is_joining(model))
 
     def moving_on(self) -> None:
         self._reductions.moving_on()
@@ -67,7 +69,7 @@ class Ddp(Adapter):
 
     def _forward_begins(self, args: Any, kwargs: Any) -> Purpose | None:
         if wrapper := self._reductions.wrappers.get(id(args[0])):
-            self._observer.forward_begins((*args[1:], *kwargs.values()), wrapper.group)
+            self._observer.forward_begins((*args[1:], *kwargs.values()), wrapper.group, id(args[0]))
         return self.enter(_UPKEEP)
 
     def _forward_ended(self, args: Any, _value: None, output: Any) -> None:

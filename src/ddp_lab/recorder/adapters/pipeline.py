@@ -1,0 +1,38 @@
+"""torch.distributed.pipelining."""
+
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+from ddp_lab.recorder.observer import Observer
+from ddp_lab.recorder.parallelism import Adapter, Patch
+
+
+class Pipeline(Adapter):
+    modules = ("torch.distributed.pipelining.schedules",)
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer, self._ranks = observer, 1
+
+    @classmethod
+    def patches(cls, module: ModuleType) -> Iterable[Patch]:
+        return (
+            Patch(module.PipelineScheduleSingle, "step", cls._batch_begins),
+            Patch(module.PipelineScheduleMulti, "step", cls._batch_begins),
+            Patch(module._PipelineStageBase, "forward_one_chunk", cls._forward_begins),
+        )
+
+    def model_ranks(self) -> int:
+        return self._ranks
+
+    def _batch_begins(self, args: Any, _kwargs: Any) -> None:
+        """Only the first stage is given inputs."""
+        self._observer.waits.is_on = True
+        self._observer.offer_inputs(args[1:])
+
+    def _forward_begins(self, args: Any, _kwargs: Any) -> None:
+        stage, observer = args[0], self._observer
+        self._ranks = stage.group_size
+        observer.stage = min(stage.stage_index, observer.stage if observer.stage is not None else stage.num_stages)
+        observer.enter_phase("forward")

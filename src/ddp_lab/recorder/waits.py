@@ -1,0 +1,47 @@
+"""Measures how long a rank's device waits for other ranks in a step. The rest of the step is the rank's own work.
+
+Where a model is split, ranks meet at every layer or stage, so a slow one is only a little late each time.
+"""
+
+import threading
+
+from ddp_lab.distributed.instant import Instant
+from ddp_lab.recorder.device import Device
+from ddp_lab.recorder.threads import background_threads
+
+Spans = list[tuple[Instant, Instant]]
+_MAX_SPANS = 8192  # in one step; a long evaluation or generation has more, and then the step is not measured
+
+
+class Waits:
+    def __init__(self, device: Device) -> None:
+        self.is_on = False  # an adapter turns it on
+        self._device, self._main = device, threading.main_thread().ident
+        self._spans: Spans | None = None
+        self._is_open = False
+
+    def begin(self) -> Instant | None:
+        """Returns what `end` must be given. A wait inside another counts once, and a background thread's not at all."""
+        if self._spans is None or self._is_open or self._device.capturing:
+            return None
+        if (ident := threading.get_ident()) != self._main and ident in background_threads():
+            return None
+        self._is_open = True
+        return Instant(self._device.gpu)
+
+    def end(self, began: Instant | None) -> None:
+        if began is not None:
+            self._is_open = False
+            if self._spans is not None:
+                self._spans.append((began, Instant(self._device.gpu)))
+                self._spans = self._spans if len(self._spans) < _MAX_SPANS else None
+
+    def take(self) -> Spans | None:
+        """Those of the step that ends, if all were measured."""
+        spans, self._spans = self._spans, [] if self.is_on else None
+        return spans
+
+
+def total_ms(spans: Spans | None) -> float | None:
+    """Once the device has ended the step. Only a side stream's wait can then be unfinished."""
+    return None if spans is None else sum(end.ms_since(began) for began, end in spans if end.has_passed())
