@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from ddp_lab.analysis.diagnosis.coverage import coverage
 from ddp_lab.analysis.diagnosis.rules import diagnose
 from ddp_lab.analysis.drill import score
 from ddp_lab.analysis.lost_work import with_lost_work
@@ -70,7 +71,7 @@ def _of_attempt(job: Job, folder: RunFolder, evidence: Evidence) -> Result:
     refusal = next((report for report in reports if report.refusal), None)
     findings = diagnose(evidence)
     has_error = any(finding.severity == "error" for finding in findings)
-    checks = _merge_checks(reports) + _coverage(evidence)
+    checks = _merge_checks(reports) + _unseen_check(evidence)
     env = next((rank.env for rank in evidence.ranks if rank.env), {})
 
     metrics = summarise([folder.rank(rank) for rank in range(len(evidence.ranks))])
@@ -94,6 +95,7 @@ def _of_attempt(job: Job, folder: RunFolder, evidence: Evidence) -> Result:
         tables={name: rows for report in reversed(reports) for name, rows in report.tables.items()},
         checks=checks,
         findings=findings,
+        coverage=None if refusal else coverage(evidence),
         notes=list(dict.fromkeys(note for report in reports for note in report.notes)) + _gaps(evidence),
         exit_status=evidence.ending.exit_status if evidence.ending else None,
     )
@@ -129,7 +131,7 @@ def _unseen(evidence: Evidence) -> list[int]:
     return [rank.rank for rank in evidence.ranks if not (rank.exit or rank.journal.records or rank.has_log)]
 
 
-def _coverage(evidence: Evidence) -> list[Check]:
+def _unseen_check(evidence: Evidence) -> list[Check]:
     unseen = _unseen(evidence)
     return [Check("diagnosis", None, f"nothing was recorded of {ranks_phrase(unseen)}")] if unseen else []
 

@@ -71,6 +71,6 @@ def _verdict(findings: Sequence[Finding], expected: str) -> Finding | None:
 def _blames(finding: Finding, rank: int, world_size: int) -> bool:
     if not finding.ranks:
         return world_size == 2 and finding.kind in _NEED_A_MAJORITY
-    return finding.ranks == [rank] or (
-        finding.kind == "duplicate_data" and len(finding.ranks) == 2 and rank in finding.ranks
-    )
+    # Two ranks share a batch, and a rank of a hybrid mesh may have only one replica.
+    is_pair = finding.kind in ("duplicate_data", "replica_divergence") and len(finding.ranks) == 2
+    return finding.ranks == [rank] or (is_pair and rank in finding.ranks)

@@ -12,7 +12,7 @@ from rich.text import Text
 from ddp_lab.cli.terminal import COLOURS, Terminal, short_path
 from ddp_lab.core.phrases import counted, number, ranks_phrase, step_line
 from ddp_lab.core.runs.folder import RunFolder
-from ddp_lab.core.runs.records import Check, Finding, Result
+from ddp_lab.core.runs.records import Check, Coverage, Finding, Result
 from ddp_lab.core.secrets import Secrets
 from ddp_lab.launch.launchers.base import Launch
 
@@ -89,6 +89,8 @@ class Display(Terminal):
             self.records(name, rows)
         for check in result.checks:
             self.check(check, indent="  ")
+        if result.coverage:
+            self.coverage(result.coverage, indent="  ")
         for note in result.notes:
             self.line(f"  note: {note}")
         if result.error:
@@ -108,6 +110,9 @@ class Display(Terminal):
     def check(self, check: Check, indent: str = "") -> None:
         mark = ("KNOWN BUG", "red") if check.known_bug else _MARKS[check.passed]
         self.print(Text.assemble(indent, mark, f" {check.name}: {check.detail}"))
+
+    def coverage(self, coverage: Coverage, indent: str = "") -> None:
+        self.line(f"{indent}{coverage}")
 
     def finding(self, finding: Finding) -> None:
         style = f"bold {COLOURS.get(finding.severity, 'yellow')}"

@@ -3,6 +3,7 @@
 import re
 import signal
 
+from ddp_lab.analysis.diagnosis.cures import cure
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import at_line, at_step, fold, singled_out, subject
 from ddp_lab.core import frames
@@ -84,7 +85,7 @@ def _from_exception(rank: RankEvidence) -> _Account:
     headline, traceback = error.splitlines()[0][:300], rank.crash.traceback.rstrip().splitlines()
     if _OUT_OF_MEMORY.search(error):
         return where, ("ran out of memory", f": {headline}"), _LESS_MEMORY, "out_of_memory", traceback
-    advice = f"Mend the error above. {_output_of(rank)} may say more."
+    advice = cure(error) or f"Mend the error above. {_output_of(rank)} may say more."
     if "EADDRINUSE" in error and rank.is_joining:
         advice = "Another process has that port. Give this job a free one."
     return where, ("failed", f": {headline}"), advice, "exception", traceback

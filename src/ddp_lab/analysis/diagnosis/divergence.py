@@ -3,10 +3,12 @@
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 
 from ddp_lab.analysis.diagnosis.frameworks import NOT_WRAPPED, framework
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
-from ddp_lab.analysis.diagnosis.wording import fold, minority
+from ddp_lab.analysis.diagnosis.wording import fold, minority, singled_out
 from ddp_lab.core.phrases import counted, name_some, ranks_phrase
 from ddp_lab.core.runs.events import Averaging, Digest, Issue, Layout
 from ddp_lab.core.runs.records import Finding
@@ -18,23 +20,56 @@ _MOST_METRICS = 16  # elements in a collective that is only for logging
 def replica_divergence(graph: WaitGraph) -> Finding | None:
     found = [] if any(rank.journal.all(Averaging) for rank in graph.ranks) else _from_digests(graph)
     if found:
-        return min(found, key=lambda finding: finding.step or 0)
+        first, _ = min(found, key=lambda each: each[0].step or 0)
+        # Without a majority, one group among several that agree is still a place to look.
+        parted = {rank for finding, ranks in found if finding.step == first.step for rank in ranks}
+        return replace(first, ranks=first.ranks or singled_out(list(parted), len(graph.ranks)))
     check = graph.evidence.failed_check("replicas_equal")
     return Finding("replica_divergence", "error", check.detail, framework().drift) if check else None
 
 
-def _from_digests(graph: WaitGraph) -> list[Finding]:
+def why_not_compared(graph: WaitGraph) -> str | None:
+    if any(rank.journal.all(Averaging) for rank in graph.ranks):
+        return "the script averages its weights"
+    for layout, samples in _series(graph):
+        is_reduced = layout.wrapped or len(layout.loose) < len(layout.names)
+        if is_reduced or _are_replicas(graph, layout, samples[0], samples[-1]):
+            return None
+    checks = (check for rank in graph.ranks if rank.report for check in rank.report.checks)
+    if any(check.name == "replicas_equal" and check.passed is not None for check in checks):
+        return None
+    return "no parameter is known to be whole on two ranks"
+
+
+def _series(graph: WaitGraph) -> Iterator[tuple[Layout, list[_Sample]]]:
+    """For each group's set of parameters, the moments at which its ranks can be compared."""
     layouts = {layout.id: layout for rank in graph.ranks for layout in rank.journal.all(Layout)}
     series: dict[tuple[str, int], dict[tuple[int, int], _Sample]] = defaultdict(lambda: defaultdict(dict))
     for rank in graph.ranks:
         for digest in rank.journal.all(Digest):
             series[digest.group, digest.layout][digest.reduced, digest.updates_since][rank.rank] = digest
-    findings = []
     for (_, layout_id), moments in series.items():
         samples = [sample for _, sample in sorted(moments.items()) if _is_comparable(sample)]
-        layout = layouts.get(layout_id)
-        if layout is None or not samples:
-            continue
+        if samples and (layout := layouts.get(layout_id)):
+            yield layout, _without_shards(layout, samples)
+
+
+def _without_shards(layout: Layout, samples: list[_Sample]) -> list[_Sample]:
+    """Of the presumed replicas, those that began unequal while others began equal were split by hand."""
+    shards = set(layout.presumed).intersection(_differing(samples[0], layout) if layout.presumed else ())
+    if not 0 < len(shards) < len(layout.presumed):
+        return samples
+
+    def blank(sums: str) -> str:
+        return "".join("0" * 8 if name in shards else sums[8 * i : 8 * i + 8] for i, name in enumerate(layout.names))
+
+    return [{rank: each._replace(checksums=blank(each.checksums)) for rank, each in s.items()} for s in samples]
+
+
+def _from_digests(graph: WaitGraph) -> list[tuple[Finding, list[int]]]:
+    """Each with the ranks that were compared."""
+    findings = []
+    for layout, samples in _series(graph):
         # Replicas that came together again, as after loading a checkpoint, were meant to part.
         # A sample that lacks some ranks cannot show that.
         widest = max(map(len, samples))
@@ -44,7 +79,8 @@ def _from_digests(graph: WaitGraph) -> list[Finding]:
         parted = [sample for sample in samples[healed + 1 :] if _differs(sample)]
         is_settled = parted and (len(parted[0]) == widest or parted[1:] or graph.evidence.ending)
         if is_settled and (layout.wrapped or _are_replicas(graph, layout, samples[0], parted[0])):
-            findings.append(_describe(parted[0], layout, samples[healed] if healed >= 0 else None))
+            finding = _describe(parted[0], layout, samples[healed] if healed >= 0 else None, len(graph.ranks))
+            findings.append((finding, graph.members(next(iter(parted[0].values())).group)))
     return findings
 
 
@@ -87,6 +123,8 @@ def _reduced_by_hand(layouts: list[Layout]) -> Counter[int]:
 
 
 def _may_carry_activations(issue: Issue) -> bool:
+    if issue.role == "activations":
+        return True
     if issue.is_frameworks or issue.op in ("broadcast", "barrier", "monitored_barrier"):
         return False
     return _elements(issue.shape) > _MOST_METRICS or issue.op.startswith("all_to_all")
@@ -101,7 +139,7 @@ def _differing(sample: _Sample, layout: Layout) -> list[str]:
     return [name for i, name in enumerate(layout.names) if len({sums[8 * i : 8 * i + 8] for sums in variants}) > 1]
 
 
-def _describe(sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding:
+def _describe(sample: _Sample, layout: Layout, equal: _Sample | None, world_size: int) -> Finding:
     names = _differing(sample, layout)
     odd = minority({rank: digest.checksums for rank, digest in sample.items()})
     first = sample[odd[0] if odd else min(sample)]
@@ -120,7 +158,11 @@ def _describe(sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding
         )
         for rank, digest in sample.items()
     }
-    who = f"on {ranks_phrase(odd)}" if odd else "between the ranks"
+    who = (
+        f"on {ranks_phrase(odd)}"
+        if odd
+        else f"between {ranks_phrase(sample) if len(sample) < world_size else 'the ranks'}"
+    )
     message = f"{len(names)} of {len(layout.names)} parameters differ {who} since {since} ({name_some(names)}){reason}."
     return Finding(
         "replica_divergence",

@@ -7,10 +7,11 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
-from ddp_lab.analysis.diagnosis.frameworks import framework
+from ddp_lab.analysis.diagnosis import differences
+from ddp_lab.analysis.diagnosis.differences import Side
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import at_line, collective, fold, minority, subject
-from ddp_lab.core.phrases import counted
+from ddp_lab.core.phrases import counted, ranks_phrase
 from ddp_lab.core.runs.events import Done, Dropped, Issue, Race
 from ddp_lab.core.runs.records import Finding
 
@@ -27,11 +28,11 @@ class Pairing:
 
 def first_mismatch(graph: WaitGraph) -> Pairing | None:
     """Later ones in its group follow from it."""
-    seen: dict[tuple[str, int], tuple[str, ...]] = {}
+    seen: dict[tuple[str, int], tuple[object, ...]] = {}
     suspects = set()
     for rank in graph.ranks:
         for issue in rank.journal.all(Issue):
-            call = issue[3:7]  # op, shape, dtype and argument
+            call = issue[3:7], issue.module, issue.backward  # op, shape, dtype and argument
             if seen.setdefault((issue.group, issue.seq), call) != call:
                 suspects.add((issue.group, issue.seq))
     pairings: dict[tuple[str, int], dict[int, Issue]] = defaultdict(dict)
@@ -91,26 +92,39 @@ def paired_wrongly(graph: WaitGraph, pairing: Pairing | None) -> Finding | None:
     if race := _race(graph, pairing):
         return race
     issues = pairing.issues
-    odd = minority({rank: _essence(issue) for rank, issue in issues.items()})
-    handling = [rank for rank, issue in issues.items() if issue.handling]
-    if not odd and 0 < len(handling) < len(issues):
-        odd = handling
-    theirs = issues[odd[0] if odd else min(issues)]
-    rival, other = next((rank, issue) for rank, issue in issues.items() if not _agree([issue, theirs]))
-    who, others = (subject(odd), "the others") if odd else (subject([min(issues)]), f"rank {rival}")
-    difference, advice = _difference(theirs, other)
-    return Finding(
-        "collective_mismatch",
-        "error",
-        f"{who} called {collective(theirs)} where {others} called "
-        f"{collective(other._replace(where=None) if odd else other)}{difference}.",
-        "Handle that exception on all ranks together, or let it end the job." if odd and theirs.handling else advice,
-        ranks=odd,
-        step=theirs.step,
-        where=theirs.where,
-        evidence=fold({rank: _saying(issue) for rank, issue in issues.items()})
-        + graph.earlier_shift(pairing.group, pairing.seq),
+    odd = _odd_ranks(graph, pairing)
+    first = odd[0] if odd else min(issues)
+    theirs = issues[first]
+    rival = next(rank for rank, issue in issues.items() if not _agree([issue, theirs]))
+    others = "the others" if odd and len(issues) > 2 else ranks_phrase([rival])
+    difference = differences.describe(
+        Side(ranks_phrase(odd or [first]), graph.ranks[first], theirs),
+        Side(others, graph.ranks[rival], issues[rival]),
+        is_majority=bool(odd),
     )
+    advice = difference.advice
+    if odd and theirs.handling:
+        advice = "Handle that exception on all ranks together, or let it end the job."
+    evidence = fold({rank: _saying(issue) for rank, issue in issues.items()}) + difference.evidence
+    evidence += graph.earlier_shift(pairing.group, pairing.seq)
+    step, where = min(issue.step for issue in issues.values()) if theirs.module else theirs.step, difference.where
+    return Finding("collective_mismatch", "error", difference.message, advice, odd, [], step, where, evidence=evidence)
+
+
+def _odd_ranks(graph: WaitGraph, pairing: Pairing) -> list[int]:
+    issues = pairing.issues
+    if odd := minority({rank: _ballot(issue) for rank, issue in issues.items()}):
+        return odd
+    handling = [rank for rank, issue in issues.items() if issue.handling]
+    if 0 < len(handling) < len(issues):
+        return handling
+    # Without a majority, the groups beside this one vote: under HSDP or tensor parallelism they run the same code.
+    votes = {rank: (_ballot(issue), issue.where) for rank, issue in issues.items()}
+    sides = set(votes.values())
+    for group in graph.groups_beside(pairing.group):
+        theirs = {rank: (_ballot(each), each.where) for rank, each in _issues_at(graph, group, pairing.seq).items()}
+        votes |= {rank: vote for rank, vote in theirs.items() if vote in sides}
+    return [rank for rank in minority(votes) if rank in issues] if len(votes) > len(issues) else []
 
 
 def harmless_race(graph: WaitGraph) -> Finding | None:
@@ -212,7 +226,13 @@ def _agree(issues: list[Issue]) -> bool:
         issue.op != "all_to_all_single" for issue in issues
     ):
         return len({issue.dtype for issue in issues}) <= 1  # each pair of ranks has its own size
-    return len({_essence(issue) for issue in issues}) <= 1
+    # Modules of one size pair without an error, and each rank then computes with pieces of the other's weights.
+    modules = {(issue.module, issue.backward) for issue in issues if issue.module}
+    return len({_essence(issue) for issue in issues}) <= 1 and len(modules) <= 1
+
+
+def _ballot(issue: Issue) -> Hashable:
+    return _essence(issue), issue.module, issue.backward
 
 
 def _essence(issue: Issue) -> Hashable:
@@ -228,20 +248,4 @@ def _essence(issue: Issue) -> Hashable:
 def _saying(issue: Issue) -> str:
     thread = f", on the thread {issue.thread}" if issue.thread else ""
     handling = f", while handling {issue.handling}" if issue.handling else ""
-    return f"step {issue.step}, {collective(issue)}{thread}{handling}"
-
-
-def _difference(one: Issue, other: Issue) -> tuple[str, str]:
-    """What follows from the mismatch, and what to change."""
-    if own := [issue for issue in (one, other) if issue.is_frameworks]:
-        if one.role == other.role:
-            return "", "Build the same model on every rank, with the same parameters trainable."
-        words = framework(own[0].framework)
-        return "", words.lone_backward if all(issue.role == "gradient" for issue in own) else words.lone_call
-    if one.op.replace("recv", "send") != other.op.replace("recv", "send"):
-        return "", "Call the same collectives in the same order on every rank; look for a branch that only some take."
-    if one.dtype != other.dtype:
-        return ", which gives wrong values if it completes", "Create the tensor with an explicit dtype on every rank."
-    if one.argument != other.argument:
-        return "", "Pass the same reduction and the same root on every rank."
-    return "", "Pad the tensor to one shape on all ranks (exchange the sizes first), or use all_gather_object."
+    return f"step {issue.step}, {collective(issue, sized=True)}{thread}{handling}"

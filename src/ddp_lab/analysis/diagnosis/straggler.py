@@ -3,6 +3,8 @@
 The time in a backward pass cannot name one, since the others wait inside theirs. What counts is when
 each rank reaches a collective, measured on its own device from the last moment that all passed
 together. So neither the hosts' clocks nor a host that runs ahead of its GPU matter.
+
+Where the model is split, ranks meet at every layer or stage. There the time that a rank did not wait counts too.
 """
 
 import statistics
@@ -16,6 +18,7 @@ from ddp_lab.core.runs.events import Done, Issue, StepEnd
 from ddp_lab.core.runs.evidence import Evidence
 from ddp_lab.core.runs.records import Finding
 
+LEAST_STEPS = 4
 _LEAST_MS = 3.0
 _LEAST_SHARE = 0.2  # of the step's time
 _HEAVIER = 1.3
@@ -34,11 +37,12 @@ _CAUSES = {
         "work between steps",
         "Move what only this rank does after an update, such as logging, out of the loop.",
     ),
-    "compute": (
-        "slower compute on the same amount of data",
-        "Check that rank's device and host for throttling and for other load.",
-    ),
+    "compute": ("slower compute", "Check that rank's device and host for throttling and for other load."),
 }
+_SLOW_STAGE = (
+    "a pipeline stage that computes longer than the others",
+    "Move layers from that stage to the others. If the stages have equal work, check that rank's device and host.",
+)
 
 
 @dataclass(frozen=True)
@@ -53,10 +57,15 @@ class _Lag:
     def is_late(self) -> bool:
         # Time spent waiting for a core is the machine's noise, and no trait of the rank.
         noise_ms, time_ms = self.own.cpu_wait_ms, self.own.time_ms
-        if self.own.input_elements >= _HEAVIER * self.typical.input_elements > 0:
+        if self.is_like_typical and self.own.input_elements >= _HEAVIER * self.typical.input_elements > 0:
             # More work also waits longer for a core, so compare the time that the two had on one.
             noise_ms, time_ms = max(0.0, self.excess(lambda step: step.cpu_wait_ms)), time_ms - noise_ms
         return self.late_ms - noise_ms >= max(_LEAST_MS, _LEAST_SHARE * time_ms)
+
+    @property
+    def is_like_typical(self) -> bool:
+        """The two run the same layers, so their amounts of data can be compared."""
+        return self.own.stage == self.typical.stage
 
     def excess(self, measure: Callable[[StepEnd], float]) -> float:
         return measure(self.own) - measure(self.typical)
@@ -71,15 +80,10 @@ def straggler(evidence: Evidence) -> Finding | None:
     cause, late, span = found[worst]
     ranks = sorted(rank for rank in found if found[rank][0] == cause and lost_ms[rank] >= lost_ms[worst] / 2)
     words, advice = _CAUSES[cause]
-
-    def describe(steps: list[StepEnd]) -> str:
-        input_ms, forward_ms, gc_ms, elements = (
-            statistics.median(getattr(step, name) for step in steps)
-            for name in ("input_ms", "forward_ms", "gc_ms", "input_elements")
-        )
-        times = f"input {input_ms:.1f} ms, forward {forward_ms:.1f} ms, garbage collection {gc_ms:.1f} ms"
-        return f"{times}, {elements:,.0f} input elements"
-
+    if cause == "compute" and not late[0].is_like_typical:
+        words, advice = _SLOW_STAGE
+    elif cause == "compute" and all(lag.own.input_elements and lag.typical.input_elements for lag in late):
+        words += " on the same amount of data"
     return Finding(
         "straggler",
         "warning",
@@ -92,16 +96,37 @@ def straggler(evidence: Evidence) -> Finding | None:
         where=late[0].own.where if cause in ("compute", "heavier_batch") else None,
         cause=cause,
         evidence=[
-            f"rank {worst}: {describe([lag.own for lag in late])}",
-            f"a typical rank: {describe([lag.typical for lag in late])}",
+            f"rank {worst}: {_describe([lag.own for lag in late])}",
+            f"a typical rank: {_describe([lag.typical for lag in late])}",
         ],
     )
 
 
+def _describe(steps: list[StepEnd]) -> str:
+    def median(name: str) -> float:
+        return statistics.median(getattr(step, name) for step in steps)
+
+    work = f"forward {median('forward_ms'):.1f} ms"
+    if all(step.waited_ms is not None for step in steps):  # its forward pass has waits in it
+        work = f"own work {statistics.median(map(_busy_ms, steps)):.1f} ms, waiting {median('waited_ms'):.1f} ms"
+    times = f"input {median('input_ms'):.1f} ms, {work}, garbage collection {median('gc_ms'):.1f} ms"
+    return f"{times}, {elements:,.0f} input elements" if (elements := median("input_elements")) else times
+
+
+def _busy_ms(step: StepEnd) -> float:
+    return step.time_ms - (step.waited_ms or 0.0)
+
+
 def _lags(evidence: Evidence) -> dict[int, list[_Lag]]:
+    ended = [{end.step: end for end in rank.journal.all(StepEnd)} for rank in evidence.ranks]
     arrivals: dict[tuple[int, str, int], list[tuple[float, int]]] = defaultdict(list)
     for rank in evidence.ranks:
-        # A pipeline's stages wait for each other's sends by design.
+        for end in ended[rank.rank].values():
+            if end.waited_ms is not None:  # as if all arrived at the step's end without having waited
+                arrivals[end.step, "", 0].append((_busy_ms(end), rank.rank))
+        # A pipeline's stages wait for each other's sends by design, and end their steps one after another.
+        if (last := rank.journal.last(StepEnd)) and last.stage is not None:
+            continue
         steps = {(i.group, i.seq): i.step for i in rank.journal.all(Issue) if "/" not in i.group}
         for done in rank.journal.all(Done):
             if done.arrival_ms is not None and (step := steps.get((done.group, done.seq))) is not None:
@@ -114,7 +139,6 @@ def _lags(evidence: Evidence) -> dict[int, list[_Lag]]:
         for arrival_ms, member in ranks if len(ranks) > 1 else ():
             if arrival_ms - typical_ms >= delays.get((step, member), (0.0,))[0] or (step, member) not in delays:
                 delays[step, member] = max(0.0, arrival_ms - typical_ms), typical
-    ended = [{end.step: end for end in rank.journal.all(StepEnd)} for rank in evidence.ranks]
     lags = defaultdict(list)
     for (step, member), (late_ms, typical) in sorted(delays.items()):
         if step in ended[member] and step in ended[typical]:
@@ -160,7 +184,7 @@ def _is_beyond_chance(cause: str, late: list[_Lag], span: int, steps: int) -> bo
         return len(late) >= 12 or always_double
     # A shared machine slows one core for a few steps now and then, and a long job meets many such bursts.
     lasts = 3 * span >= steps or sum(lag.late_ms for lag in late) >= _LEAST_LOST_MS
-    return lasts and (len(late) >= 8 or len(late) == span >= 4)
+    return lasts and (len(late) >= 8 or len(late) == span >= LEAST_STEPS)
 
 
 def _cause(late: list[_Lag]) -> str:
@@ -171,6 +195,7 @@ def _cause(late: list[_Lag]) -> str:
         return "garbage_collection"
     if explains(lambda step: step.input_ms):
         return "input"
-    if sum(lag.own.input_elements for lag in late) >= _HEAVIER * sum(lag.typical.input_elements for lag in late) > 0:
+    alike = [lag for lag in late if lag.is_like_typical]
+    if sum(lag.own.input_elements for lag in alike) >= _HEAVIER * sum(lag.typical.input_elements for lag in alike) > 0:
         return "heavier_batch"
     return "between_steps" if explains(lambda step: step.between_ms) else "compute"

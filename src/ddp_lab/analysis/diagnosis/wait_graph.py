@@ -61,6 +61,14 @@ class WaitGraph:
         source, destination = int(pair[1]), int(pair[2])
         return [ranks[source], ranks[destination]] if max(source, destination) < len(ranks) else []
 
+    def groups_beside(self, name: str) -> list[str]:
+        """A few that have as many members, and none of them in common."""
+        own = set(self.members(name))
+        groups = (other for other in self._groups if other in self._all_groups and "/" not in name)
+        return [other for other in groups if len(ranks := self.members(other)) == len(own) and own.isdisjoint(ranks)][
+            :16
+        ]
+
     @cached_property
     def issued(self) -> list[dict[str, int]]:
         """For each rank, the last seq in each group."""
@@ -144,7 +152,7 @@ class WaitGraph:
         for issues in self.open[rank.rank].values():
             first = self._wait_in(issues, False).issue
             blocks = in_torch or any(
-                later.role != "async" and later.thread is None for later in issues if later.seq >= first.seq
+                not later.is_async and later.thread is None for later in issues if later.seq >= first.seq
             )
             waits.append(self._wait_in([first], blocks and not is_unresponsive(rank)))
         return waits
@@ -204,7 +212,7 @@ def _unconfirmed(rank: RankEvidence) -> set[tuple[str, int]]:
     One may have failed although a later one succeeded: a broadcast needs no rank but its root.
     """
     issues = rank.journal.all(Issue)
-    started = {(issue.group, issue.seq) for issue in issues if issue.role == "async" and issue.step == issues[-1].step}
+    started = {(issue.group, issue.seq) for issue in issues if issue.is_async and issue.step == issues[-1].step}
     return started.difference((done.group, done.seq) for done in rank.journal.all(Done))
 
 

@@ -6,11 +6,11 @@ from collections import defaultdict
 
 from ddp_lab.analysis.diagnosis.wording import fold, singled_out, subject
 from ddp_lab.core.phrases import counted
-from ddp_lab.core.runs.events import Epoch, StepEnd
+from ddp_lab.core.runs.events import Epoch, Group, Issue, StepEnd
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.core.runs.records import Finding
 
-_DISTINCT_BATCHES = 3  # a constant batch, as in a benchmark, is the same everywhere on purpose
+DISTINCT_BATCHES = 3  # a constant batch, as in a benchmark, is the same everywhere on purpose
 _LEAST_ELEMENTS = 4  # a single label can be equal by chance
 
 
@@ -33,7 +33,8 @@ def _same_batches(evidence: Evidence) -> Finding | None:
     twins = {
         ranks: batches
         for ranks, batches in shared.items()
-        if len(set(batches.values())) >= _DISTINCT_BATCHES
+        if len(set(batches.values())) >= DISTINCT_BATCHES
+        and not _share_sequences(evidence, ranks)
         and len(batches) >= 0.8 * (bisect_left(hashed, _reached(evidence, ranks)) - bisect_left(hashed, min(batches)))
     }
     if not twins:
@@ -56,6 +57,13 @@ def _same_batches(evidence: Evidence) -> Finding | None:
             }
         ),
     )
+
+
+def _share_sequences(evidence: Evidence, ranks: tuple[int, ...]) -> bool:
+    """They have a group of their own for all-to-alls, so each takes a part of the one batch, as under Ulysses."""
+    journal = evidence.ranks[ranks[0]].journal
+    own = {group.name for group in journal.all(Group) if group.ranks == list(ranks)}
+    return bool(own) and any(issue.group in own and issue.op.startswith("all_to_all") for issue in journal.all(Issue))
 
 
 def _reached(evidence: Evidence, ranks: tuple[int, ...]) -> int:

@@ -1,5 +1,6 @@
 """How findings speak of ranks and collectives."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping
 
@@ -47,13 +48,17 @@ def singled_out(ranks: list[int], world_size: int) -> list[int]:
     return [] if len(ranks) == world_size > 1 else sorted(ranks)
 
 
-def collective(issue: Issue) -> str:
-    """As in `all_gather of int64[4, 16] at train.py:37`."""
-    name = issue.op
-    if issue.is_frameworks:
-        name = f"gradient {name}" if issue.role == "gradient" else f"{framework(issue.framework).name}'s own {name}"
-    if issue.argument not in ("", "sum", "tag 0"):
-        name += f" ({issue.argument})"
+def collective(issue: Issue, *, sized: bool = False) -> str:
+    """As in `all_gather of int64[4, 16] at train.py:37`. A module's name says more than a size, unless `sized`."""
     shapes = issue.shape.split(",")
     shown = " ".join(f"[{shape.replace('x', ', ')}]" for shape in (shapes[:1] if len(set(shapes)) == 1 else shapes))
-    return f"{name}{f' of {issue.dtype}{shown}' if issue.shape else ''}{at_line(issue.where)}"
+    size, name, owner = f"{issue.dtype}{shown}" if issue.shape else "", issue.op, framework(issue.framework).name
+    if issue.module is not None:
+        name = f"{owner} {re.sub('(_into)?_tensor$', '', name)} of the {issue.role} of {issue.module}"
+        place = f" in the backward pass of {issue.where}" if issue.backward and issue.where else at_line(issue.where)
+        return f"{name}{f' ({size})' if sized and size else ''}{place}"
+    if issue.is_frameworks:
+        name = f"gradient {name}" if issue.role == "gradient" else f"{owner}'s own {name}"
+    if issue.argument not in ("", "sum", "tag 0"):
+        name += f" ({issue.argument})"
+    return f"{name}{f' of {size}' if size else ''}{at_line(issue.where)}"

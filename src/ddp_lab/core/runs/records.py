@@ -45,6 +45,23 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """Which of the diagnosis's checks had something to go on."""
+
+    checked: list[str]
+    not_checked: dict[str, str]  # and why
+
+    def __str__(self) -> str:
+        reasons = dict.fromkeys(self.not_checked.values())
+        gaps = [
+            f"{', '.join(name for name, why in self.not_checked.items() if why == each)} ({each})" for each in reasons
+        ]
+        return f"checked: {', '.join(self.checked) or 'nothing'}" + (
+            f"; not checked: {', '.join(gaps)}" if gaps else ""
+        )
+
+
+@dataclass(frozen=True)
 class Result:
     """result.json: the conclusion."""
 
@@ -65,6 +82,7 @@ class Result:
     drill: dict[str, Any] | None = None
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     exit_status: int | None = None  # of the user's own command
+    coverage: Coverage | None = None  # None: the job was refused
     format_version: int = FORMAT_VERSION
 
 

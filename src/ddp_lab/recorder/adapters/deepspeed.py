@@ -86,7 +86,9 @@ class DeepSpeed(Adapter):
         module, backward = args[1], self._observer.in_backward
         if not backward:
             self._lines[module] = calling_line(PATCH_FRAMES)
-        return self._begin(Purpose("parameters", "deepspeed", self._names.get(module), backward, self._lines.get(module)))
+        return self._begin(
+            Purpose("parameters", "deepspeed", self._names.get(module), backward, self._lines.get(module))
+        )
 
     def _reducing(self, _args: Any, _kwargs: Any) -> _Scope:
         return self._begin(_GRADIENT)

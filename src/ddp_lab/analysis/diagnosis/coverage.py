@@ -1,0 +1,52 @@
+"""Which checks the evidence was good for. A rule that had nothing to go on has not passed."""
+
+from collections import Counter
+
+from ddp_lab.analysis.diagnosis.divergence import why_not_compared
+from ddp_lab.analysis.diagnosis.frameworks import NOT_FOLLOWED
+from ddp_lab.analysis.diagnosis.straggler import LEAST_STEPS
+from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
+from ddp_lab.analysis.diagnosis.waste import DISTINCT_BATCHES
+from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.core.runs.events import Done, Issue, StepEnd, Unreduced
+from ddp_lab.core.runs.evidence import Evidence, RankEvidence
+from ddp_lab.core.runs.records import Coverage
+
+
+def coverage(evidence: Evidence) -> Coverage:
+    ranks = evidence.ranks
+    steps = [own for rank in ranks if (own := rank.journal.all(StepEnd))]
+    alone = "only one rank" if len(ranks) == 1 else None
+    untrained = None if steps else "no training step was seen"
+    uncompared = alone or untrained or (None if len(steps) > 1 else "only one rank trained")
+    has_collectives = sum(bool(rank.journal.all(Issue)) for rank in ranks) > 1
+    is_followed = any(own[-1].reductions for own in steps) or any(rank.journal.all(Unreduced) for rank in ranks)
+    obstacles = {
+        "collectives": alone or (None if has_collectives else "none was seen on two ranks"),
+        "non_finite": untrained or (None if any(own[-1].where for own in steps) else "no backward pass was seen"),
+        "replicas": uncompared or why_not_compared(WaitGraph(evidence)),
+        "duplicate_data": uncompared or _why_no_batches(steps),
+        "stragglers": uncompared or _why_no_times(ranks),
+        "gradient_sync": alone or (None if is_followed else untrained or NOT_FOLLOWED),
+    }
+    not_checked = {check: reason for check, reason in obstacles.items() if reason}
+    if unrecorded := [rank.rank for rank in ranks if not rank.is_recorded]:
+        not_checked[ranks_phrase(unrecorded)] = "not recorded in full"
+    return Coverage([check for check, reason in obstacles.items() if not reason], not_checked)
+
+
+def _why_no_batches(steps: list[list[StepEnd]]) -> str | None:
+    hashed = [own for own in ([step for step in own if step.input_hash is not None] for own in steps) if own]
+    if max(Counter(own[-1].group for own in hashed).values(), default=0) < 2:
+        return "no inputs of data-parallel ranks were seen"
+    return None if max(map(len, hashed)) >= DISTINCT_BATCHES else "too few steps"
+
+
+def _why_no_times(ranks: list[RankEvidence]) -> str | None:
+    def is_timed(rank: RankEvidence) -> bool:
+        arrivals = (done.arrival_ms is not None and "/" not in done.group for done in rank.journal.all(Done))
+        return any(step.waited_ms is not None for step in rank.journal.all(StepEnd)) or any(arrivals)
+
+    if sum(len(rank.journal.all(StepEnd)) >= LEAST_STEPS for rank in ranks) < 2:
+        return "too few steps"
+    return None if sum(map(is_timed, ranks)) > 1 else "the ranks meet in no collective"
