@@ -9,8 +9,11 @@ from types import ModuleType
 
 
 def after_import(name: str, action: Callable[[], None]) -> None:
-    """Call `action` right after the module `name` is first imported."""
-    sys.meta_path.insert(0, _AfterImport(name, action))
+    """Call `action` right after the module `name` is first imported, or now if it has been."""
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

@@ -44,10 +44,8 @@ def attach(observer: Observer | None) -> None:
         hidden_from_compiler(_tell, with_callees=True)
         os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
         _install()
-        for kind, module in ((kind, module) for kind in ADAPTERS for module in kind.modules):
-            if module in sys.modules:
-                _framework_imported(kind, module)
-            else:
+        for kind in ADAPTERS:
+            for module in kind.modules:
                 after_import(module, functools.partial(_framework_imported, kind, module))
 
 

@@ -35,7 +35,7 @@ _CURES = {
     r"Attempting to unscale FP16 gradients": (
         "Keep the trained weights in float32 and let autocast lower the precision, or use bf16 without a GradScaler."
     ),
-    r"Current loss scale already at minimum": "The gradients overflow at any scale. Use bf16, or a lower learning rate.",
+    r"Current loss scale already at minimum": "The gradients always overflow. Use bf16, or a lower learning rate.",
     r"Duplicate GPU detected|invalid device ordinal": (
         "Give each rank a GPU of its own: call torch.cuda.set_device(LOCAL_RANK), and start no more ranks than GPUs."
     ),
