@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ddp_lab.analysis.dataframes import Runs, load_runs
     from ddp_lab.core.errors import InvalidInput, Unsupported
     from ddp_lab.distributed.ulysses.all_to_all import Ulysses
+    from ddp_lab.recorder.user_metrics import log
     from ddp_lab.training.batch import Batch
     from ddp_lab.training.context import Context
     from ddp_lab.training.workload import TrainingWorkload, Workload
@@ -28,6 +29,7 @@ __all__ = [
     "Unsupported",
     "Workload",
     "load_runs",
+    "log",
 ]
 
 _HOMES = {
@@ -40,6 +42,7 @@ _HOMES = {
     "Unsupported": "core.errors",
     "Workload": "training.workload",
     "load_runs": "analysis.dataframes",
+    "log": "recorder.user_metrics",
 }
 
 

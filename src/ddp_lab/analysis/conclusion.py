@@ -19,6 +19,7 @@ from ddp_lab.core.runs.records import Check, Ending, Finding, Report, Result, St
 
 # Wrong numbers and mismatched collectives are not among them: from a checkpoint they would only come again.
 _LOSSES = ("crash", "stall", "missing_collective", "transport_stall", "rendezvous_failure")
+_PROFILED = "The profiler slows the traced steps, so their times are not representative."
 
 
 def conclude(folder: RunFolder, ending: Ending | None = None) -> Result:
@@ -79,6 +80,7 @@ def _of_attempt(job: Job, folder: RunFolder, evidence: Evidence) -> Result:
     for report in reversed(reports):
         metrics |= report.metrics
         info |= report.info
+    profiled = [_PROFILED] if job.profile == "torch" and metrics else []
     launcher_error = evidence.ending.launcher_error if evidence.ending and not has_error else None
     return Result(
         status=_status(evidence, refusal, checks, has_error),
@@ -96,7 +98,7 @@ def _of_attempt(job: Job, folder: RunFolder, evidence: Evidence) -> Result:
         checks=checks,
         findings=findings,
         coverage=None if refusal else coverage(evidence),
-        notes=list(dict.fromkeys(note for report in reports for note in report.notes)) + _gaps(evidence),
+        notes=list(dict.fromkeys(note for report in reports for note in report.notes)) + _gaps(evidence) + profiled,
         exit_status=evidence.ending.exit_status if evidence.ending else None,
     )
 

@@ -17,7 +17,7 @@ from ddp_lab.analysis.plain_text import printable
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import name_some
 from ddp_lab.core.runs.files import read_json
-from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE, RunFolder, find_runs
+from ddp_lab.core.runs.folder import JOB_FILE, SWEEP_FILE, RankFiles, RunFolder, find_runs
 from ddp_lab.core.runs.git_state import read_git_state
 from ddp_lab.core.runs.records import Finding, Result, Status, restore
 from ddp_lab.core.source_hashes import COMMAND_FILE
@@ -51,6 +51,10 @@ class Run:
     @property
     def status(self) -> str:
         return self.result.status if self.result else "unfinished"
+
+    @property
+    def ranks(self) -> list[RankFiles]:
+        return list(map(self.folder.rank, range(self.result.world_size if self.result else self.config["world_size"])))
 
     @cached_property
     def sweep(self) -> Path:
@@ -152,6 +156,15 @@ def flatten_job(job: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+def as_numbers(texts: Sequence[str]) -> list[float] | None:
+    """None unless each is a finite number, and those that differ as text, like 1.1 and 1.10, still do."""
+    try:
+        numbers = list(map(float, texts))
+    except ValueError:
+        return None
+    return numbers if all(map(math.isfinite, numbers)) and len(set(numbers)) == len(set(texts)) else None
 
 
 def _typed_keys(job: Mapping[str, Any]) -> frozenset[str]:

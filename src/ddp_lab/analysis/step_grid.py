@@ -15,7 +15,7 @@ from ddp_lab.core.runs.folder import RunFolder
 Grid = NDArray[numpy.float64]  # [rank, step], with NaN for what is not known
 MEMORY_FIELDS = ("memory_allocated_mib", "memory_resident_mib")
 MOST_COLUMNS = 240  # more steps than these are drawn in bins
-_IN_DETAIL = ("step_time_ms", "input_ms", "forward_ms", "backward_ms", "comm_exposed_ms")
+_IN_DETAIL = ("step_time_ms", "input_ms", "forward_ms", "backward_ms", "optimizer_ms", "comm_exposed_ms")
 _IN_OUTLINE = ("step_time_ms", "memory_peak_mib", *MEMORY_FIELDS)
 _MOST_CELLS = 2**17  # of a grid; a larger run has only its last steps in detail
 
@@ -61,7 +61,7 @@ def read_grid(folder: RunFolder) -> StepGrid | None:
 
 def _split(folder: RunFolder, steps: Sequence[int], fields: dict[str, Grid]) -> tuple[Grid | None, dict[str, Grid]]:
     total = fields["step_time_ms"]
-    own_loop = "backward_ms" in fields
+    own_loop = "backward_ms" in fields and folder.read_job().get("workload", {}).get("_name_") != "script"
     waiting, gradient_waiting, reached = _read_arrivals(folder, steps, total.shape, own_loop)
     input_ms = numpy.clip(numpy.nan_to_num(fields.get("input_ms", 0 * total)), 0, total)
     left, parts = total - input_ms, {"input": input_ms} if "input_ms" in fields else {}

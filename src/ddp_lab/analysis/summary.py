@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from ddp_lab.analysis.step_table import StepTable, read_table
 from ddp_lab.core.runs.folder import RankFiles
+from ddp_lab.core.runs.logged import mean_logged
 
 _PHASES = ("input_ms", "forward_ms", "backward_ms", "optimizer_ms", "comm_hidden_ms", "comm_exposed_ms")
 # The fields that are read, by how the ranks' values for a step become one.
-_OF_THE_FIRST = ("warmup", "loss", "skipped")
+_OF_THE_FIRST = ("warmup", "skipped")
 _OF_THE_SLOWEST = ("step_time_ms", *_PHASES, "bucket_count")
 _HIGHEST = ("input_ms", "compile_ms", "compute_ms", "memory_peak_mib", "memory_reserved_mib")
-_SUMMED = ("samples", "tokens", "padding_tokens", "shared_tokens", "flops", "matmul_tflops_per_s", "compute_ms")
+_COUNTS = ("samples", "tokens", "padding_tokens", "shared_tokens", "flops")
+_SUMMED = (*_COUNTS, "matmul_tflops_per_s", "compute_ms", "loss")
 _FIELDS = (*_OF_THE_FIRST, *_OF_THE_SLOWEST, *_HIGHEST, *_SUMMED)
 
 Column = NDArray[numpy.float64]  # a value a step
@@ -72,9 +74,18 @@ class _Steps:
     def all_give(self, name: str) -> bool:
         return bool((self.givers[name] == self.ranks).all())
 
+    def every_step_has(self, name: str) -> bool:
+        """From as many ranks, which in a pipeline are not all."""
+        return bool(0 < self.givers[name].min() == self.givers[name].max())
+
 
 def summarise(ranks: Sequence[RankFiles]) -> dict[str, float]:
     """Only steps that every rank finished count, and a step lasts as long as on its slowest rank."""
+    last_logged = {name: curve[max(curve)] for name, curve in mean_logged(ranks).items()}
+    return {name: value for name, value in last_logged.items() if math.isfinite(value)} | _of_steps(ranks)
+
+
+def _of_steps(ranks: Sequence[RankFiles]) -> dict[str, float]:
     steps = _merge(read_table(files, _FIELDS) for files in ranks)
     if not steps:
         return {}
@@ -156,7 +167,7 @@ def _throughput(steps: _Steps) -> dict[str, float]:
     metrics: dict[str, float] = {}
     if samples and steps.seconds:
         metrics |= {"samples_per_s": samples / steps.seconds, "global_batch_samples": round(samples / len(steps))}
-    if tokens and steps.seconds:
+    if tokens and steps.seconds and steps.every_step_has("tokens"):
         metrics["tokens_per_s"] = tokens / steps.seconds
         if steps.givers["padding_tokens"].any():
             metrics["padding_percent"] = 100 * padding / (tokens - shared + padding)
@@ -176,9 +187,9 @@ def _work(steps: _Steps, whole_job: _Steps) -> dict[str, float]:
 
 
 def _learning(steps: _Steps) -> dict[str, float]:
-    losses = steps.first["loss"]
     metrics: dict[str, float] = {}
-    if not numpy.isnan(losses).any():  # a mean without the NaNs would look healthy
+    if steps.every_step_has("loss"):  # a mean without the NaNs would look healthy
+        losses = steps.total["loss"] / steps.givers["loss"]  # each rank of a script has its own
         metrics |= {"loss_mean": losses.mean(), "loss_last": losses[-1]}
     if (skipped := _known(steps.first["skipped"])).size:
         metrics["skipped_steps"] = int(skipped.sum())

@@ -130,6 +130,10 @@ def _read(file: Path, _modified: int) -> tuple[dict[str, Any], str | None]:
         for index, word in enumerate(words[1].value if words and isinstance(words[1], yaml.SequenceNode) else ()):
             if isinstance(word, yaml.ScalarNode) and _is_misread(word.value, OmegaConf.select(config, key), index):
                 OmegaConf.update(config, f"{key}.{index}", word.value)
+    values = _node_at(root, ["args"])
+    for name, word in values[1].value if values and isinstance(values[1], yaml.MappingNode) else ():
+        if isinstance(word, yaml.ScalarNode) and "${" not in word.value:
+            config.args[name.value] = word.value
     return OmegaConf.to_container(config), header["package"]  # type: ignore[return-value]
 
 

@@ -30,15 +30,16 @@ def normalise(override: str, sweeping: bool) -> str:
         raise ConfigError(f"{override} is not an override. To run a script, use: ddp-lab watch -- {override}")
     if not _KEY.fullmatch(key) or not (equals or key.startswith("~")):
         raise ConfigError(f"{override} is not an override. Write KEY=VALUE, with no space around the =.")
-    if f"{key}.".startswith(_OPEN_MAPPINGS):
-        key = f"++{key}"  # any name may be set there, so none needs Hydra's +
-    is_text = key.lstrip("+").startswith(("env.", "label"))
+    is_argument = key.lstrip("+").startswith("args.")
+    if is_argument or f"{key}.".startswith(_OPEN_MAPPINGS):
+        key = f"++{key.lstrip('+')}"  # any name may be set there, so none needs Hydra's +
+    is_text = is_argument or key.lstrip("+").startswith(("env.", "label"))
     value = _spelled_out(value)
     if key.lstrip("+") in ARGUMENT_LISTS:
         value = with_words_as_typed(value)
     if equals and not _STRUCTURED.match(value):
         # Outside a sweep, a comma in a variable is part of it: CUDA_VISIBLE_DEVICES=0,1.
-        parts = value.split(",") if sweeping or not is_text else [value]
+        parts = value.split(",") if sweeping or is_argument or not is_text else [value]
         value = ",".join(quoted(part) if _needs_quotes(part, is_text) else part for part in parts)
     result = f"{key}{equals}{value}"
     try:

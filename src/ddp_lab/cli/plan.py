@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from ddp_lab.cli.composer import Composer, expose, task_overrides
 from ddp_lab.cli.config_source import find_key
-from ddp_lab.core import schema
+from ddp_lab.core import placeholders, schema
 from ddp_lab.core.errors import ConfigError, InvalidInput, NotFound
 from ddp_lab.core.frames import nearest_line
 from ddp_lab.core.job import GROUPS, OVERLAYS, Job, Option, locate
@@ -92,13 +92,15 @@ def _plan(composer: Composer, config: DictConfig) -> Plan:
     }
     job = Job.from_dict(data)
     classes = {group: _checked_class(job, getattr(job, group)) for group in GROUPS}
+    is_script = issubclass(classes["workload"] or Workload, Program)
+    placeholders.check_use(list(map(str, job.workload.arguments.get("args", ()))) if is_script else [], job.args)
     try:
         job.validate()
         options = {group: _build_and_check(job, getattr(job, group)) for group, cls in classes.items() if cls}
     except InvalidInput as refusal:
         return Plan(config, job, refusal=refusal)
     workload = options.get("workload")
-    program = tuple(workload.arguments()) if isinstance(workload, Program) else None
+    program = tuple(workload.arguments(job)) if isinstance(workload, Program) else None
     return Plan(config, job, modules_to_preload(classes["workload"] or Workload), program)
 
 

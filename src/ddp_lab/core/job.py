@@ -32,6 +32,7 @@ class Settings:
     nodes: int = setting(1, "Hosts that share the ranks equally.", at_least=1, at_most=MAX_RANKS)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU where there is one.")
     env: dict[str, str | None] = setting({}, "The ranks' variables, as env.NAME=value; null unsets one.")
+    args: dict[str, str] = setting({}, "+args.NAME=VALUE fills {NAME} in a watched script's arguments.")
     python: str | None = setting(None, "The ranks' interpreter; null for this one.")
 
     steps: int = setting(20, "Measured optimizer updates.", at_least=1, at_most=MAX_STEPS)
@@ -41,6 +42,9 @@ class Settings:
     max_grad_norm: float | None = setting(None, "Clip the gradient to this norm; null for none.", above=0, at_most=1e30)
     seed: int = setting(
         0, "Seeds the weights, the order of the data and each rank's dropout.", at_least=0, at_most=2**62
+    )
+    eval_every: int | None = setting(
+        None, "Run the workload's evaluate() every so many updates, besides at the end.", at_least=1, at_most=MAX_STEPS
     )
     compile: bool = setting(False, "Run the model under torch.compile.")
     activation_checkpointing: bool = setting(False, "Keep only each block's input, and run it again for the gradient.")

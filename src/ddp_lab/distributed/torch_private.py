@@ -180,6 +180,11 @@ def has_compiled() -> bool:
     return utilities is not None and utilities.counters["stats"]["unique_graphs"] > 0
 
 
+def loss_scale_of(scaler: torch.amp.GradScaler) -> torch.Tensor | None:
+    """On its device, where `get_scale` would wait for it. None if the scaler is disabled."""
+    return scaler._scale if scaler.is_enabled() else None
+
+
 def loader_dataset(iterator: Any) -> Any:
     return iterator._dataset
 

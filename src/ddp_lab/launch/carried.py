@@ -35,7 +35,7 @@ def join_carried(run_dir: str | None, finish: Callable[[Launch, InvalidInput | N
         if not run_dir:
             folder.write_hydra(".hydra", carried["hydra"])
             folder.write_job(carried["job"])
-        program = tuple(job.workload.build().arguments()) if _is_program(job) else None
+        program = tuple(job.workload.build().arguments(job)) if _is_program(job) else None
         refusal = None
         if (info.world_size, info.nodes) != (job.world_size, job.nodes):
             refusal = InvalidInput(

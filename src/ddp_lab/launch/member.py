@@ -77,7 +77,7 @@ def take_part(
             return client
 
         add_import_paths(job.origin.import_paths)
-        arguments, sidecar = job.workload.build().arguments(), start_sidecar(files, connect)
+        arguments, sidecar = job.workload.build().arguments(job), start_sidecar(files, connect)
         is_ours = job.launcher.name != "external"
         watch = Watch(
             str(folder.path), placed_by_lab=is_ours, awaited_sidecar=sidecar if welcome["is_beside_rank_0"] else None

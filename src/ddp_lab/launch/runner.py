@@ -111,6 +111,7 @@ def _run(job: Job, files: RankFiles, recorder: Recorder) -> None:
     gc.collect()
     # A rank that leaves without this hangs NCCL peers that are still in the last collective.
     dist.barrier()
+    recorder.safely(observer.drain)
     recorder.safely(observer.collectives.forget)
     recorder.left()
     backend.leave()

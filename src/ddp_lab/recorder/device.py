@@ -32,12 +32,12 @@ class Device:
         if self.gpu is None and device.type == "cuda":
             self.gpu = device
 
-    def later(self, action: Callable[[], None]) -> None:
+    def later(self, action: Callable[[], None], now: Instant | None = None) -> None:
         """Call `action` once the device has done all that is queued now, and after earlier actions."""
         if self.gpu is None:
             action()
         else:
-            self._waiting.append((Instant(self.gpu), action))
+            self._waiting.append((now or Instant(self.gpu), action))
 
     def fetch(self, tensor: torch.Tensor, use: Callable[[torch.Tensor], None]) -> None:
         """Call `use` with the tensor's present values on the CPU."""

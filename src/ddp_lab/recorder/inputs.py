@@ -33,7 +33,7 @@ class StepInputs:
         is_first = model == self.model
         # The same steps on every rank. Duplicated data lasts, so a long job need not be hashed throughout.
         hashes = (step < 64 or step % 16 == 0) and not device.capturing
-        for tensor in tensors_in(data):
+        for tensor in tensors_in(data, depth=4):
             if type(tensor) is not torch.Tensor or tensor.is_nested or not tensor.dim():
                 continue
             self.elements += tensor.numel()

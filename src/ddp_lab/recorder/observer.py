@@ -18,11 +18,13 @@ from ddp_lab.recorder.blocking import Blocking
 from ddp_lab.recorder.collectives import Call, Collectives, Purpose, Signature
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device
+from ddp_lab.recorder.figures import Figures, StepFigures
 from ddp_lab.recorder.finiteness import Finiteness
 from ddp_lab.recorder.gauges import Gauges
 from ddp_lab.recorder.inputs import Epochs, StepInputs
 from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.threads import issuing_thread
+from ddp_lab.recorder.tracing import ScriptTrace
 from ddp_lab.recorder.waits import Waits, total_ms
 from ddp_lab.recorder.weights import Weights
 
@@ -40,10 +42,12 @@ class _Step:
 
 
 class Observer:
-    def __init__(self, recorder: Recorder, on_step: Callable[[StepEnd, int, bool], None] | None = None) -> None:
-        """With `on_step(record, samples, skipped)`, optimizers end the steps. Without it, the lab's loop does."""
+    def __init__(self, recorder: Recorder, on_step: Callable[[StepEnd, StepFigures], None] | None = None) -> None:
+        """With `on_step(record, figures)`, optimizers end the steps. Without it, the lab's loop does."""
         self.recorder, self._on_step = recorder, on_step
         self.device, self._gauges = Device(), Gauges()
+        self.figures = Figures(self.device) if on_step else None  # the lab's loop has its own
+        self.trace: ScriptTrace | None = None
         self.collectives = Collectives(recorder, self.device)
         self.epochs = Epochs(recorder)
         self.adapters: list[Adapter] = []
@@ -83,6 +87,8 @@ class Observer:
             self.poll()
             if self.device.is_idle:
                 self.finiteness.step_ended()
+        if self.trace:
+            self.trace.finish()
 
     # Collectives
 
@@ -146,7 +152,10 @@ class Observer:
         return self._backward_depth > 0
 
     def forward_begins(self, inputs: Any, group: str | None, model: int) -> None:
-        """Of a whole model, known by its id, for which the other ranks of `group` should have other inputs."""
+        """Of a whole model, known by its id, for which the other ranks of `group` should have other inputs.
+
+        `inputs` has the keyword arguments as one mapping, since their names tell tokens from padding.
+        """
         self.recorder.progress += 1
         if not self._backward_depth:
             self._moving_on()
@@ -155,6 +164,8 @@ class Observer:
                 taken = self.enter_phase("forward").inputs
                 self.data_group = group if taken.model is None else self.data_group
                 taken.add(inputs, model, self.recorder.step, self.device)
+                if self.figures and taken.model == model:
+                    self.figures.forward_begins(inputs)
 
     def offer_inputs(self, batch: Any) -> None:
         """It counts if a backward pass follows, and no framework shows what its model is given."""
@@ -173,6 +184,8 @@ class Observer:
                     self.device.adopt(root.device)
                 if root.numel() == 1:
                     self.finiteness.look_at("loss", root)
+                    if self.figures:
+                        self.figures.backward_begins(root)
 
     def _take_offer(self, step: _Step) -> None:
         offered, self._offered = self._offered, None
@@ -186,6 +199,8 @@ class Observer:
         step = self.enter_phase("optimizer")
         self.finiteness.backward_ended(step.backwards, self._backward_line)
         step.backwards += 1
+        if self.figures:
+            self.figures.backward_ended()
         # An optimizer that runs several backward passes itself, as L-BFGS does, needs each reduced.
         for adapter in self.adapters if succeeded else ():
             if adapter.backward_ended(roots, self._backward_line, counts=self._stepping is None):
@@ -220,7 +235,11 @@ class Observer:
     # Steps
 
     def optimizer_begins(self, optimizer: torch.optim.Optimizer) -> None:
-        if self.update_begins(optimizer) and optimizer not in self.weights.optimizers:
+        if not self.update_begins(optimizer):
+            return
+        if self.figures:
+            self.figures.optimizer_begins(optimizer)
+        if optimizer not in self.weights.optimizers:
             self.weights.optimizers[optimizer] = None
             if self._on_step:
                 self.weights.take(-1, None)
@@ -266,14 +285,16 @@ class Observer:
 
         group = self.data_group if self._sees_inputs else self.weights.group_reducing_by_hand
         counts_samples, stage = self._on_step is not None and self._counts_samples(group), self.stage
+        figures = self.figures and self.figures.step_ended(skipped)
 
         def write() -> None:
             inputs, times = step.inputs, (following.began.ms_since(step.began), *step.host_ms.values(), *gauges)
             data = group, inputs.elements, inputs.hash if group else None
             record = StepEnd._make((now, index, *times, reductions, *data, where, total_ms(waits), stage))
             recorder.journal.step(record)
-            if self._on_step:
-                self._on_step(record, inputs.samples * counts_samples, skipped)
+            if self._on_step and figures:
+                figures.samples = inputs.samples * counts_samples
+                self._on_step(record, figures)
 
         if not self.device.capturing:
             self.device.later(write)
@@ -282,6 +303,8 @@ class Observer:
         if index % self.weights.period == 0:
             self.weights.take(index, calling_line() if self._on_step else None)
         recorder.step += 1
+        if self.trace and not self.device.capturing:
+            self.trace.step_begins(recorder.step, self.device.gpu is not None)
 
     def _counts_samples(self, group: str | None) -> bool:
         """Ranks that share a batch must count it once. So of all groups that divide the data, rank 0's does."""
@@ -296,6 +319,8 @@ class Observer:
         """Book the time since the last call on the phase that ends. The first training begins the first step."""
         recorder, now = self.recorder, time.perf_counter()
         recorder.progress += 1
+        if self.figures:
+            self.figures.enter(phase)
         if self._step is None:
             return self.begin_step(phase)
         if recorder.phase in self._step.host_ms:

@@ -18,10 +18,11 @@ from ddp_lab.core.frames import calling_line
 from ddp_lab.distributed import torch_private
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.torch_private import FAILED, hidden_from_compiler
-from ddp_lab.recorder import threads
+from ddp_lab.recorder import threads, user_metrics
 from ddp_lab.recorder.adapters import ADAPTERS
 from ddp_lab.recorder.collectives import Call, Signature
 from ddp_lab.recorder.imports import after_import
+from ddp_lab.recorder.logbook import write_logged
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.python_groups import Method, methods_of
@@ -43,6 +44,7 @@ def attach(observer: Observer | None) -> None:
     if _installed is None:
         hidden_from_compiler(_tell, with_callees=True)
         os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
+        user_metrics.send_to(functools.partial(_tell, write_logged))
         _install()
         for kind in ADAPTERS:
             for module in kind.modules:
@@ -131,6 +133,10 @@ def _install() -> None:
     ):
         _installed.enter_context(register(hidden_from_compiler(hook, with_callees=True)))
     _patch(torch.amp.GradScaler, "update", after=_scaler_updated)
+    _patch(torch.amp.GradScaler, "scale", after=_loss_scaled)
+    _patch(torch.amp.GradScaler, "__init__", after=_scaler_made)
+    for profiler in (torch.autograd.profiler.profile, torch.autograd.profiler.emit_nvtx):
+        _patch(profiler, "__init__", lambda observer, *_: observer.trace and observer.trace.another_profiler_made())
 
     _patch(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))
     _patch(*torch_private.LOADER_NEXT, lambda observer, *_: observer.loading_begins(), _batch_loaded)
@@ -218,6 +224,17 @@ def _optimizer_ended(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _scaler_updated(observer: Observer, args: Any, _value: None, _result: Any) -> None:
     if args[0].is_enabled():
         observer.scaler_updated()
+
+
+def _scaler_made(_observer: Observer, args: Any, _value: None, _result: Any) -> None:
+    kind = type(args[0])
+    if "scale" in vars(kind) and not hasattr(kind.scale, "__wrapped__"):  # as FSDP's ShardedGradScaler has
+        _patch(kind, "scale", after=_loss_scaled)
+
+
+def _loss_scaled(observer: Observer, args: Any, _value: None, result: Any) -> None:
+    if observer.figures and result is not FAILED and (scale := torch_private.loss_scale_of(args[0])) is not None:
+        observer.figures.loss_scaled(scale)
 
 
 def _epoch_begins(observer: Observer, args: Any, _kwargs: Any) -> str | None:

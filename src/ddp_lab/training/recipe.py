@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -39,6 +39,17 @@ class Recipe(ABC):
     @abstractmethod
     def loss(self, model: torch.nn.Module, data: Any) -> torch.Tensor:
         """Call `model` once on a batch's `data`, and return the mean of the batch's loss terms."""
+
+    def evaluate(self, ctx: Context, model: torch.nn.Module) -> Mapping[str, Any]:
+        """This rank's metrics by name, as numbers or tensors of one element. The run gets their mean over the ranks.
+
+        All ranks call it after the last update and every `eval_every`, in evaluation mode and without gradients.
+        """
+        return {}
+
+    def evaluates(self) -> bool:
+        """Internal."""
+        return type(self).evaluate is not Recipe.evaluate
 
     def prefetches(self) -> bool:
         """Whether a thread may take the next update's batches while this one runs. The first are never taken so.

@@ -8,6 +8,7 @@ from ddp_lab.training.checkpoint.state import TrainingState
 from ddp_lab.training.checks.gradient import GradientCheck, is_verified
 from ddp_lab.training.checks.replicas import ReplicaCheck
 from ddp_lab.training.context import Context
+from ddp_lab.training.evaluation import Evaluation
 from ddp_lab.training.feed import Feed
 from ddp_lab.training.hooks import AllHooks, Hooks
 from ddp_lab.training.loop import Loop
@@ -41,6 +42,7 @@ def train(workload: Recipe, ctx: Context) -> None:
     elif not strategy.was_whole:
         ctx.add_check("gradient_matches", None, "Not run: it needs the whole model on one rank, and none has held it.")
     listeners += [*workload.hooks(ctx), *strategy.listeners(), ModelState(strategy)]
+    listeners.append(Evaluation(ctx, workload, numerics))
     listeners.append(Work(ctx, strategy.flops_per_token))  # last, so that none sees it measure the device
 
     state = TrainingState(strategy)

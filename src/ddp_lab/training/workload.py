@@ -37,7 +37,7 @@ class Program(Workload):
     """Internal: a workload that is a Python program of its own, and makes its process group itself."""
 
     @abstractmethod
-    def arguments(self) -> list[str]:
+    def arguments(self, job: Job) -> list[str]:
         """What to start a fresh interpreter with on every rank."""
 
     def run(self, ctx: Context) -> None:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from ddp_lab.core.errors import InvalidInput, NotFound
 from ddp_lab.core.job import Job
+from ddp_lab.core.placeholders import fill
 from ddp_lab.core.schema import setting
 from ddp_lab.training.workload import Program
 
-_LOOP_KEYS = ("grad_accum", "no_sync", "max_grad_norm", "seed", "compile", "verify", "profile", "log_buckets")
+_LOOP_KEYS = ("grad_accum", "no_sync", "max_grad_norm", "seed", "compile", "verify", "log_buckets", "eval_every")
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,16 @@ class Script(Program):
                 raise InvalidInput(f"{override} has no effect on a script, which decides that itself. Remove it.")
             if key == "steps" and not self.stop_after_steps:
                 raise InvalidInput(f"{override} has no effect on a script without workload.stop_after_steps=true.")
+        if job.profile == "nsys":
+            raise InvalidInput("profile=nsys has no effect on a script. Use profile=torch, or start it under nsys.")
         if job.probe_buckets and not self.stop_after_steps:
             raise InvalidInput("probe_buckets=true measures a script where it is stopped. Add steps=N.")
 
-    def arguments(self) -> list[str]:
+    def arguments(self, job: Job) -> list[str]:
+        args = fill(self.args, job.args)
         if self.command is not None:
-            return [self.command, *self.args]
-        return [self.script, *self.args] if self.script is not None else ["-m", str(self.module), *self.args]
+            return [self.command, *args]
+        return [self.script, *args] if self.script is not None else ["-m", str(self.module), *args]
 
 
 def _check_command(command: str, job: Job) -> None:

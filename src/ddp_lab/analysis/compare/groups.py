@@ -146,7 +146,7 @@ def agree(one: Mapping[str, str], other: Mapping[str, str]) -> bool:
 
 def is_free_form(key: str) -> bool:
     """A key that users make up, so that its absence is their choice and not an older release's doing."""
-    return key.startswith("env.") or key.count(".") > 1
+    return key.startswith(("env.", "args.")) or key.count(".") > 1
 
 
 def differing_config(groups: Sequence[Group]) -> list[str]:

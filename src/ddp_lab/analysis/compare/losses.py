@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ddp_lab.analysis.compare.intervals import variance
-from ddp_lab.analysis.runs import Run, is_number
+from ddp_lab.analysis.curves import step_curves
+from ddp_lab.analysis.runs import Run
 
 Curves = dict[int, list[float]]  # at each step, the runs' losses; NaN for one that is not finite
 
@@ -31,9 +32,8 @@ class LossAgreement:
 def read_curves(runs: Sequence[Run]) -> Curves:
     curves = defaultdict(list)
     for run in runs:
-        for line in run.folder.rank(0).read_steps():
-            if "loss" in line and isinstance(line["step"], int):
-                curves[line["step"]].append(line["loss"] if is_number(line["loss"]) else math.nan)
+        for step, loss in step_curves(run, only=["loss"]).get("loss", {}).items():
+            curves[step].append(loss)
     return dict(curves)
 
 

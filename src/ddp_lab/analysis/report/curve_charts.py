@@ -1,4 +1,4 @@
-"""Charts with a curve for each group of runs: loss and bandwidth."""
+"""Charts with a curve for each group of runs: loss, the user's own metrics, and bandwidth."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,6 +17,7 @@ from ddp_lab.analysis.report.chart import (
     bin_size,
     binned,
     colours,
+    label,
     line,
     size_phrase,
     step_axis,
@@ -24,8 +25,9 @@ from ddp_lab.analysis.report.chart import (
 )
 from ddp_lab.analysis.runs import is_number
 from ddp_lab.analysis.step_grid import MOST_COLUMNS
+from ddp_lab.core.runs.logged import mean_logged
 
-_CURVES_A_GROUP = 5
+_CURVES_A_GROUP, _MOST_LOGGED = 5, 8
 _DASHES = ("solid", "dash", "dot", "dashdot")  # curves that agree would hide each other
 
 
@@ -58,6 +60,28 @@ def loss_charts(comparison: Comparison) -> Iterator[Chart]:
             steps = [step for trace in traces for step in trace["x"]]
             layout = {"xaxis": step_axis(steps), "yaxis": axis("loss"), "shapes": marks, "hovermode": "x unified"}
             yield Chart(f"Loss of workload={workload}", caption, traces, layout, height=320)
+
+
+def logged_charts(groups: Sequence[Group]) -> Iterator[Chart]:
+    """One for each name that `ddp_lab.log` or a workload's `evaluate` gave."""
+    traces: dict[str, list[Trace]] = defaultdict(list)
+    for index, (group, colour) in enumerate(zip(groups[:MOST_LINES], colours(), strict=False)):
+        values: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+        for run in group.passed[:_CURVES_A_GROUP] or group.runs[:1]:
+            for name, curve in mean_logged(run.ranks).items():
+                for step, value in curve.items():
+                    values[name][step].append(value)
+        for name, by_step in values.items():
+            steps, size = sorted(by_step), bin_size(len(by_step), 4 * MOST_COLUMNS)
+            means = binned(numpy.array([numpy.mean(by_step[step]) for step in steps]), size)
+            traces[name].append(line(group.label, steps[::size], means, colour, dash=_DASHES[index % len(_DASHES)]))
+    for name, lines in list(traces.items())[:_MOST_LOGGED]:
+        caption = "Your own metric: the mean over the ranks that logged it, and over each group's runs."
+        caption += f" {MOST_LINES} of {len(groups)} groups are drawn." if len(groups) > MOST_LINES else ""
+        x = step_axis([step for trace in lines for step in trace["x"]])
+        yield Chart(
+            name, caption, lines, {"xaxis": x, "yaxis": axis(label(name)), "hovermode": "x unified"}, height=320
+        )
 
 
 def bandwidth_charts(groups: Sequence[Group]) -> Iterator[Chart]:

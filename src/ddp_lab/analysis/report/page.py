@@ -17,7 +17,7 @@ from ddp_lab.analysis.compare.groups import Group
 from ddp_lab.analysis.compare.tabulation import tables
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.analysis.report.chart import Chart
-from ddp_lab.analysis.report.curve_charts import bandwidth_charts, loss_charts
+from ddp_lab.analysis.report.curve_charts import bandwidth_charts, logged_charts, loss_charts
 from ddp_lab.analysis.report.group_charts import comparison_charts
 from ddp_lab.analysis.report.matrices import scorecards
 from ddp_lab.analysis.report.run_charts import run_charts
@@ -71,7 +71,7 @@ def render(comparison: Comparison) -> str:
         notes=remarks.notes(comparison, advice=decision is None),
         method=remarks.method(comparison),
         details=details,
-        loss_charts=[] if is_checklist and len(runs) > 1 else list(loss_charts(comparison)),
+        loss_charts=[] if is_checklist and len(runs) > 1 else [*loss_charts(comparison), *logged_charts(groups)],
         loss_remarks=remarks.loss_remarks(comparison),
         bandwidth_charts=list(bandwidth_charts(groups)),
         matrices=matrices,

@@ -109,6 +109,12 @@ def _coverage(grid: StepGrid, steps: list[int]) -> str:
     return f" This covers {len(steps):,} of {grid.step_count:,} steps." if len(steps) < grid.step_count else ""
 
 
+def _phases(grid: StepGrid) -> str:
+    timed = {phase: grid.fields.get(f"{phase}_ms") for phase in ("forward", "backward", "optimizer")}
+    means = [f"{phase} {numpy.nanmean(times):,.1f} ms" for phase, times in timed.items() if times is not None]
+    return f" By phase, with the waits in each: {', '.join(means)}." if means else ""
+
+
 def _splits(grid: StepGrid) -> Iterator[Chart]:
     parts = numpy.array(list(grid.parts.values()))  # [part, rank, step]
     parts[:, numpy.isnan(parts).any(axis=0)] = numpy.nan
@@ -130,7 +136,7 @@ def _splits(grid: StepGrid) -> Iterator[Chart]:
     size, stacked = bin_size(len(steps), _MOST_BARS), {"barmode": "stack", "bargap": 0.15}
     shares = ", ".join(f"{name} {row.sum() / total:.0%}" for name, row in zip(grid.parts, by_step, strict=True))
     caption = f"The mean over the ranks: {shares}." + (f" A bar is the mean of {size} steps." if size > 1 else "")
-    caption += _coverage(grid, steps)
+    caption += _phases(grid) + _coverage(grid, steps)
     layout = {"xaxis": step_axis(steps), "yaxis": axis("ms"), "hovermode": "x unified", **stacked}
     yield Chart("Where each step goes", caption, bars(binned(by_step, size), steps[::size], "y"), layout)
 

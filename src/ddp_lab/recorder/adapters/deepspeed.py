@@ -18,12 +18,13 @@ from ddp_lab.recorder.weights import is_trained
 
 _ENGINE, _STAGE_3 = "deepspeed.runtime.engine", "deepspeed.runtime.zero.stage3"
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
+_SCALER = "deepspeed.runtime.fp16.loss_scaler"
 _UPKEEP, _GRADIENT = Purpose("deepspeed", "deepspeed"), Purpose("gradient", "deepspeed")
 _Scope = tuple[Purpose | None, Instant | None]
 
 
 class DeepSpeed(Adapter):
-    modules = (_ENGINE, _STAGE_3, _COORDINATOR)
+    modules = (_ENGINE, _STAGE_3, _COORDINATOR, _SCALER)
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
@@ -35,6 +36,8 @@ class DeepSpeed(Adapter):
     def patches(cls, module: ModuleType) -> Iterable[Patch]:
         if module.__name__ == _COORDINATOR:
             return [Patch(module.PartitionedParameterCoordinator, "fetch_sub_module", cls._fetching, cls._end)]
+        if module.__name__ == _SCALER:
+            return [Patch(module.LossScalerBase, "scale_loss", cls._scaling)]
         if module.__name__ == _STAGE_3:
             reduce = "_DeepSpeedZeroOptimizer_Stage3__reduce_and_partition_ipg_grads"
             return [Patch(module.DeepSpeedZeroOptimizer_Stage3, reduce, cls._reducing, cls._end)]
@@ -79,7 +82,7 @@ class DeepSpeed(Adapter):
             observer.waits.is_on = True
 
     def _forward_begins(self, args: Any, kwargs: Any) -> None:
-        self._observer.forward_begins((*args[1:], *kwargs.values()), self._engines.get(args[0]), id(args[0]))
+        self._observer.forward_begins((*args[1:], kwargs), self._engines.get(args[0]), id(args[0]))
 
     def _fetching(self, args: Any, _kwargs: Any) -> _Scope:
         """ZeRO-3 gathers the module's parameters, and may prefetch those of the next."""
@@ -93,9 +96,15 @@ class DeepSpeed(Adapter):
     def _reducing(self, _args: Any, _kwargs: Any) -> _Scope:
         return self._begin(_GRADIENT)
 
+    def _scaling(self, args: Any, _kwargs: Any) -> None:
+        if self._observer.figures:
+            self._observer.figures.loss_scaled(args[0].loss_scale)
+
     def _update_begins(self, args: Any, _kwargs: Any) -> _Scope:
         """The engine stands in for its optimizer, which runs once a parameter group and before the all-gather."""
         self._observer.update_begins(args[0])
+        if self._observer.figures:
+            self._observer.figures.optimizer_begins(args[0].optimizer)
         return self._begin(_UPKEEP)
 
     def _update_ended(self, args: Any, scope: _Scope, result: Any) -> None:

@@ -29,12 +29,14 @@ from ddp_lab.distributed.backends.builtin import pose_as_a_host
 from ddp_lab.distributed.backends.loopback import meet_on_loopback
 from ddp_lab.distributed.comm_hooks import make_comm_hook
 from ddp_lab.recorder import patches
+from ddp_lab.recorder.figures import StepFigures
 from ddp_lab.recorder.inject import Watch, spawning
 from ddp_lab.recorder.inject.stopper import Stopper
 from ddp_lab.recorder.inject.watched import Watched
 from ddp_lab.recorder.inject.world import address_in, describe_world, find_world
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.probe.buckets import BucketProbe
+from ddp_lab.recorder.tracing import ScriptTrace
 
 
 def attach(watched: Watched) -> None:
@@ -91,6 +93,8 @@ class _Script:
             self._observer = Stopper(self._watched, self._write_step, self.job, self._probe)
         else:
             self._observer = Observer(self._watched.recorder, self._write_step)
+        if self.job.profile == "torch":
+            self._observer.trace = ScriptTrace(self._watched.recorder, self._files, self.job.warmup_steps)
         self._watched.before_end = self._observer.drain
         patches.attach(self._observer)
 
@@ -184,16 +188,11 @@ class _Script:
             model.register_comm_hook(None, hook)
         torch_private.keep_own_comm_hook(model)
 
-    def _write_step(self, step: StepEnd, samples: int, skipped: bool) -> None:
+    def _write_step(self, step: StepEnd, figures: StepFigures) -> None:
         if self._add_step is None:
             self._describe()  # now with the script's device and threads
             self._add_step = self._files.open_steps()
-        warmup = "true" if step.step < self.job.warmup_steps else "false"
-        extras = (f', "samples": {samples}' if samples else "") + (', "skipped": true' if skipped else "")
-        self._add_step(
-            f'{{"step": {step.step}, "warmup": {warmup}, "step_time_ms": {step.time_ms:.4f}, '
-            f'"input_ms": {step.input_ms:.4f}, "memory_resident_mib": {step.memory_mib:.1f}{extras}}}'
-        )
+        self._add_step(figures.line(step, is_warmup=step.step < self.job.warmup_steps))
 
     def _describe(self) -> None:
         device = (self._observer and self._observer.device.gpu) or torch.device("cpu")

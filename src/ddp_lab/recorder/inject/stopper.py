@@ -17,6 +17,7 @@ from ddp_lab.core.job import Job
 from ddp_lab.core.runs.events import StepEnd
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.records import Exiting
+from ddp_lab.recorder.figures import StepFigures
 from ddp_lab.recorder.inject import spawning
 from ddp_lab.recorder.inject.watched import Watched
 from ddp_lab.recorder.observer import Observer
@@ -29,7 +30,7 @@ class Stopper(Observer):
     """Exits from inside the last update. No `finally` block or exit handler runs, since one may save a checkpoint."""
 
     def __init__(
-        self, watched: Watched, on_step: Callable[[StepEnd, int, bool], None], job: Job, probe: BucketProbe | None
+        self, watched: Watched, on_step: Callable[[StepEnd, StepFigures], None], job: Job, probe: BucketProbe | None
     ) -> None:
         assert watched.recorder is not None
         super().__init__(watched.recorder, on_step)

@@ -3,15 +3,12 @@
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerAction, ProfilerActivity
 
 from ddp_lab.core.errors import Unsupported
 from ddp_lab.core.step import Step
+from ddp_lab.recorder.tracing import MAX_TRACED_STEPS, make_profiler
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
-from ddp_lab.training.wrapper import Wrapper
-
-MAX_TRACED_STEPS = 10  # a real model's trace grows by tens of MiB a step
 
 
 def select_profiler(ctx: Context) -> list[Hooks]:
@@ -30,16 +27,7 @@ class _Trace(Hooks):
     def __init__(self, ctx: Context) -> None:
         self._ctx = ctx
         self._last: int | None = None  # of the measured steps, once the first has begun
-        on_gpu = ctx.device.type == "cuda"
-        self._profiler = torch.profiler.profile(
-            activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU],
-            # With a schedule the profiler marks each step, and trace tools look for those marks.
-            schedule=lambda _step: ProfilerAction.RECORD,
-            record_shapes=True,
-        )
-
-    def train_begin(self, model: Wrapper) -> None:
-        self._ctx.add_note("The profiler slows the traced steps, so their times are not representative.")
+        self._profiler = make_profiler(on_gpu=ctx.device.type == "cuda")
 
     def step_begin(self, step: Step) -> None:
         if step.measured is None:

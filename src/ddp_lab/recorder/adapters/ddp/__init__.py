@@ -69,7 +69,7 @@ class Ddp(Adapter):
 
     def _forward_begins(self, args: Any, kwargs: Any) -> Purpose | None:
         if wrapper := self._reductions.wrappers.get(id(args[0])):
-            self._observer.forward_begins((*args[1:], *kwargs.values()), wrapper.group, id(args[0]))
+            self._observer.forward_begins((*args[1:], kwargs), wrapper.group, id(args[0]))
         return self.enter(_UPKEEP)
 
     def _forward_ended(self, args: Any, _value: None, output: Any) -> None:
