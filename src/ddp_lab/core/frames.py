@@ -21,6 +21,7 @@ _WORKLOAD_PARTS = ("workloads/", "training/", "distributed/ulysses/", "launch/ru
 _SCAFFOLDING = ("training/recording.py", "training/hooks.py", "training/workload.py")
 _FEED = os.path.join("ddp_lab", "training", "feed.py")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_ANY_STANDARD_LIBRARY = re.compile(r"/lib(64)?/python3\.\d+t?/")  # a log may come from another machine
 # The lower the number, the better a file serves as the place to look.
 USER, WORKLOAD, LIBRARY, PLUMBING = range(4)
 
@@ -45,7 +46,7 @@ def distance(filename: str) -> int:
         return PLUMBING
     if "site-packages" in filename or "dist-packages" in filename:
         return LIBRARY
-    return PLUMBING if filename.startswith(_STANDARD_LIBRARY) else USER
+    return PLUMBING if filename.startswith(_STANDARD_LIBRARY) or _ANY_STANDARD_LIBRARY.search(filename) else USER
 
 
 def _is_in_torch(filename: str) -> bool:

@@ -11,7 +11,7 @@ from ddp_lab.core.runs.events import StepEnd
 from ddp_lab.core.runs.evidence import RankEvidence
 from ddp_lab.core.runs.records import Exit, Finding
 
-_OUT_OF_MEMORY = re.compile(
+OUT_OF_MEMORY = re.compile(
     r"^(OutOfMemoryError|MemoryError|_?ArrayMemoryError)|can't allocate memory|CUDA (error: )?out of memory"
 )
 _LESS_MEMORY = "Lower the batch size or the sequence length and raise the accumulation, or use a shorter precision."
@@ -83,7 +83,7 @@ def _from_exception(rank: RankEvidence) -> _Account:
     assert rank.crash is not None
     error, where = rank.crash.error, rank.crash.where
     headline, traceback = error.splitlines()[0][:300], rank.crash.traceback.rstrip().splitlines()
-    if _OUT_OF_MEMORY.search(error):
+    if OUT_OF_MEMORY.search(error):
         return where, ("ran out of memory", f": {headline}"), _LESS_MEMORY, "out_of_memory", traceback
     advice = cure(error) or f"Mend the error above. {_output_of(rank)} may say more."
     if "EADDRINUSE" in error and rank.is_joining:

@@ -13,6 +13,7 @@ from ddp_lab.analysis.diagnosis.divergence import replica_divergence
 from ddp_lab.analysis.diagnosis.environment import environment_mismatch
 from ddp_lab.analysis.diagnosis.mismatch import Pairing
 from ddp_lab.analysis.diagnosis.straggler import straggler
+from ddp_lab.analysis.diagnosis.unplaced import unplaced
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.core.runs.events import StepEnd
 from ddp_lab.core.runs.evidence import Evidence
@@ -73,6 +74,8 @@ def _from_inside(
     crash = deaths.crash(graph, aborts_explained=pairing is not None)
     if crash or pairing:
         return crash
+    if error := unplaced(graph.evidence):
+        return error
     hang = proved or hangs.unproved(graph) or (None if silent else _stopped_over(graph.evidence))
     if hang and silent and silent.kind == "collective_mismatch" and hang.kind in _DEADLOCKS:
         return None

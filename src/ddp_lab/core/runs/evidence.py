@@ -90,6 +90,7 @@ class Evidence:
     sightings: list[Sighting] = field(default_factory=list)
     spawners: list[RankEvidence] = field(default_factory=list)  # launched, and then spawned the ranks themselves
     contact: Contact | None = None
+    unplaced: list[Crash] = field(default_factory=list)  # errors that cannot be laid to one rank
 
     @property
     def launched(self) -> list[RankEvidence]:
