@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from ddp_lab.core.runs.events import Crash
 from ddp_lab.core.runs.evidence import RankEvidence
 from ddp_lab.core.runs.records import Ending
 
 MOST_RANKS = 2**17  # a larger number is no rank
+UNNAMED = "unnamed"  # the group of a collective of which it is only known that a rank failed in it
 
 
 @dataclass
@@ -17,3 +19,7 @@ class Reading:
     time: float | None = None  # of its newest record, in Unix time
     notes: list[str] = field(default_factory=list)  # what could not be read, or was set aside
     citations: dict[int, str] = field(default_factory=dict)  # rank: the file, and line, that shows how it fared
+    unplaced: list[Crash] = field(default_factory=list)
+    unplaced_victims: list[Crash] = field(default_factory=list)  # a collective failed them
+    remarks: list[str] = field(default_factory=list)  # cited lines that bear on the failure, and are no rank's
+    hosts: list[str] = field(default_factory=list)  # that failed themselves

@@ -1,0 +1,431 @@
+"""Knows what torch, launchers, Slurm and the kernel print, and sorts it into attempts.
+
+A log is cut wherever an attempt may have ended. A piece then joins the first attempt that it does not contradict,
+and so do the logs of a job's other nodes and ranks.
+"""
+
+import calendar
+import itertools
+import re
+import signal
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from ddp_lab.analysis.sources.logs.attempt import Attempt, Collective, Death, Stop
+from ddp_lab.analysis.sources.logs.lines import Line, Origin
+from ddp_lab.analysis.sources.logs.tracebacks import Traceback, Tracebacks
+from ddp_lab.analysis.sources.reading import MOST_RANKS
+
+MOST_ATTEMPTS = 20  # the newest are kept
+_QUIET_LINES = 300  # so many lines with no sign of a failure mean that the job runs
+_MOST_KEPT = 64  # of the tracebacks, aborts and stacks that no rank has marked
+_PROGRESS = re.compile(r"\b(?:loss|step|epoch|iter(?:ation)?)\b['\"]?[ :=]{1,4}\d|\d ?(?:it/s|s/it)\b", re.IGNORECASE)
+_OF_A_JOB = re.compile(r"^\[Gloo\] Rank |NCCL (?:INFO|WARN|version)|-packages/torch/|^\[?[IWEF]\d{3,4} \d\d:\d\d:")
+_STAMP = re.compile(r"\[?[WEF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
+_SLURM_FILE = re.compile(r"slurm-(\d+(?:_\d+)?)\.")
+_GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID (\w{1,64})|(0)\b)[^\]]{0,100}?Rank (\d{1,6})\]")
+_SIGNALS = {signal.strsignal(number): number for number in signal.Signals} | {"Out Of Memory": signal.SIGKILL}
+_Handler = Callable[["Parser", Line, re.Match[str]], None]
+_HANDLERS: list[tuple[str, re.Pattern[str], _Handler]] = []
+
+
+def _on(word: str, pattern: str) -> Callable[[_Handler], _Handler]:
+    """The method reads the lines that match. `word` is in all of them, and much quicker to look for."""
+
+    def register(handler: _Handler) -> _Handler:
+        _HANDLERS.append((word, re.compile(pattern), handler))
+        return handler
+
+    return register
+
+
+@dataclass
+class _Output:
+    """How far one file, or one pod's part of it, has been read."""
+
+    pod: str = ""
+    piece: Attempt = field(default_factory=Attempt)
+    earliest: int = 0  # the first attempt that this piece may belong to
+    run: int = 0  # how often the job is known to have been started anew
+    ending: str = ""  # "failed": a launcher has reported a death. "over": nothing of this attempt runs any more
+    progress: int = 0  # lines of it since then
+    has_agent_ended: bool = False
+
+
+class Logs:
+    """The attempts in all the logs that were read."""
+
+    def __init__(self) -> None:
+        self.attempts: list[Attempt] = []
+        self.dropped = 0
+        self.order = itertools.count(1)
+        self.first_ranks: dict[Origin, set[int]] = {}  # of each node, as far as a line gives both kinds of rank
+
+    def add(self, piece: Attempt, earliest: int) -> int:
+        """Returns the number of the attempt that it has become part of."""
+        for index in range(max(earliest - self.dropped, 0), len(self.attempts)):
+            if self.attempts[index].admits(piece):
+                self.attempts[index].absorb(piece)
+                return self.dropped + index
+        self.attempts.append(piece)
+        if len(self.attempts) > MOST_ATTEMPTS:
+            del self.attempts[0]
+            self.dropped += 1
+        return self.dropped + len(self.attempts) - 1
+
+
+class Parser:
+    """Reads one file."""
+
+    def __init__(self, logs: Logs, file: str, attempt: int | None = None) -> None:
+        self._logs, self._file, self._tracebacks = logs, file, Tracebacks()
+        job = _SLURM_FILE.match(PurePath(file).name)
+        self._marks: dict[Hashable, Hashable] = {
+            key: value for key, value in (("attempt", attempt), ("job", job and job[1])) if value is not None
+        }
+        self._outputs: dict[str, _Output] = {}
+        self._output = _Output()
+        self._pending: dict[tuple[str, Origin], Any] = {}  # the start of what takes several lines to say
+        self._last_number = self._signs = 0
+
+    def read(self, lines: Iterable[Line]) -> bool:
+        """Whether they are a job's output."""
+        for line in lines:
+            self._read(line)
+        if self._signs < 3:
+            return False
+        for output in self._outputs.values():
+            self._output = output
+            self._cut()
+        return True
+
+    @property
+    def _piece(self) -> Attempt:
+        return self._output.piece
+
+    def _read(self, line: Line) -> None:
+        origin, text = line.origin, line.text
+        if origin.pod not in self._outputs and len(self._outputs) < MOST_RANKS:
+            self._outputs[origin.pod] = _Output(origin.pod)
+        self._output = self._outputs.get(origin.pod, self._output)
+        if line.number > self._last_number + _QUIET_LINES:
+            self._progress(lines=_QUIET_LINES)
+        self._last_number = line.number
+        if self._output.has_agent_ended and origin.rank is not None:
+            self._cut()
+        self._note_speaker(origin)
+        if traceback := self._tracebacks.read(line):
+            self._traceback(traceback)
+        for word, pattern, handler in _HANDLERS:
+            if word in text and (match := pattern.search(text)):
+                self._signs += 3
+                handler(self, line, match)
+                if not self._piece.times and self._piece.has_failed and (stamp := _STAMP.match(text)):
+                    month, *rest = map(int, stamp.groups())
+                    self._piece.times.append(calendar.timegm((2000, min(max(month, 1), 12), *rest)))
+                return
+        if _PROGRESS.search(text) and not text.startswith(("  ", "\t")):
+            self._signs += 1
+            self._progress(lines=1)
+        elif self._signs < 3 and (origin.pod or (origin.local, origin.rank) != (None, None) or _OF_A_JOB.search(text)):
+            self._signs += 3
+
+    def _note_speaker(self, origin: Origin) -> None:
+        if origin not in self._piece.speakers and len(self._piece.speakers) < MOST_RANKS:
+            self._piece.speakers[origin] = None
+            if origin.rank is not None and origin.local is not None:
+                self._logs.first_ranks.setdefault(origin.node, set()).add(origin.rank - origin.local)
+
+    def _cut(self, *, is_final: bool = False) -> None:
+        output = self._output
+        output.piece.files[self._file] = None
+        output.piece.marks = {**self._marks, **output.piece.marks, ("run", self._file, output.pod): output.run}
+        output.earliest = self._logs.add(output.piece, output.earliest)
+        output.piece, output.has_agent_ended = Attempt(), False
+        if is_final:
+            output.run, output.ending = output.run + 1, ""
+
+    def _mark(self, key: Hashable, value: Hashable) -> None:
+        if self._piece.marks.get(key, value) != value:
+            self._cut()
+        self._piece.marks[key] = value
+
+    def _progress(self, lines: int) -> None:
+        output = self._output
+        for traceback in self._piece.tracebacks[-_MOST_KEPT:]:
+            traceback.is_survived = True
+        output.progress += lines
+        if output.ending and output.progress > 1:
+            self._piece.went_on = output.ending == "over" or output.has_agent_ended
+            self._cut(is_final=output.ending == "over")
+            output.ending = ""
+        elif lines == _QUIET_LINES and not self._piece.has_failed:  # those that no rank marked were caught
+            self._piece.tracebacks = [each for each in self._piece.tracebacks if each.line.origin.rank is not None]
+
+    def _end(self, ending: str) -> None:
+        self._output.ending, self._output.progress = max(self._output.ending, ending), 0
+
+    def _die(self, line: Line, who: Origin, code: int, pid: int | None = None, **details: Any) -> None:
+        death = Death(line, who, next(self._logs.order), code, pid, **details)
+        key = (who.node, pid or who.local)
+        before = self._piece.deaths.get(key, death)  # torchrun's summary repeats it
+        self._piece.deaths[key] = death._replace(line=before.line, order=before.order)
+        self._end("failed")
+
+    def _abort(self, line: Line) -> None:
+        self._piece.aborts = [*self._piece.aborts[-_MOST_KEPT:], (line, next(self._logs.order))]
+
+    # Python
+
+    def _traceback(self, traceback: Traceback) -> None:
+        self._signs += 3
+        origin, traceback.order = traceback.line.origin, next(self._logs.order)
+        if self._output.has_agent_ended and not traceback.is_of_a_launcher:
+            self._cut()
+        if traceback.is_chained:
+            kept = self._piece.tracebacks
+            outer = next((each for each in reversed(kept[-_MOST_KEPT:]) if each.line.origin == origin), None)
+            if outer and outer.is_of_a_victim:  # whatever it raised then, it was a victim first
+                return
+            self._piece.tracebacks = [each for each in kept if each is not outer] if outer else kept
+        elif origin.rank is not None:
+            self._mark(("crash", self._file, origin.rank), traceback.order)
+            self._mark(("crash", origin.rank), traceback.error[:100])
+        elif len(self._piece.tracebacks) > MOST_RANKS // 8:
+            del self._piece.tracebacks[0]
+        self._piece.tracebacks.append(traceback)
+
+    @_on("Fatal Python error", r"^Fatal Python error: ")
+    def _fatal_error(self, line: Line, _: re.Match[str]) -> None:
+        self._pending["stack", line.origin] = stack = [line]
+        self._piece.fatal_stacks = [*self._piece.fatal_stacks[-_MOST_KEPT:], stack]
+
+    @_on("(most recent call first):", r"^(?:Current thread|Thread) 0x")
+    @_on('File "', r'^ *File ".*", line \d{1,9} in ')
+    def _fatal_frame(self, line: Line, _: re.Match[str]) -> None:
+        if (stack := self._pending.get(("stack", line.origin))) and len(stack) < 1000:
+            stack.append(line)
+
+    @_on("what():", r"what\(\): +(.+)")
+    @_on("op.preamble", r"^(\[enforce fail at .*)")  # where another rank's line came between
+    def _uncaught(self, line: Line, match: re.Match[str]) -> None:
+        if "watchdog thread terminated" not in line.text:  # that one has been logged, with its rank
+            self._abort(line._replace(text=match[1]))
+
+    @_on(
+        "terminated with",
+        r"ProcessExitedException: process (\d{1,4}) terminated with (?:signal (\w+)|exit code (\d{1,3}))",
+    )
+    def _spawned_exit(self, line: Line, match: re.Match[str]) -> None:
+        code = int(match[3]) if match[3] else -signal.Signals.__members__.get(match[2], signal.SIGKILL)
+        self._die(line, line.origin._replace(local=int(match[1])), code)
+
+    @_on("-- Process ", r"^-- Process (\d{1,4}) terminated with the following error")
+    def _spawned_error(self, line: Line, match: re.Match[str]) -> None:
+        self._die(line, line.origin._replace(local=int(match[1])), 1)
+
+    # NCCL and CUDA
+
+    @_on("thread terminated", r"watchdog thread terminated with exception: (CUDA error: .*)")
+    def _gpu_error(self, line: Line, match: re.Match[str]) -> None:
+        self._abort(line._replace(text=match[1]))
+
+    @_on("WorkNCCL(", r"\[Rank (\d{1,6})\] (?:Watchdog caught collective operation timeout:|Collective) WorkNCCL\("
+         r"SeqNum=(\d{1,18}), OpType=(\w{1,40})(?:, NumelIn=(\d{1,18}))?")  # fmt: skip
+    def _watchdog(self, line: Line, match: re.Match[str]) -> None:
+        rank = int(match[1]) if line.origin.rank is None else line.origin.rank
+        if "terminated with" in line.text or "Error: " in line.text[: match.start()]:  # said before
+            return
+        line = line._replace(origin=line.origin._replace(rank=rank), text=line.text[match.start() :])
+        work = Collective(line, next(self._logs.order), None, int(match[2]), match[3], match[4] or "", [])
+        self._pending["work", line.origin] = work
+        self._piece.collectives.setdefault((rank, None), work)
+
+    @_on("Aborting process", r"Aborting process due to (?:timeout|error) on rank (\d{1,6})")
+    def _new_watchdog(self, line: Line, match: re.Match[str]) -> None:
+        """The NCCL backend that torch 2.15 made the default does not name the collective."""
+        rank = int(match[1]) if line.origin.rank is None else line.origin.rank
+        work = Collective(line._replace(text=f"NCCL: {match[0]}"), next(self._logs.order), None, 0, "", "", [])
+        self._piece.collectives.setdefault((rank, None), work)
+
+    @_on("ast completed", r"[Ll]ast enqueued (?:NCCL )?work: (-?\d{1,18}), last completed (?:NCCL )?work: (-?\d{1,18})")
+    def _counts(self, line: Line, match: re.Match[str]) -> None:
+        if not (group := _GROUP.search(line.text)):
+            return
+        name, rank = group[1] or group[2], int(group[3]) if line.origin.rank is None else line.origin.rank
+        work = self._pending.get(("work", line.origin._replace(rank=rank)))
+        if work and "dump signal" not in line.text:  # this line follows the last, and names its group
+            self._piece.collectives.setdefault((rank, name), work._replace(group=name))
+        if name == "0":
+            self._piece.counts[rank] = line._replace(text=match[0]), int(match[1]), int(match[2])
+
+    @_on(" from ", r"^#\d{1,3} \S+ from (.{1,1000}):(\d{1,9})$")
+    def _watchdog_frame(self, line: Line, match: re.Match[str]) -> None:
+        if (work := self._pending.get(("frames", line.origin.node))) and len(work.stack) < 100:
+            work.stack.append((match[1], int(match[2])))
+
+    @_on("Stack trace of the failed", r"Stack trace of the failed collective")
+    def _watchdog_stack(self, line: Line, _: re.Match[str]) -> None:
+        self._pending["frames", line.origin.node] = self._pending.get(("work", line.origin))
+
+    @_on(" nranks ", r"^(\S{1,253}):(\d{1,9}):\d+ \[\d+\] NCCL INFO .{0,80}\brank (\d{1,6}) nranks (\d{1,6}) ")
+    def _communicator(self, _: Line, match: re.Match[str]) -> None:
+        self._piece.sizes.add(int(match[4]))
+        if len(self._piece.places) < MOST_RANKS:
+            self._piece.places[int(match[4]), int(match[3])] = match[1], int(match[2])
+
+    @_on("clients joined", r"\d/(\d{1,6}) clients joined")
+    def _clients(self, _: Line, match: re.Match[str]) -> None:
+        self._piece.sizes.add(int(match[1]))
+
+    @_on("[Gloo] Rank", r"Expected number of connected peer ranks is : (\d{1,6})\b")
+    def _peers(self, _: Line, match: re.Match[str]) -> None:
+        self._piece.sizes.add(int(match[1]) + 1)
+
+    @_on("Assertion `", r"block: \[[\d,]+\], thread: \[[\d,]+\] Assertion `")
+    def _device_assert(self, line: Line, _: re.Match[str]) -> None:
+        self._piece.asserts.setdefault(line.origin, line)
+
+    # torchrun
+
+    @_on("OMP_NUM_THREADS", r"Setting OMP_NUM_THREADS environment variable for each process")
+    def _agent_start(self, line: Line, _: re.Match[str]) -> None:
+        if self._output.ending:
+            self._piece.went_on = True
+            self._cut(is_final=True)
+        self._piece.agents.add(line.origin.node)
+
+    @_on(" process ", r"Sending process (\d{1,9}) closing signal|Unable to shutdown process (\d{1,9}) via")
+    def _agent_signal(self, line: Line, match: re.Match[str]) -> None:
+        if self._output.has_agent_ended:
+            self._cut()
+        self._piece.agents.add(line.origin.node)
+        self._piece.signalled[line.origin.node, int(match[1] or match[2])] = bool(match[2])
+
+    @_on(
+        "failed (exitcode",
+        r"(?:(\d{1,9}) \S+\] )?failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4}) \(pid: (\d{1,9})",
+    )
+    def _agent_failure(self, line: Line, match: re.Match[str]) -> None:
+        self._mark(("agent", line.origin.node, match[1]), match[4])
+        self._piece.agents.add(line.origin.node)
+        line = line._replace(text=line.text[line.text.index("failed (exitcode") :])
+        self._die(line, line.origin._replace(local=int(match[3])), int(match[2]), int(match[4]))
+        self._output.has_agent_ended = True
+
+    @_on("Failures:", r"^Failures:$")
+    @_on("Root Cause", r"^Root Cause \(first observed failure\):")
+    def _summary_section(self, line: Line, _: re.Match[str]) -> None:
+        self._pending["is_first", line.origin.node] = line.text.startswith("Root")
+
+    @_on("host ", r"^ +host +: (\S{1,253})$")
+    def _summary_host(self, line: Line, match: re.Match[str]) -> None:
+        self._pending["host", line.origin.node] = match[1]
+
+    @_on("(local_rank: ", r"^ +rank +: (\d{1,6}) \(local_rank: (\d{1,4})\)")
+    def _summary_rank(self, line: Line, match: re.Match[str]) -> None:
+        self._pending["who", line.origin.node] = line.origin._replace(rank=int(match[1]), local=int(match[2]))
+
+    @_on("exitcode ", r"^ +exitcode +: (-?\d{1,3}) \(pid: (\d{1,9})\)")
+    def _summary_exit(self, line: Line, match: re.Match[str]) -> None:
+        node = line.origin.node
+        if who := self._pending.pop(("who", node), None):
+            self._piece.marks["pid", who.rank] = match[2]
+            self._piece.agents.add(node)
+            self._note_speaker(who)
+            host, is_first = self._pending.get(("host", node)), self._pending.get(("is_first", node), False)
+            self._die(line, who, int(match[1]), int(match[2]), host=host, is_first=is_first)
+
+    @_on("death signal", r"Received (\S{1,20}) death signal")
+    def _agent_stop(self, line: Line, match: re.Match[str]) -> None:
+        stop = Stop(line._replace(text=match[0]), next(self._logs.order), "signal", match[1])
+        self._piece.agents.add(line.origin.node)
+        self._piece.stops.setdefault(line.origin.node, stop)
+        self._end("failed")
+
+    # Slurm
+
+    @_on("CANCELLED AT", r"\*\*\* (JOB|STEP) (\S{1,40}) (?:ON \S+ )?CANCELLED AT \S+ (?:DUE TO ([A-Z ]{0,40}[A-Z]))?")
+    def _cancelled(self, line: Line, match: re.Match[str]) -> None:
+        everyone, is_job = Origin(line.origin.output, line.origin.pod), match[1] == "JOB" or bool(match[3])
+        stop = Stop(line, next(self._logs.order), "scheduler" if is_job else "srun", match[3] or "")
+        before = self._piece.stops.setdefault(everyone, stop)
+        if is_job and not before.reason:
+            self._piece.stops[everyone] = stop._replace(order=before.order)
+        self._end("over" if is_job else "failed")
+
+    @_on("srun: ", r"srun: (?:.*Terminating (?:StepId|job step)|Job step aborted|First task exited|forcing job term)")
+    def _srun_stop(self, line: Line, _: re.Match[str]) -> None:
+        self._piece.stops.setdefault(line.origin.node, Stop(line, next(self._logs.order), "srun"))
+
+    @_on(
+        "srun: error: ",
+        r"srun: error: (\S{1,200}): tasks? ([\d,-]{1,2000}): (?:Exited with exit code (\d{1,3})|([A-Z][\w ]+\w))",
+    )
+    def _task_exit(self, line: Line, match: re.Match[str]) -> None:
+        if not match[3] and match[4] not in _SIGNALS:
+            return
+        for task in _numbers(match[2]):
+            who = line.origin._replace(task=task)
+            self._mark(("task", who), line.number)
+            self._die(line, who, int(match[3]) if match[3] else -_SIGNALS[match[4]], host=match[1])
+            if match[4] == "Out Of Memory":
+                self._piece.memory_kills[who] = line
+
+    @_on("Node failure on", r"srun: error: Node failure on (\S{1,200})")
+    def _node_failure(self, line: Line, match: re.Match[str]) -> None:
+        self._piece.failed_hosts.setdefault(match[1], line)
+
+    @_on("kill event", r"Detected \d+ oom[-_]kill event")
+    def _cgroup_kill(self, line: Line, _: re.Match[str]) -> None:
+        self._piece.memory_kills.setdefault(Origin(line.origin.output), line)
+
+    # mpirun
+
+    @_on(
+        "noticed that",
+        r"noticed that process rank (\d{1,6}) with PID \d+ on node (\S{1,253}) exited on(?: signal (\d\d?))?",
+    )
+    def _mpi_signal(self, line: Line, match: re.Match[str]) -> None:
+        self._pending["signalled", line.origin] = line, int(match[1]), match[2]
+        if match[3]:
+            self._mpi_signal_number(line, match)
+
+    @_on("signal ", r"^signal (\d\d?) \(")  # Open MPI 5 breaks the line there
+    def _mpi_signal_number(self, line: Line, match: re.Match[str]) -> None:
+        if said := self._pending.pop(("signalled", line.origin), None):
+            self._die(said[0], line.origin._replace(task=said[1]), -int(match.groups()[-1]), host=said[2])
+            self._end("over")
+
+    @_on("Process name: ", r"^ +Process name: \[\S{1,200},(\d{1,6})\](?: Exit code: +(\d{1,3}))?")
+    def _mpi_name(self, line: Line, match: re.Match[str]) -> None:
+        self._pending["exited", line.origin] = int(match[1])
+        if match[2]:
+            self._mpi_exit(line, match)
+
+    @_on("Exit code: ", r"^ +Exit code: +(\d{1,3})$")
+    def _mpi_exit(self, line: Line, match: re.Match[str]) -> None:
+        if (task := self._pending.pop(("exited", line.origin), None)) is not None:
+            self._die(line, line.origin._replace(task=task), int(match.groups()[-1]))
+            self._end("over")
+
+    # The kernel's log
+
+    @_on("NVRM: Xid", r"NVRM: Xid \([^)]{1,40}\): (\d{1,3}),(?: pid='?(\d{1,9}))?")
+    def _xid(self, line: Line, match: re.Match[str]) -> None:
+        if len(self._piece.xids) < 1000:
+            self._piece.xids.setdefault((int(match[1]), int(match[2]) if match[2] else None), line)
+
+    @_on("Killed process", r"[Oo]ut of memory: Killed process (\d{1,9}) ")
+    def _kernel_kill(self, line: Line, match: re.Match[str]) -> None:
+        self._piece.memory_kills[int(match[1])] = line
+
+
+def _numbers(ranges: str) -> list[int]:
+    """Of `0-2,5`. A line is one node's, so it has few."""
+    spans = (
+        range(int(first), int(last or first) + 1) for first, last in re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", ranges)
+    )
+    return list(itertools.islice(itertools.chain.from_iterable(spans), 512))
