@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddp_lab.analysis.diagnosis import gaps
+from ddp_lab.analysis.diagnosis.coverage import coverage
 from ddp_lab.analysis.diagnosis.rules import diagnose
 from ddp_lab.analysis.plain_text import printable
 from ddp_lab.analysis.sources.files import STANDARD_INPUT, Found, holds_runs, read_paths
@@ -21,11 +22,13 @@ from ddp_lab.core.runs.evidence import read_evidence
 from ddp_lab.core.runs.files import to_json
 from ddp_lab.core.runs.folder import find_runs
 from ddp_lab.core.runs.mirror import run_id_of
+from ddp_lab.core.runs.records import Coverage
 from ddp_lab.core.secrets import Secrets
 from ddp_lab.launch.live.look import look
 
 _NO_VERDICT = 3
-_ONLY_FAILURES = "Only crashes and hangs were looked for. `ddp-lab watch` also checks that the training is right."
+_SILENT = ("non_finite", "replicas", "duplicate_data", "stragglers", "gradient_sync")
+_ONLY_FAILURES = Coverage(["crashes", "hangs"], dict.fromkeys(_SILENT, "needs `ddp-lab watch`"))
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -71,10 +74,12 @@ def _without_the_lab(found: Found, as_json: bool) -> int:
     diagnoses = diagnose_attempts(attempts, scrub)
     findings = [finding for each in diagnoses for finding in each.findings]
     notes = [*(note for readings in attempts for reading in readings for note in reading.notes), *found.notes]
-    notes = [printable(scrub(note)) for note in dict.fromkeys(notes if findings else [*notes, _ONLY_FAILURES])]
+    notes = [printable(scrub(note)) for note in dict.fromkeys(notes)]
     is_inconclusive = bool(found.stacks) and not any(reading.ranks for reading in found.stacks)
     if as_json:
-        print(to_json({"findings": findings, "unrecorded_ranks": [], "attempts": diagnoses, "notes": notes}, indent=2))
+        covered = None if is_inconclusive else _ONLY_FAILURES
+        common = {"findings": findings, "unrecorded_ranks": [], "coverage": covered}
+        print(to_json({**common, "attempts": diagnoses, "notes": notes}, indent=2))
     else:
         for each in diagnoses:
             display = Display()  # which shows a finding in full only once
@@ -84,6 +89,8 @@ def _without_the_lab(found: Found, as_json: bool) -> int:
                 display.diagnosis(each.findings, unrecorded=[], has_ended=True)
             else:
                 display.line("No verdict: no rank's stack could be read.", "yellow")
+        if not findings and not is_inconclusive:
+            Display().coverage(_ONLY_FAILURES)
         for note in notes:
             Display().line(f"note: {note}")
     return 1 if gaps.has_error(findings) else _NO_VERDICT if is_inconclusive else 0
@@ -105,10 +112,12 @@ def _of_run(paths: Sequence[str], as_json: bool) -> int:
         findings = [failure, *findings]
     unrecorded = [rank.rank for rank in evidence.ranks if not rank.is_recorded]
     is_inconclusive = bool(lost) and result is None and evidence.ending is not None
+    covered = coverage(evidence)
     if as_json:
-        print(to_json({"findings": findings, "unrecorded_ranks": unrecorded}, indent=2))
+        print(to_json({"findings": findings, "unrecorded_ranks": unrecorded, "coverage": covered}, indent=2))
     elif is_inconclusive and not findings:
         Display().line(f"No verdict: the journal of {ranks_phrase(lost)} is missing or incomplete.", "yellow")
     else:
         Display().diagnosis(findings, unrecorded, has_ended=evidence.ending is not None)
+        Display().coverage(covered)
     return 1 if gaps.has_error(findings) else _NO_VERDICT if is_inconclusive else 0

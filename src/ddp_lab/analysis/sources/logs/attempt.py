@@ -19,7 +19,7 @@ class Death(NamedTuple):
     code: int  # negative: ended by that signal
     pid: int | None = None
     host: str | None = None
-    is_first: bool = True  # False: the launcher saw another end before
+    is_first: bool = True  # False: the launcher does not say that it ended before the others
 
 
 class Collective(NamedTuple):

@@ -370,7 +370,8 @@ class Parser:
         for task in _numbers(match[2]):
             who = line.origin._replace(task=task)
             self._mark(("task", who), line.number)
-            self._die(line, who, int(match[3]) if match[3] else -_SIGNALS[match[4]], host=match[1])
+            code = int(match[3]) if match[3] else -_SIGNALS[match[4]]
+            self._die(line, who, code, host=match[1], is_first=False)
             if match[4] == "Out Of Memory":
                 self._piece.memory_kills[who] = line
 
