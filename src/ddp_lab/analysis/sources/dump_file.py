@@ -2,11 +2,13 @@
 
 import io
 import json
+import marshal
 import pickle
 import re
 from array import array
 from dataclasses import dataclass, field
 from enum import IntEnum
+from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
 from ddp_lab.core import frames
@@ -15,6 +17,8 @@ from ddp_lab.core.errors import InvalidInput
 _MARKS = re.compile(rb"pg_config|pg_status|comm_lib_version|nccl_comm_state|profiling_name|collective_seq_id")
 _OPENING = re.compile(rb'\x80[\x02-\x05]|(\xef\xbb\xbf)?\s*\{\s*"')
 _MESSAGE = re.compile(r"send (\d{1,6})->(\d{1,6})|recv (\d{1,6})<-(\d{1,6}|\S*)")
+_POSITION = itemgetter("process_group", "collective_seq_id", "p2p_seq_id")
+_KIND = itemgetter("process_group", "profiling_name", "input_sizes", "output_sizes", "input_dtypes", "output_dtypes")
 _MOST_SHAPES, _MOST_CHARACTERS = 8, 300
 # Each backend spells an operator its own way. These are the journal's names.
 _OPS = {
@@ -93,7 +97,8 @@ class _PlainUnpickler(pickle.Unpickler):
 
 def parse_dump(data: bytes) -> Dump:
     """Raises whatever malformed data leads to, and may take any time or memory: see sandbox.py."""
-    content = _PlainUnpickler(io.BytesIO(data)).load() if data.startswith(b"\x80") else json.loads(data)
+    stream = io.BufferedReader(io.BytesIO(data))  # without peek(), the unpickler reads an opcode at a time
+    content = _PlainUnpickler(stream).load() if data.startswith(b"\x80") else json.loads(data)
     entries = content.get("entries", [])
     if not entries and "pg_config" not in content:
         raise InvalidInput("it has neither entries nor groups")
@@ -145,28 +150,24 @@ def _of_current_groups(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 def _fill(dump: Dump, entries: list[dict[str, Any]]) -> None:
     numbers: dict[tuple[Any, ...], int] = {}
-    batch, batch_start = None, 0
+    batch, batch_start, states = None, 0, dump.state
     for entry in entries:
-        group, name, seq = entry["process_group"][0], entry["profiling_name"], entry["collective_seq_id"]
         state = _STATES.get(entry["state"]) or (State.RETIRED if entry["retired"] else State.QUEUED)
         # NCCL gives the calls of a batch one number, and follows only the entry that closes the batch.
-        if (own := (group, seq, entry["p2p_seq_id"])) != batch:
-            batch, batch_start = own, len(dump.state)
-        elif not _MESSAGE.search(name):
-            dump.state[batch_start:] = bytes([state]) * (len(dump.state) - batch_start)
+        if (own := _POSITION(entry)) != batch:
+            batch, batch_start = own, len(states)
+        elif not _MESSAGE.search(entry["profiling_name"]):
+            states[batch_start:] = bytes([state]) * (len(states) - batch_start)
             continue
-        stack = entry.get("frames", ())  # a pickle holds each distinct frame once
-        tensors = str(
-            (entry["input_sizes"], entry["output_sizes"], entry.get("input_dtypes"), entry.get("output_dtypes"))
-        )
-        key = (group, name, tensors, *map(id, stack))
+        # marshal is the quickest way to a key for nested lists. A pickle holds each distinct frame once.
+        key = (marshal.dumps(_KIND(entry), 2), *map(id, entry.get("frames", ())))
         if (number := numbers.get(key)) is None:
             number = numbers[key] = len(dump.calls)
             dump.calls.append(_call_of(entry))
         dump.call.append(number)
-        dump.seq.append(seq)
+        dump.seq.append(own[1])
         dump.time.append(entry["time_created_ns"] / 1e9)
-        dump.state.append(state)
+        states.append(state)
 
 
 def _call_of(entry: dict[str, Any]) -> Call:
@@ -179,7 +180,7 @@ def _call_of(entry: dict[str, Any]) -> Call:
     op = _OPS.get(name, name)
     stack = [(_text(frame["filename"]), int(frame["line"]), frame["name"]) for frame in entry.get("frames", ())]
     shapes = _agreed_shapes(op, entry["input_sizes"], entry["output_sizes"])[:_MOST_SHAPES]
-    dtypes = entry.get("input_dtypes") or entry.get("output_dtypes") if shapes or op == "all_to_all" else None
+    dtypes = entry["input_dtypes"] or entry["output_dtypes"] if shapes or op == "all_to_all" else None
     return Call(
         _text(entry["process_group"][0]).replace("/", "_"),
         channel,
