@@ -18,7 +18,7 @@ from ddp_lab.workloads.reducer import Reducer
 
 TREATMENTS = {
     "as it is": "",
-    "heap never shrinks": "env.MALLOC_MMAP_MAX_=0 env.MALLOC_TRIM_THRESHOLD_=100000000000",
+    "glibc's own thresholds": "env.GLIBC_TUNABLES=glibc.malloc.perturb=0",
     "a core for each rank": "workload.pinned=true",
     "10 warm-up steps": "warmup_steps=10",
     "4 times the steps": "steps=20",

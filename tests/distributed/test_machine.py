@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -23,3 +27,18 @@ def test_a_missing_gpu_is_put_down_to_the_build_the_variable_or_the_driver(monke
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     with pytest.raises(Unsupported, match=remedy):
         select_device("cuda", 0)
+
+
+@pytest.mark.parametrize(("variables", "is_kept"), [({}, True), ({"GLIBC_TUNABLES": "glibc.malloc.perturb=0"}, False)])
+def test_freed_memory_is_reused_unless_the_user_tunes_the_allocator(variables, is_kept):
+    code = """
+import resource
+from ddp_lab.distributed.machine import keep_freed_memory
+keep_freed_memory()
+for step in range(4):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    len([b"x" * 2**22 for _ in range(8)])
+print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+    faults = int(subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables, timeout=60))
+    assert (faults < 10) == is_kept

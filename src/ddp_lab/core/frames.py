@@ -51,7 +51,8 @@ def distance(filename: str) -> int:
 
 def _is_in_torch(filename: str) -> bool:
     """Also without importing it, since a rank's stack is read again where the run is diagnosed."""
-    folders = (parent for parent in Path(filename).parents if parent.name == "torch")
+    parents = Path(filename).parents if f"torch{os.sep}" in filename else ()
+    folders = (parent for parent in parents if parent.name == "torch")
     return any(os.path.exists(folder / "torch_version.py") for folder in folders)
 
 

@@ -24,7 +24,9 @@ def describe_code() -> dict[str, Any]:
 
     Installed libraries are left to their versions, but for the one that the script is part of.
     """
-    files = {name: file for name, module in sys.modules.copy().items() if (file := _source_file(module))}
+    # By name, since what torch.compile generates lies outside torch's folder.
+    names = [name for name in list(sys.modules) if not name.startswith("torch.")]
+    files = {name: file for name in names if (file := _source_file(sys.modules.get(name)))}
     main = files.pop("__main__", None)
     script = main if main and distance(main) != PLUMBING else None
     package = (sys.modules["__main__"].__package__ or "") if script else ""
@@ -32,7 +34,6 @@ def describe_code() -> dict[str, Any]:
         name: file
         for name, file in sorted(files.items())
         if file != main  # multiprocessing gives it a second name
-        and not name.startswith("torch.")  # what torch.compile generates lies outside torch's folder
         and (distance(file) <= WORKLOAD or name.partition(".")[0] == package.partition(".")[0])
     }
     hashes = {name: _sha256(file) for name, file in list(own.items())[:_MOST_FILES]}

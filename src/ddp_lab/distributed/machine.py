@@ -48,6 +48,7 @@ _LIBRARIES = (
     *("lightning", "pytorch_lightning", "lightning_fabric", "deepspeed", "megatron.core", "torchtitan", "torchtune"),
     *("flash_attn", "xformers", "bitsandbytes", "transformer_engine"),
 )
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of malloc.h
 
 
 def usable_cores() -> int:
@@ -68,6 +69,18 @@ def usable_cores() -> int:
 
 def threads_per_rank(ranks_on_host: int) -> int:
     return max(1, usable_cores() // ranks_on_host)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse what a step frees.
+
+    It would else hand some of that back and fault it in again at each step. How much depends on the heap's layout,
+    which differs from run to run, and so would the step time.
+    """
+    if not {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys():
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # as high as glibc would raise it by itself
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
 
 
 def select_device(wanted: str, local_rank: int) -> torch.device:

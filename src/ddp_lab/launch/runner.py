@@ -59,6 +59,7 @@ def _run(job: Job, files: RankFiles, recorder: Recorder) -> None:
     # The warm server loaded torch before this job's variables were set.
     threads = os.environ["OMP_NUM_THREADS"].partition(",")[0]
     torch.set_num_threads(max(1, int(threads)) if threads.isdecimal() else 1)
+    machine.keep_freed_memory()
     device = machine.select_device(job.device, info.local_rank)
     observer = Observer(recorder)
     observer.device.adopt(device)
