@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from harness import SPECIMENS, TINY_REDUCER, Outcome, call
+from harness import FIXTURES, SPECIMENS, TINY_REDUCER, WARM, Outcome, call
 
 QUICK = (*TINY_REDUCER, "steps=2", "warmup_steps=1", "verify=false", "repeat=auto", "-m")
 
@@ -44,3 +44,10 @@ def test_without_repeats_a_sweep_names_the_override_that_gives_a_verdict(lab):
 def test_what_cannot_be_repeated_to_a_verdict_is_refused(lab, overrides, expected):
     outcome = lab("repeat=auto", *overrides.split())
     assert outcome.code == 2 and expected in outcome.output and not outcome.path.exists()
+
+
+def test_a_scripts_arguments_are_raced_and_name_its_settings(lab):
+    script = FIXTURES / "scripts" / "two_wrappers.py"
+    sweep = lab("watch", *WARM, "+args.n=a,b", "repeat=auto", "repeat_max_rounds=2", "-m", "--", script, "{n}").passed()
+    assert [job.json("job.json")["args"]["n"] for job in sweep.jobs] == ["a", "b", "b", "a"]
+    assert "Undecided after 2 rounds: args.n=a and args.n=b" in sweep.output

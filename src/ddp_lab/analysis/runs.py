@@ -151,7 +151,8 @@ def named(runs: Sequence[Run]) -> list[Run]:
 
 
 def flatten_job(job: Mapping[str, Any]) -> dict[str, Any]:
-    return _flatten({key: value for key, value in job.items() if key != "origin"})
+    flat = _flatten({key: value for key, value in job.items() if key != "origin"})
+    return {**flat, "strategy": flat.get("strategy", "ddp")}  # the only one before it had a key
 
 
 def is_number(value: object) -> bool:

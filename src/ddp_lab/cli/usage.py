@@ -12,6 +12,7 @@ from ddp_lab.cli.composer import Composer
 from ddp_lab.core import schema
 from ddp_lab.core.errors import ConfigError
 from ddp_lab.core.job import GROUPS, OVERLAYS, Settings, locate
+from ddp_lab.workloads.script import LOOP_KEYS
 
 _GENERAL = """\
 usage: ddp-lab [KEY=VALUE ...] [-m]
@@ -42,7 +43,7 @@ Run your own script unmodified, and say whether it is right, how fast it is and
 why it broke. A COMMAND, such as torchrun, starts its ranks itself.
 
   ddp-lab watch world_size=4 -- train.py --lr 0.1
-  ddp-lab watch steps=50 bucket_cap_mb=25,100 repeat=auto -m -- train.py
+  ddp-lab watch +args.bs=16,64 repeat=auto -m -- train.py --batch-size {bs}
 """
 _KEY_COLUMN = 28
 
@@ -51,7 +52,7 @@ def render(composer: Composer, config: DictConfig) -> str:
     values: Any = OmegaConf.to_container(config)
     choices = config.hydra.runtime.choices
     is_script = choices.workload == "script"
-    left_out = ("workload", "fault", "precision", "backend") if is_script else ()
+    left_out = ("workload", "fault", "precision", "backend", "strategy", *LOOP_KEYS) if is_script else ()
     lines = [_WATCH if is_script else _GENERAL, "Groups"]
     for group in (*GROUPS, *OVERLAYS):
         if group not in left_out and (options := composer.options(group)):

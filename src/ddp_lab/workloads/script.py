@@ -10,7 +10,7 @@ from ddp_lab.core.placeholders import fill
 from ddp_lab.core.schema import setting
 from ddp_lab.training.workload import Program
 
-_LOOP_KEYS = ("grad_accum", "no_sync", "max_grad_norm", "seed", "compile", "verify", "log_buckets", "eval_every")
+LOOP_KEYS = ("grad_accum", "no_sync", "max_grad_norm", "seed", "compile", "verify", "log_buckets", "eval_every")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Script(Program):
         # A cluster's overlay may set these for other workloads, so only typing one is a mistake.
         for override in job.origin.overrides:
             key = override.lstrip("+").partition("=")[0]
-            if key in (*_LOOP_KEYS, "precision", "backend"):
+            if key in (*LOOP_KEYS, "precision", "backend"):
                 raise InvalidInput(f"{override} has no effect on a script, which decides that itself. Remove it.")
             if key == "steps" and not self.stop_after_steps:
                 raise InvalidInput(f"{override} has no effect on a script without workload.stop_after_steps=true.")
