@@ -84,7 +84,7 @@ def conclude_tuning(path: Path, world_sizes: Sequence[int] = (), links_gbit_s: S
     runs = _confirmed(path / CONFIRM_FOLDER, notes)
     sizes = judge([predictor.predict(size) for size in dict.fromkeys([*predictor.sizes(), *runs])], runs)
     if runs and (race := compare(Question([path / CONFIRM_FOLDER]), read_losses=False).race):
-        sizes = [_as_raced(size, race) for size in sizes]
+        sizes = [_as_raced(size, sizes[0], race) for size in sizes]
 
     if (error := sizes[0].error_percent) and abs(error) > _FAR_OFF_PERCENT:
         notes.append(
@@ -109,10 +109,11 @@ def cap_text(bucket_cap_mb: float | None) -> str:
     return "null" if bucket_cap_mb is None else repr(float(bucket_cap_mb)).removesuffix(".0")
 
 
-def _as_raced(size: Size, race: Race[Group]) -> Size:
+def _as_raced(size: Size, default: Size, race: Race[Group]) -> Size:
     """With the change and the standing that its rounds give it."""
+    wanted = [default.prediction.bucket_cap_mb, size.prediction.bucket_cap_mb]
     for (one, other), moved in race.changes.items():
-        if one is race.baseline and other.runs[0].config.get("bucket_cap_mb") == size.prediction.bucket_cap_mb:
+        if [group.runs[0].config.get("bucket_cap_mb") for group in (one, other)] == wanted:
             return replace(size, change=moved, lost=other in race.lost_to)
     return replace(size, change=None)
 
