@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,8 @@ from harness import Lab
 
 # Threads that spin while they wait make a job ten times as slow when another test has the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# A shell ignores Ctrl-C for what it runs in the background, and the lab would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -30,6 +30,7 @@ def test_every_shipped_config_composes(choice):
     needs = {
         "workload=script": ["workload.module=train"],
         "fault=fast_path": ["workload=ulysses"],
+        "launcher=command": ["workload=script", "workload.command=sh"],
         "backend=mpi": ["launcher=mpirun"],
         "launcher=kubeflow": ["kubeflow.volume_claim=results"],
     }

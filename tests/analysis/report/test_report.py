@@ -112,7 +112,7 @@ def test_the_comparison_comes_with_intervals_and_users_text_stays_text(page, tmp
     assert page.texts("h1") == ["1 of 11 runs failed"]
     assert page.texts("#verdict li") == ["b is worse: time_per_sample_ms rose by 20.0% (+18.3% to +21.7%)."]
     worse = page.charts["Change in time_per_sample_ms"][1]
-    assert (worse["x"], worse["error_x"]["array"]) == (pytest.approx([20]), pytest.approx([1.39], abs=0.01))
+    assert (worse["x"], worse["error_x"]["array"]) == (pytest.approx([20]), pytest.approx([1.68], abs=0.01))
     assert page.charts[label][0]["y"] == [1, 2]
     assert page.texts(".message") == [finding["message"]]
     assert all(label in page.texts(place) for place in ("td", ".ytick text", ".legendtext", "h3"))

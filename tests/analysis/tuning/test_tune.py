@@ -114,7 +114,7 @@ def test_a_probe_that_fails_is_diagnosed_and_nothing_else_runs(lab):
         ("repeat=1", "--repeats"),
         ("fault=slow", "would spoil"),
         ("train.py", "A script goes after --"),
-        ("--", "tune needs a script after --"),
+        ("--", "tune needs a script or a command after --"),
         (str(FIXTURES), "holds no probe"),
         (str(FIXTURES / "format_1" / "drill"), "is no probe"),
     ],
