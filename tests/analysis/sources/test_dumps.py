@@ -1,5 +1,6 @@
 """Flight-recorder dumps are read safely, and never blame a wrong rank."""
 
+import json
 import os
 import pickle
 import random
@@ -15,8 +16,7 @@ from ddp_lab.analysis.sources.dump_file import parse_dump
 from ddp_lab.analysis.sources.dumps import is_dump, read_dumps
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
-
-FIXTURES = Path(__file__).parents[2] / "fixtures" / "dumps"
+from harness import FIXTURES, call
 
 
 def finding_of(reading):
@@ -92,12 +92,14 @@ def test_a_gpu_that_stopped_reporting_is_blamed_though_its_host_queued_on(tmp_pa
     assert verdict(write(tmp_path / "failed", made)) == ("stall", [1])
     made[1]["entries"] = stalled(rank=0).dumps()[1]["entries"]
     assert verdict(write(tmp_path / "network", made)) == ("transport_stall", [])
+    for rank in (0, 1, 2):  # under TORCH_NCCL_ENABLE_TIMING
+        made[rank]["entries"][-2]["state"] = "started"
+    assert verdict(write(tmp_path / "stuck", made)) == ("stall", [3])
 
 
 @pytest.mark.usefixtures("trusting")
 def test_a_circle_of_waits_blames_nobody(tmp_path):
-    sends = [[Op("send", "0", 1 - rank), Op("recv", "0", 1 - rank), None] for rank in (0, 1)]
-    sends = [[send, None, recv] for send, recv, _ in sends]
+    sends = [[Op("send", "0", 1 - rank), None, Op("recv", "0", 1 - rank)] for rank in (0, 1)]
     assert verdict(write(tmp_path, Job({"0": [0, 1]}, sends).dumps())) == ("collective_mismatch", [])
 
 
@@ -160,6 +162,30 @@ def test_the_rank_comes_from_the_path(tmp_path, name):
     assert verdict(paths) == ("stall", [2])
     with pytest.raises(InvalidInput, match="of rank 9, which is not in the groups"):
         read_dumps([paths[0].rename(tmp_path / "trace_9")])
+
+
+@pytest.mark.parametrize(
+    ("job", "expected"),
+    [
+        ("nccl_2.11/tour", None),  # healthy, with every operator, uneven sizes and batches
+        ("nccl_2.11/tour_active", None),  # the same, dumped with onlyActive
+        ("nccl_2.11/size", ("collective_mismatch", [1])),
+        ("nccl_2.11/oom", ("stall", [1])),  # it died, and wrote no dump
+        ("nccl_2.11/pipe", ("stall", [2])),
+        ("nccl_2.11/ring", ("stall", [2])),  # batch_isend_irecv, in a ring of 7 entries
+        ("nccl_2.11/order", ("collective_mismatch", [])),  # two of four ranks swap two groups
+        ("gloo_2.11/sleep", ("stall", [2])),
+        ("gloo_2.16/tour", None),
+        ("gloo_2.16/sleep", ("stall", [2])),
+        ("gloo_2.16/groups", ("stall", [2])),
+        ("gloo_2.16/pipe", ("stall", [2])),
+        ("gloo_2.16/size", ("collective_mismatch", [1])),  # gloo aborted rank 0
+    ],
+)
+def test_real_dumps_name_the_rank_with_the_fault(job, expected):
+    code, output = call("diagnose", FIXTURES / "dumps" / job, "--format", "json")
+    findings = [(finding["kind"], finding["ranks"]) for finding in json.loads(output)["findings"]]
+    assert (code, findings) == ((1, [expected]) if expected else (0, []))
 
 
 def test_a_dump_is_known_by_its_content(tmp_path):

@@ -22,7 +22,7 @@ from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.launch.live import ras, sampling
 from ddp_lab.launch.live.look import look
 from ddp_lab.launch.live.ranks import find_job
-from harness import FIXTURES, wait_for
+from harness import FIXTURES, call, wait_for
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -94,16 +94,19 @@ def test_under_torchrun_a_slow_job_is_told_from_one_that_hangs_which_then_lives_
     environ = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     torchrun = start("-m", "torch.distributed.run", *meeting, "--nproc-per-node", 2, script, env=environ)
     wait_for((tmp_path / "step1").exists)
-    slow = reading_of([look(torchrun.pid, seconds=2.5)])
+    seen = look(torchrun.pid, seconds=2.5)
+    assert [(rank.gloo_groups, rank.gloo_worked) for rank in seen.ranks] == [(1, True)] * 2
+    slow = reading_of([seen])
     assert finding_of(slow) is None
     assert "made progress" in slow.notes[0]
 
     (tmp_path / "hang").touch()
     wait_for((tmp_path / "hangs").exists)
-    finding = finding_of(reading_of([look(torchrun.pid, seconds=1)]))
+    code, output = call("diagnose", "--pid", torchrun.pid, "--format", "json")
+    [finding] = json.loads(output)["findings"]
     line = next(number for number, text in enumerate(script.read_text().splitlines(), 1) if "# a pipe" in text)
-    assert (finding.kind, finding.severity, finding.ranks) == ("stall", "error", [1])
-    assert finding.where.endswith(f"plain_hang.py:{line}")
+    assert (code, finding["kind"], finding["ranks"]) == (1, "stall", [1])
+    assert finding["where"].endswith(f"plain_hang.py:{line}")
     (tmp_path / "go").write_text("")
     assert torchrun.wait(60) == 0
 
@@ -181,9 +184,9 @@ def test_ras_is_asked_only_if_every_listener_on_its_port_is_the_jobs(start):
             server.accept()
 
 
-def at(line, call=None, *, waiting=None, variables=0):
-    inner = (("/env/site-packages/torch/distributed/distributed_c10d.py", 1, call),) if call else ()
-    return Sample((*inner, ("/job/train.py", line, "main")), variables, bool(call) if waiting is None else waiting)
+def at(line, inside=None, *, waiting=None, variables=0):
+    inner = (("/env/site-packages/torch/distributed/distributed_c10d.py", 1, inside),) if inside else ()
+    return Sample((*inner, ("/job/train.py", line, "main")), variables, bool(inside) if waiting is None else waiting)
 
 
 def snapshot(places, world_size=4, counts=(), groups=0, host="a"):

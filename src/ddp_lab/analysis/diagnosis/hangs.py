@@ -16,6 +16,7 @@ from ddp_lab.core.runs.records import Finding
 
 SUSPICIOUS_S = 10.0
 _SUSPICIOUS_WHEN_INTERRUPTED_S = 3.0  # the user has just seen it hang
+_ONE_ORDER = "Issue the collectives of overlapping groups in one order on all ranks."
 _MORE_TIME = "If it was only busy, raise hang_timeout_s, or timeout_s if that ran out."
 
 
@@ -140,10 +141,7 @@ def _circle(graph: WaitGraph, stuck: dict[int, Wait]) -> Finding | None:
     heartbeats = {rank: graph.ranks[rank].journal.heartbeat for rank in stuck}
     threads = {rank: f"also runs {beat.threads[0]}" for rank, beat in heartbeats.items() if beat and beat.threads}
     message = f"{subject(sorted(stuck))} wait for each other in different collectives."
-    advice = (
-        "Issue the collectives of overlapping groups in one order on all ranks, "
-        "and let one side of an exchange send first."
-    )
+    advice = f"{_ONE_ORDER} Let one side of an exchange send first."
     finding = _waiting_in(graph, issue, "collective_mismatch", message, advice, odd)
     return replace(finding, evidence=finding.evidence + fold(threads))
 
@@ -222,11 +220,24 @@ def _transport(graph: WaitGraph) -> Finding | None:
         message = f"{subject(gone)} exited before completing the {collective(issue)}, which the others wait in."
         advice = "End every rank with a barrier and destroy_process_group()."
         return _waiting_in(graph, issue, "missing_collective", message, advice, gone)
+    if _queued_crosswise(graph):
+        message = "The ranks queued the same collectives of overlapping groups in different orders."
+        return _waiting_in(graph, issue, "collective_mismatch", message, _ONE_ORDER, [])
     message = f"All ranks entered the {collective(issue)} at step {issue.step}, and it never ended."
     advice = (
         "Check the network between the hosts (NCCL_DEBUG=INFO, the *_SOCKET_IFNAME variables), and each GPU's health."
     )
     return _waiting_in(graph, issue, "transport_stall", message, advice, [])
+
+
+def _queued_crosswise(graph: WaitGraph) -> bool:
+    """A GPU takes its collectives in turn, and each that is next on one stands behind another on some member's."""
+    oldest = {rank: {issues[0][1:3]: issues[0].time for issues in own.values()} for rank, own in graph.open.items()}
+    if any("/" in group for own in oldest.values() for group, _ in own):  # the messages of a batch run together
+        return False
+    next_on = {rank: min(own, key=own.__getitem__) for rank, own in oldest.items()}
+    behind = {call for rank, own in oldest.items() for call in own if call != next_on[rank]}
+    return behind.issuperset(next_on.values())
 
 
 def _unheard(graph: WaitGraph) -> Finding | None:

@@ -8,6 +8,7 @@ import re
 from array import array
 from dataclasses import dataclass, field
 from enum import IntEnum
+from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple, NoReturn
 
@@ -126,19 +127,15 @@ def _first_seq(entry: dict[str, Any]) -> int:
 
 
 def _close_batches(entries: list[dict[str, Any]], statuses: dict[str, Any]) -> None:
-    """A dump of only what is open keeps the messages of a completed batch, and omits the entry that says so."""
-    listed = {entry["record_id"] for entry in entries}
-    ends = {(entry["pg_id"], entry["p2p_seq_id"]): entry for entry in entries if entry.get("is_p2p")}
-    for entry in entries:
-        end = ends.get((entry["pg_id"], entry["p2p_seq_id"]))
-        if (
-            entry.get("is_p2p")
-            and end
-            and _MESSAGE.search(end["profiling_name"])
-            and end["record_id"] + 1 not in listed
-        ):
-            status = statuses.get(str(entry["pg_id"]), {})
-            if entry["p2p_seq_id"] <= int(status.get("last_completed_collective", 0)):
+    """A dump of only what is open keeps the calls of a completed batch, and omits the entry that closed it."""
+    for (_, collectives, messages), calls in groupby(entries, _POSITION):
+        *earlier, last = calls
+        status = statuses.get(str(last["pg_id"]), {})
+        # It is the number of a collective or of a message, whichever ended last.
+        completed = int(status.get("last_completed_collective", -1))
+        is_behind = collectives < completed >= messages or completed == int(status.get("last_enqueued_collective", 0))
+        if not last["profiling_name"].endswith("coalesced") and (earlier or (last.get("is_p2p") and is_behind)):
+            for entry in (*earlier, last):
                 entry["state"] = "completed"
 
 

@@ -18,6 +18,7 @@ from ddp_lab.analysis.sources.snapshot import RankSamples, Sample
 from ddp_lab.core import processes
 
 _INTERVAL_S, _PATIENCE_S = 0.25, 3.0
+_GLOO_WORKER = "pt_gloo_runloop"  # a group has two such threads, which wake only for a collective
 _COMMUNICATES = re.compile(
     r"torch/(distributed/(?!checkpoint/filesystem)|nn/parallel/distributed\.py|autograd/graph\.py)|deepspeed/comm/"
 )
@@ -48,9 +49,8 @@ def sample_rank(rank: int, pid: int, seconds: float) -> tuple[RankSamples, str |
             break
         time.sleep(max(0.0, started + _INTERVAL_S - time.monotonic()))
     status, after = processes.status(pid), _threads(pid)
-    # gloo has a thread for each group's sockets, and workers that wake only for a collective.
-    groups = sum(name == "gloo_tcp_loop" for name, _ in after)
-    wakings = [sum(count for name, count in threads if name == "pt_gloo_runloop") for threads in (before, after)]
+    groups = sum(name == _GLOO_WORKER for name, _ in after) // 2
+    wakings = [sum(count for name, count in threads if name == _GLOO_WORKER) for threads in (before, after)]
     is_paused = status is not None and status.state == "T"
     seen = RankSamples(rank, pid, _folded(samples), is_paused, groups, wakings[0] != wakings[1])
     return seen, None if samples else failure
