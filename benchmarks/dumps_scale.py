@@ -1,7 +1,7 @@
 """How long `ddp-lab diagnose` takes on flight-recorder dumps of more and more ranks, beside torchfrtrace.
 
-The job has groups of 8 for tensor parallelism and data parallelism across them. Its rings have wrapped, and its last
-rank has stalled.
+The job has groups of 8 for tensor parallelism and data parallelism across them. Its last rank has stalled. The rings
+are full and have not wrapped, since torchfrtrace gives up early where they begin at different calls.
 """
 
 import argparse
@@ -19,7 +19,7 @@ FRAMES = [
     for depth in range(11)
 ]
 LINES = [{"name": "main", "filename": "/job/train.py", "line": line} for line in range(10)]
-AHEAD, FIRST = 20, 50_000  # what the other hosts queue behind the stalled call; what the rings have dropped
+AHEAD = 20  # what the other hosts have queued, from the stalled call on
 
 
 def dump_of(rank: int, ranks: int, entries: int) -> dict[str, object]:
@@ -29,8 +29,8 @@ def dump_of(rank: int, ranks: int, entries: int) -> dict[str, object]:
         f"{1 + node}": range(8 * node, 8 * node + 8),
         f"dp{rank % 8}": range(rank % 8, ranks, 8),
     }
-    names, counts, listed = list(groups), [FIRST] * 3, []
-    stalled_at = entries + AHEAD
+    names, counts, listed = list(groups), [0, 0, 0], []
+    stalled_at = entries - AHEAD
     for index in range(stalled_at + (0 if rank == ranks - 1 else AHEAD)):
         group = 0 if index % 10 == 0 else 2 if index % 5 == 0 else 1
         counts[group] += 1
@@ -38,7 +38,7 @@ def dump_of(rank: int, ranks: int, entries: int) -> dict[str, object]:
         listed.append(
             {
                 "frames": [*FRAMES, LINES[index % 10]],
-                "record_id": 3 * FIRST + index,
+                "record_id": index,
                 "pg_id": group,
                 "process_group": (names[group], "undefined" if group else "default_pg"),
                 "thread_name": "python",
@@ -64,7 +64,7 @@ def dump_of(rank: int, ranks: int, entries: int) -> dict[str, object]:
         name: {"name": name, "desc": "default_pg" if name == "0" else "undefined", "ranks": str(list(members))}
         for name, members in groups.items()
     }
-    return {"version": "2.10", "pg_config": config, "pg_status": {}, "entries": listed[-entries:]}
+    return {"version": "2.10", "pg_config": config, "pg_status": {}, "entries": listed}
 
 
 def measure(command: list[str]) -> tuple[str, bytes]:
