@@ -204,7 +204,8 @@ class Collectives:
             name += "/?"
         error = sys.exception()
         handling = describe_error(error)[:200] if isinstance(error, Exception) else None
-        callers = None if purpose and purpose.module else self._id_of(frames.callers())
+        is_told = purpose is not None and (purpose.module is not None or purpose.role == "gradient")
+        callers = None if is_told else self._id_of(frames.callers())
         if purpose is None:
             role, details = "async" if is_async else "", (*_NO_PURPOSE, callers)
         else:

@@ -36,7 +36,8 @@ class Replicas(NamedTuple):
 class Adapter:
     """Knows nothing of any model. An adapter overrides what its framework can tell."""
 
-    modules: tuple[str, ...]  # the framework's; the adapter comes in when one of them is imported
+    modules: tuple[str, ...]  # the framework's, which are patched once the script has imported them
+    is_always_asked = False  # from that import on; else only from the first call of one of its patches
 
     def __init__(self) -> None:
         self._purposes: dict[int, Purpose | None] = {}  # by thread

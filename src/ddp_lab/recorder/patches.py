@@ -40,7 +40,8 @@ def attach(observer: Observer | None) -> None:
     _observer = observer
     _adapters.clear()
     for kind, _ in _frameworks:
-        _tell(_add_adapter, kind)
+        if kind.is_always_asked:
+            _tell(_adapter_of, kind)
     if _installed is None:
         hidden_from_compiler(_tell, with_callees=True)
         os.register_at_fork(after_in_child=lambda: attach(None))  # a data-loader worker is no rank
@@ -151,18 +152,20 @@ def _framework_imported(kind: Any, module: str) -> None:
     with suppress(AttributeError):
         _patch_framework(kind, module)
         _frameworks.append((kind, module))
-        _tell(_add_adapter, kind)
+        if kind.is_always_asked:
+            _tell(_adapter_of, kind)
 
 
-def _add_adapter(observer: Observer, kind: Any) -> None:
+def _adapter_of(observer: Observer, kind: Any) -> Adapter:
     if kind not in _adapters:
         _adapters[kind] = kind(observer)
         observer.adapters.append(_adapters[kind])
+    return _adapters[kind]
 
 
 def _patch_framework(kind: Any, module: str) -> None:
     def on_adapter(action: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(action)(lambda _observer, *arguments: action(_adapters[kind], *arguments))
+        return functools.wraps(action)(lambda observer, *arguments: action(_adapter_of(observer, kind), *arguments))
 
     patches = kind.patches(sys.modules[module])
     for owner, name, *_ in patches:

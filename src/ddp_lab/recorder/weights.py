@@ -43,16 +43,16 @@ class Weights:
 
     def named(self) -> Named:
         """What this rank holds of every parameter that is trained."""
-        merged = {name: p for model in self._models() for name, p in model.named_parameters()} | self.optimized()
+        models = self.models()
+        merged = {name: p for model in models for name, p in model.named_parameters()} | self.optimized(models)
         held = {name: self._held(p) for name, p in merged.items() if p.requires_grad}
         return {name: tensor for name, tensor in held.items() if is_readable(tensor)}
 
     def of_optimizers(self) -> Iterator[torch.Tensor]:
         return (p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"])
 
-    def optimized(self, other_models: Iterable[torch.nn.Module] = ()) -> Named:
-        """The parameters that optimizers train, by their names in a known model, or else in their optimizer."""
-        models = [*other_models, *self._models()]
+    def optimized(self, models: Iterable[torch.nn.Module] = ()) -> Named:
+        """The parameters that optimizers train, by their names in one of these models, or else in their optimizer."""
         names = {id(p): name for model in models for name, p in model.named_parameters()}
         found: Named = {}
         seen = set()
@@ -137,12 +137,14 @@ class Weights:
             world = self._collectives.name_of(dist.group.WORLD)  # type: ignore[arg-type]
             yield Replicas([*groups, *reduced, world][0], loose, moment, loose=list(loose)), []
 
-    def _models(self) -> list[torch.nn.Module]:
+    def models(self) -> list[torch.nn.Module]:
         return [model for adapter in self._adapters for model in adapter.models()]
 
     def _outside(self) -> Named:
         """The optimizers' parameters that no framework looks after."""
-        inside = {id(p) for model in self._models() for p in model.parameters()}
+        inside = {id(p) for model in self.models() for p in model.parameters()}
+        if all(id(p) in inside for p in self.of_optimizers()):
+            return {}
         return {name: p for name, p in self.optimized().items() if id(p) not in inside and is_trained(p)}
 
     def _held(self, parameter: torch.Tensor) -> torch.Tensor:

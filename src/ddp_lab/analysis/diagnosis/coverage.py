@@ -3,12 +3,12 @@
 from collections import Counter
 
 from ddp_lab.analysis.diagnosis.divergence import why_not_compared
-from ddp_lab.analysis.diagnosis.frameworks import NOT_FOLLOWED
+from ddp_lab.analysis.diagnosis.frameworks import NOT_FOLLOWED, framework
 from ddp_lab.analysis.diagnosis.straggler import LEAST_STEPS
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.waste import DISTINCT_BATCHES
 from ddp_lab.core.phrases import ranks_phrase
-from ddp_lab.core.runs.events import Done, Issue, StepEnd, Unreduced
+from ddp_lab.core.runs.events import Done, Issue, StepEnd
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.core.runs.records import Coverage
 
@@ -20,7 +20,8 @@ def coverage(evidence: Evidence) -> Coverage:
     untrained = None if steps else "no training step was seen"
     uncompared = alone or untrained or (None if len(steps) > 1 else "only one rank trained")
     has_collectives = sum(bool(rank.journal.all(Issue)) for rank in ranks) > 1
-    is_followed = any(own[-1].reductions for own in steps) or any(rank.journal.all(Unreduced) for rank in ranks)
+    reductions = (issue for issue in ranks[0].journal.all(Issue) if issue.role == "gradient") if ranks else ()
+    is_followed = any(framework(issue.framework).bypassed for issue in reductions)
     obstacles = {
         "collectives": alone or (None if has_collectives else "none was seen on two ranks"),
         "non_finite": untrained or (None if any(own[-1].where for own in steps) else "no backward pass was seen"),

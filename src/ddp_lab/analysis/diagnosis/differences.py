@@ -56,7 +56,7 @@ class Difference:
 
 
 def describe(odd: Side, usual: Side, *, is_majority: bool) -> Difference:
-    if difference := _in_modules(odd, usual):
+    if difference := _in_modules(odd, usual, is_majority):
         return difference
     one, other = odd.issue, usual.issue
     parting = _parting_frames(odd, usual)
@@ -67,7 +67,7 @@ def describe(odd: Side, usual: Side, *, is_majority: bool) -> Difference:
     return Difference(f"{message}{consequence}.", advice, one.where, parting)
 
 
-def _in_modules(odd: Side, usual: Side) -> Difference | None:
+def _in_modules(odd: Side, usual: Side, is_majority: bool) -> Difference | None:
     """A framework issues its collectives as the model's modules run, so the ranks have run different ones."""
     one, other, who = odd.issue, usual.issue, odd.name.capitalize()
     if (one.module, one.backward) == (other.module, other.backward):
@@ -92,6 +92,8 @@ def _in_modules(odd: Side, usual: Side) -> Difference | None:
         return Difference(
             f"{who} skipped {other.module}, which {usual.name} ran{at_line(other.where)}{went_on}", advice, other.where
         )
+    if has_added and not is_majority:  # told from the other side, it is the more usual fault
+        return _in_modules(usual, odd, True)
     if has_added:
         message = f"{who} ran {ran}, which {usual.name} skipped for the {collective(other)}."
         return Difference(message, advice, one.where)
@@ -122,13 +124,18 @@ def _parting_frames(odd: Side, usual: Side) -> list[str]:
         return []
     if ours and theirs:
         shared = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False)))
-        title, ours, theirs = "the stacks part here", ours[shared:][:_FRAMES_SHOWN], theirs[shared:][:_FRAMES_SHOWN]
+        title, ours, theirs = "the stacks part here", _ends(ours[shared:]), _ends(theirs[shared:])
     elif odd.issue.is_frameworks or usual.issue.is_frameworks:  # a reduction of gradients has no stack of its own
         title, ours, theirs = "the call came from", ours[-_FRAMES_SHOWN:], theirs[-_FRAMES_SHOWN:]
     else:
         return []
     lines = [f"  {side.name}: {frame}" for side, frames in ((odd, ours), (usual, theirs)) for frame in frames]
     return [f"{title}, innermost last:", *lines]
+
+
+def _ends(frames: list[str]) -> list[str]:
+    """The first frames show which branch was taken, and the last what the collective is for."""
+    return frames if len(frames) <= 2 * _FRAMES_SHOWN else [*frames[:_FRAMES_SHOWN], "...", *frames[-_FRAMES_SHOWN:]]
 
 
 def _in_calls(one: Issue, other: Issue, is_same_call: bool) -> tuple[str, str]:

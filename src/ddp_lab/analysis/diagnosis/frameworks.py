@@ -51,7 +51,7 @@ _FSDP = Framework(
     "only afterwards, or load it from a checkpoint.",
     unequal_gradients="Some parameters got a gradient on only some ranks. Let every batch pass through them, if need "
     "be with a stand-in input whose output is multiplied by 0, or freeze them.",
-    skipped_module=f"{_SAME_MODULES} Or call fully_shard only on a parent that all ranks run.",
+    skipped_module=f"{_SAME_MODULES} Or shard only a parent that all ranks run.",
 )
 _DEEPSPEED = replace(
     _FSDP,

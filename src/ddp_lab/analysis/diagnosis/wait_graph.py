@@ -11,7 +11,7 @@ from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
 _COMMUNICATION = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|timed out|monitoredBarrier", re.IGNORECASE)
-_REFUSED = re.compile(r"does not support|not supported|unsupported|Cannot use ReduceOp", re.IGNORECASE)
+_REFUSED = re.compile(r"not support|unsupported|Cannot use ReduceOp|invalid (\w+ )?tensor", re.IGNORECASE)
 _IN_A_COLLECTIVE = re.compile(r"torch/distributed|ddp_lab/(distributed/ulysses|ops)/")  # format 1 has both
 _CHANNEL = re.compile(r"(\d+)>(\d+)(:\d+)?")
 _WATCHDOG_IDLE_S = 2.0

@@ -8,6 +8,7 @@ from ddp_lab.recorder.adapters.ddp import Ddp
 from ddp_lab.recorder.adapters.deepspeed import DeepSpeed
 from ddp_lab.recorder.adapters.dtensor import DTensors
 from ddp_lab.recorder.adapters.fsdp import Fsdp
+from ddp_lab.recorder.adapters.fsdp1 import Fsdp1
 from ddp_lab.recorder.adapters.pipeline import Pipeline
 
-ADAPTERS = (Ddp, Fsdp, DeepSpeed, DTensors, Pipeline)
+ADAPTERS = (Ddp, Fsdp, Fsdp1, DeepSpeed, DTensors, Pipeline)

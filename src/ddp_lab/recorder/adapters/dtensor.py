@@ -26,6 +26,7 @@ _UPKEEP = Purpose("dtensor", "dtensor")  # as for a gradient's norm or full_tens
 
 class DTensors(Adapter):
     modules = ("torch.distributed.tensor._api",)
+    is_always_asked = True
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
@@ -61,7 +62,7 @@ class DTensors(Adapter):
         splitting = [group for group, ranks in members.items() if data_peers.isdisjoint(ranks)]
         whole: dict[dist.ProcessGroup, Named] = defaultdict(dict)
         plain = []
-        for name, parameter in observer.weights.optimized(self._names.models).items():
+        for name, parameter in observer.weights.optimized([*self._names.models, *observer.weights.models()]).items():
             if not isinstance(parameter, self._type):
                 local, groups = parameter, splitting
                 plain.append(name)

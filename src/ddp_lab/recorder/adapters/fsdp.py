@@ -58,10 +58,10 @@ class Fsdp(Adapter):
 
     def _forward_begins(self, args: Any, _value: None, _result: Any) -> None:
         """Every unit calls it."""
-        state, model, *inputs = args
+        state, model, inputs, keywords = args
         if state._is_root:
             group = self._groups.get(state) or self._first_forward(state, model)
-            self._observer.forward_begins(inputs, group, id(model))
+            self._observer.forward_begins((*inputs, keywords), group, id(model))
 
     def _first_forward(self, root: Any, model: torch.nn.Module) -> str:
         units = [unit for state in root._state_ctx.all_states for unit in _units_of(state)]

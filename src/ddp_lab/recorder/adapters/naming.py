@@ -23,7 +23,7 @@ class ModuleNames:
         suffix = f" of model {self._counts[group]}" if self._counts[group] > 1 else ""
         paths = {module: _WRAPPERS.sub("", path).rstrip(".") for path, module in model.named_modules()}
         unwrapped = [module for module, path in paths.items() if not path][-1]
-        kind = type(unwrapped).__name__.removeprefix("FSDP")
+        kind = type(unwrapped).__name__.removeprefix("FSDP")  # fully_shard renames its class
         for module, path in paths.items():
             self._names[module] = f"`{f'{kind}.{path}' if path[:1].isdigit() else path or kind}`{suffix}"
 

@@ -1,0 +1,67 @@
+"""Real sharded and split models, each with one flaw or none."""
+
+import sys
+from importlib.util import find_spec
+from types import ModuleType
+from unittest import mock
+
+import pytest
+from split_cases import CASES, check
+
+from ddp_lab.core.runs.events import Digest, Issue
+from ddp_lab.core.runs.evidence import read_evidence
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.recorder import patches
+from ddp_lab.recorder.adapters.deepspeed import DeepSpeed
+from ddp_lab.recorder.imports import after_import
+from harness import WARM
+
+DEEPER = ("fsdp repeats", "fsdp_and_tensor", "zero skips")
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name not in DEEPER])
+def test_a_split_model_is_diagnosed(lab, name):
+    check(lab, name, *WARM)
+
+
+def test_a_collective_of_the_backward_pass_has_its_forward_line(lab):
+    outcome = check(lab, "fsdp repeats", *WARM)
+    issues = read_evidence(RunFolder(outcome.path)).ranks[0].journal.all(Issue)
+    own = [issue for issue in issues if issue.module == "`layers.3`" and issue.step == 1]
+    assert [(issue.role, issue.backward) for issue in own] == [
+        ("parameters", False),
+        ("parameters", True),
+        ("gradient", True),
+    ]
+    assert len({issue.where for issue in own}) == 1
+    assert "not checked: replicas (no parameter is known to be whole on two ranks)" in outcome.output
+
+
+def test_a_healthy_mesh_is_covered(lab):
+    coverage = check(lab, "fsdp_and_tensor", *WARM).passed().result["coverage"]
+    assert coverage["checked"] == ["collectives", "non_finite", "replicas", "duplicate_data", "stragglers"]
+
+
+@pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the extra deepspeed")
+def test_deepspeed_has_one_step_an_update_and_replicas_below_stage_3(lab):
+    outcome = check(lab, "zero skips", *WARM)
+    digests = read_evidence(RunFolder(outcome.path)).ranks[0].journal.all(Digest)
+    assert len(outcome.steps()) == 11 and digests and all(digest.step < 8 for digest in digests)
+
+
+def test_a_version_without_the_expected_names_is_left_alone():
+    module = ModuleType(DeepSpeed.modules[0])
+    module.DeepSpeedZeroOptimizer, module.DeepSpeedEngine = mock.Mock(), type("Engine", (), {"forward": print})
+    with mock.patch.dict(sys.modules, {module.__name__: module}):
+        patches._framework_imported(DeepSpeed, module.__name__)
+    assert module.DeepSpeedEngine.forward is print and "__init__" not in vars(module.DeepSpeedEngine)
+
+
+def test_a_framework_is_not_imported_for_its_adapter(tmp_path, monkeypatch):
+    (tmp_path / "some_framework.py").write_text("READY = True")
+    monkeypatch.syspath_prepend(tmp_path)
+    seen = []
+    after_import("some_framework", lambda: seen.append(sys.modules["some_framework"].READY))
+    assert "some_framework" not in sys.modules
+    __import__("some_framework")
+    assert seen == [True]
