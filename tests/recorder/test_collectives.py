@@ -74,7 +74,9 @@ class Rank:
     def calls(self, operator, names, *arguments, on_gpu=True, work=None):
         signature, arguments = Signature(operator, names), list(arguments)
         arguments.insert(names.index("process_group"), self.group)
-        form = self.collectives.describe(signature, arguments, signature.tensors_in(arguments), on_gpu, None, None, None)
+        form = self.collectives.describe(
+            signature, arguments, signature.tensors_in(arguments), on_gpu, None, None, None
+        )
         self.collectives.issued(self.collectives.issuing(form), work)
 
     def sends(self, tensor, work):

@@ -31,6 +31,7 @@ class DeepSpeed(Adapter):
         self._observer, self._names = observer, ModuleNames()
         self._engines: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()  # and its data's group
         self._lines: weakref.WeakKeyDictionary[torch.nn.Module, str | None] = weakref.WeakKeyDictionary()
+        self._updated: weakref.ref[Any] | None = None
 
     @classmethod
     def patches(cls, module: ModuleType) -> Iterable[Patch]:
@@ -63,10 +64,9 @@ class DeepSpeed(Adapter):
         return getattr(parameter, "ds_tensor", None)
 
     def replicas(self, step: int) -> Iterator[Replicas]:
-        for engine in list(self._engines) if step >= 0 else ():
-            # Optimizers that reduce by themselves, and ZenFlow, let the replicas differ for a while.
-            if not engine.enable_backward_allreduce or getattr(engine, "zenflow", False):
-                continue
+        """Of the engine that has just updated. Optimizers that reduce by themselves, and ZenFlow, let them differ."""
+        engine = self._updated() if self._updated else None
+        if engine is not None and engine.enable_backward_allreduce and not getattr(engine, "zenflow", False):
             parameters: Named = {name: p for name, p in engine.module.named_parameters() if _is_whole(p)}
             group = self._observer.collectives.name_of(engine.seq_data_parallel_group)
             yield Replicas(group, parameters, (0, step + 1), "deepspeed")
@@ -110,6 +110,7 @@ class DeepSpeed(Adapter):
     def _update_ended(self, args: Any, scope: _Scope, result: Any) -> None:
         self._end(args, scope, result)
         if result is not FAILED:
+            self._updated = weakref.ref(args[0]) if args[0] in self._engines else None
             self._observer.update_ended(args[0], skipped=not args[0].was_step_applied())
 
     def _begin(self, purpose: Purpose) -> _Scope:
