@@ -84,7 +84,7 @@ class DTensors(Adapter):
 
     def _calling_module(self, frame: FrameType | None) -> str | None:
         """The innermost module whose forward pass runs."""
-        calls = []
+        calls: list[FrameType] = []
         while frame is not None:
             if frame.f_code is _MODULE_CALL:
                 if not calls and (name := self._names.get(frame.f_locals["self"])):

@@ -66,7 +66,7 @@ class Fsdp(Adapter):
     def _first_forward(self, root: Any, model: torch.nn.Module) -> str:
         units = [unit for state in root._state_ctx.all_states for unit in _units_of(state)]
         # Experts may be sharded over fewer ranks than the rest.
-        ranks = max((unit.mesh_info.mesh.mesh.flatten().tolist() for unit in units), key=len, default=[])
+        ranks: list[int] = max((unit.mesh_info.mesh.mesh.flatten().tolist() for unit in units), key=len, default=[])
         group = self._groups[root] = self._observer.collectives.name_of_ranks(ranks)
         self._names.add(model, group)
         for unit in units:
