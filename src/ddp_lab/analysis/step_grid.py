@@ -62,13 +62,19 @@ def read_grid(folder: RunFolder) -> StepGrid | None:
 def _split(folder: RunFolder, steps: Sequence[int], fields: dict[str, Grid]) -> tuple[Grid | None, dict[str, Grid]]:
     total = fields["step_time_ms"]
     own_loop = "backward_ms" in fields and folder.read_job().get("workload", {}).get("_name_") != "script"
-    waiting, gradient_waiting, reached = _read_arrivals(folder, steps, total.shape, own_loop)
+    ranks, columns = read_evidence(folder).ranks[: len(total)], {step: column for column, step in enumerate(steps)}
+    waiting, tail_waiting, reached = _read_arrivals(ranks, columns, total.shape, own_loop)
     input_ms = numpy.clip(numpy.nan_to_num(fields.get("input_ms", 0 * total)), 0, total)
     left, parts = total - input_ms, {"input": input_ms} if "input_ms" in fields else {}
 
     # From its last gradient until DDP returns, a rank first waits for its peers' and then for the all-reduce.
     tail = fields.get("comm_exposed_ms")
-    if tail is None and not numpy.isnan(reached).all():
+    held, is_pipeline = _read_waits(ranks, columns, total.shape)
+    if not numpy.isnan(held).all():  # a split model has no such tail, but the recorder timed all of its waits
+        tail, tail_waiting = held, numpy.fmin(numpy.nan_to_num(waiting), held)
+        # When a stage's peer sent is not known, so its waiting and the transfer cannot be told apart.
+        waiting = numpy.where(is_pipeline | numpy.isnan(waiting), numpy.nan, tail_waiting)
+    elif tail is None and not numpy.isnan(reached).all():
         tail = (input_ms + fields.get("forward_ms", 0.0) + fields["backward_ms"] if own_loop else total) - reached
     if numpy.isnan(waiting).all() or len(total) == 1:
         if tail is None:
@@ -80,7 +86,7 @@ def _split(folder: RunFolder, steps: Sequence[int], fields: dict[str, Grid]) -> 
     if tail is None:
         parts |= {"compute and communication": left - waiting, "waiting for peers": waiting}
     else:
-        exposed = numpy.clip(numpy.nan_to_num(tail - gradient_waiting), 0, left - waiting)
+        exposed = numpy.clip(numpy.nan_to_num(tail - tail_waiting), 0, left - waiting)
         parts |= {"compute": left - waiting - exposed, "waiting for peers": waiting, "exposed communication": exposed}
     return waiting, parts
 
@@ -121,17 +127,27 @@ def _read_fields(
     )
 
 
+def _read_waits(ranks: Sequence[RankEvidence], columns: dict[int, int], shape: tuple[int, ...]) -> tuple[Grid, bool]:
+    """How long each rank was held up by collectives, sends and receives; and whether the ranks form a pipeline."""
+    held, is_pipeline = numpy.full(shape, numpy.nan), False
+    for rank in ranks:
+        for end in rank.journal.all(StepEnd):
+            if end.waited_ms is not None and end.step in columns:
+                held[rank.rank, columns[end.step]] = end.waited_ms
+                is_pipeline |= end.stage is not None
+    return held, is_pipeline
+
+
 def _read_arrivals(
-    folder: RunFolder, steps: Sequence[int], shape: tuple[int, ...], own_loop: bool
+    ranks: Sequence[RankEvidence], columns: dict[int, int], shape: tuple[int, ...], own_loop: bool
 ) -> tuple[Grid, Grid, Grid]:
     """The waiting in all, that for gradients, and how long the rank took to reach its last gradients.
 
     A rank waits at a collective for as long as the last member arrives after it. Arrivals are measured from the last
     moment that the ranks passed together, so the hosts' clocks do not matter.
     """
-    columns = {step: column for column, step in enumerate(steps)}
     meetings: dict[tuple[str, int], list[tuple[int, Issue, float]]] = defaultdict(list)
-    for rank in read_evidence(folder).ranks[: shape[0]]:
+    for rank in ranks:
         arrivals = {(done.group, done.seq): done.arrival_ms for done in rank.journal.all(Done)}
         for issue in _meeting_points(rank, own_loop):
             if issue.step in columns and (arrival_ms := arrivals.get((issue.group, issue.seq))) is not None:
@@ -143,11 +159,11 @@ def _read_arrivals(
         for member, issue, arrival_ms in members:
             cell, wait_ms = (member, columns[issue.step]), last_ms - arrival_ms
             seen[cell] |= len(members) > 1
-            if issue.role == "async":
+            if issue.is_async and not _is_bucket(issue):
                 overlapped[cell] = max(overlapped[cell], wait_ms)
             else:
                 blocked[cell] += wait_ms
-            if issue.role == "gradient":
+            if _is_bucket(issue):
                 reduced[cell] = True
                 gradient[cell] += wait_ms
                 reached[cell] += arrival_ms
@@ -165,10 +181,15 @@ def _meeting_points(rank: RankEvidence, own_loop: bool) -> list[Issue]:
     points = []
     for end in rank.journal.all(StepEnd)[0 if rank.journal.whole else 1 :]:  # the first may be cut off
         issues = by_step[end.step]
-        buckets = [index for index, issue in enumerate(issues) if issue.role == "gradient"]
+        buckets = [index for index, issue in enumerate(issues) if _is_bucket(issue)]
         each = max(1, len(buckets) // max(1, end.reductions))
         lasts = set(buckets[::-each])
-        if own_loop and buckets:  # what follows, such as the all-reduce of the loss, is off the clock
-            issues = issues[: buckets[-1] + 1]
-        points += [issue for index, issue in enumerate(issues) if issue.role != "gradient" or index in lasts]
+        if own_loop and (timed := [index for index, issue in enumerate(issues) if issue.is_frameworks]):
+            issues = issues[: timed[-1] + 1]  # what follows, such as the all-reduce of the loss, is off the clock
+        points += [issue for index, issue in enumerate(issues) if not _is_bucket(issue) or index in lasts]
     return points
+
+
+def _is_bucket(issue: Issue) -> bool:
+    """An all-reduce of gradients, which the backward pass waits for only at its end."""
+    return issue.role == "gradient" and issue.op == "all_reduce"

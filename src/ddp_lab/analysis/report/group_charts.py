@@ -28,7 +28,7 @@ from ddp_lab.analysis.report.chart import (
     upright,
 )
 
-_VERDICT_COLOURS = {"baseline": GREY, "better": GREEN, "worse": RED, "same": BLUE, "inconclusive": ORANGE}
+_VERDICT_COLOURS = {"baseline": GREY, "better": GREEN, "worse": RED, "lost": RED, "same": BLUE, "inconclusive": ORANGE}
 _MOST_ROWS = 40
 
 

@@ -12,7 +12,8 @@ from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.core.runs.records import Finding
 
 _STEPS, _STATE = "steps", "state"
-_STEP_FIELDS = ("time_ms", "input_ms", "forward_ms", "backward_ms", "gc_ms", "memory_mib", "where")
+_STEP_FIELDS = ("time_ms", "input_ms", "forward_ms", "backward_ms", "waited_ms", "gc_ms", "memory_mib", "where")
+_CALL_FIELDS = ("seq", "step", "where", "group", "argument", "role", "thread", "handling")
 _NOTABLY_IDLE_S = 0.5
 
 
@@ -94,8 +95,9 @@ def _collectives(rank: RankEvidence) -> Iterator[_Slice]:
     for issue in reversed(rank.journal.all(Issue)):
         if (issue.group, issue.seq) in dones:
             ends[issue.group] = dones[issue.group, issue.seq]
-        details = {name: value for name, value in issue._asdict().items() if name not in ("time", "op")}
+        details = {name: getattr(issue, name) for name in _CALL_FIELDS}
         name = f"{issue.op} {issue.dtype}[{issue.shape}]" if issue.shape else issue.op
+        name += f" for {issue.module}" if issue.module else ""
         track = f"group {issue.group.partition('/')[0]}" + (", point to point" if "/" in issue.group else "")
         slices.append(_Slice(track, name, issue.time, ends.get(issue.group), details))
     return reversed(slices)

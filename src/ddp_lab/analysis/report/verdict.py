@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ddp_lab.analysis.compare import remarks
+from ddp_lab.analysis.compare.answer import answer
 from ddp_lab.analysis.compare.comparison import Comparison
 from ddp_lab.analysis.compare.gate import Decision
 from ddp_lab.analysis.metrics import TIME_PER_STEP
@@ -43,7 +44,8 @@ def headline(comparison: Comparison, decision: Decision | None, scorecards: Sequ
         for name, judgement in sorted(judged, key=lambda pair: order.get(pair[1].verdict, 2))
         if judgement.change and judgement.verdict in order
     ]
-    lines = remarks.some(lines, 5) + [f"{card.title}: {card.tally}" for card in scorecards]
+    lines = [*filter(None, [answer(comparison)]), *remarks.some(lines, 5)]
+    lines += [f"{card.title}: {card.tally}" for card in scorecards]
 
     if len(runs) == 1 and not judged:
         return _of_one(runs[0], lines)
@@ -60,7 +62,9 @@ def headline(comparison: Comparison, decision: Decision | None, scorecards: Sequ
         if statuses["passed"] == len(runs):
             return Headline("passed", f"All {len(runs)} runs passed", lines)
         return Headline("undecided", f"{statuses['passed']} of {len(runs)} runs passed", lines)
-    counts = [f"{verdicts[word]} {word}" for word in ("worse", "better", "same", "inconclusive") if verdicts[word]]
+    counts = [
+        f"{verdicts[word]} {word}" for word in ("worse", "better", "same", "lost", "inconclusive") if verdicts[word]
+    ]
     title = f"Against the baseline: {', '.join(counts)}"
     if verdicts["inconclusive"] and not lines:
         lines = remarks.notes(comparison)[:3]
