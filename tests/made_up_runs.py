@@ -61,19 +61,24 @@ def around(step_time, spread=0.01):
     return [step_time * (1 + spread * offset) for offset in (0, -1, 0.5, 1, -0.5)]
 
 
-def write_ranks(path, ranks, steps, late_rank, *, passes=1, own_loop=True):
-    """A step has 2 ms of input, about 50 of compute and 10 of all-reduce. `late_rank` computes for 40 more."""
+def write_ranks(path, ranks, steps, late_rank, *, passes=1, own_loop=True, split=None):
+    """A step has 2 ms of input, about 50 of compute and 10 of all-reduce. `late_rank` computes for 40 more.
+
+    Where the model is `split`, into "shards" or "stages", the journals also say how long each rank was held up.
+    """
     write_run(path, 104.0, job={"world_size": ranks, "warmup_steps": 1}, result={"world_size": ranks})
-    form, dice = form_of("0", "all_reduce", "8", "float32", "sum", "gradient", None, None), random.Random(0)
+    op = "reduce_scatter_tensor" if split else "all_reduce"
+    form, dice = form_of("0", op, "8", "float32", "sum", "gradient", None, None), random.Random(0)
     for rank in range(ranks):
         journal, lines = JournalWriter(JournalFiles(path, rank, 1)), []
         for step in range(steps):
             for number in range(passes):
                 ready_ms = (50 + 40 * (rank == late_rank) + dice.random()) / passes + 2 * (number == 0)
-                for arrival_ms in (ready_ms / 2, ready_ms):
+                for arrival_ms in (ready_ms,) if split else (ready_ms / 2, ready_ms):
                     journal.done(form, journal.issue(form, step), arrival_ms)
             total = 104.0 if own_loop else 102.5
-            journal.step(events.StepEnd(0, step, total, 2, 20, 80.5, 0, 0, 0, 900, passes, "0", 8, None, None))
+            held = (10 + 40 * (rank != late_rank), rank if split == "stages" else None) if split else ()
+            journal.step(events.StepEnd(0, step, total, 2, 20, 80.5, 0, 0, 0, 900, passes, "0", 8, None, None, *held))
             line = {"step": step, "warmup": step == 0, "step_time_ms": total, "input_ms": 2.0}
             line |= {"memory_resident_mib": 900 + dice.random() * 20 + 9 * step * (rank == late_rank)}
             lines.append(line | ({"forward_ms": 20.0, "backward_ms": 80.5} if own_loop else {}))

@@ -37,10 +37,11 @@ class StepFigures:
             f'"input_ms": {end.input_ms:.4f}, "memory_resident_mib": {end.memory_mib:.1f}'
         )
         for phase, time_ms in self.phases_ms.items():
-            text += f', "{phase}_ms": {time_ms:.4f}'
+            if time_ms:
+                text += f', "{phase}_ms": {time_ms:.4f}'
         for name, value in (("loss", self.loss), ("learning_rate", self.learning_rate)):
             if value is not None:
-                text += f', "{name}": {value!r}' if math.isfinite(value) else f', "{name}": null'
+                text += f', "{name}": {value:.9g}' if math.isfinite(value) else f', "{name}": null'
         if self.samples:
             text += f', "samples": {self.samples}'
         if self.samples and self.tokens > 0:  # of ranks that share a batch, only one counts it
@@ -79,7 +80,8 @@ class Figures:
         self._device, self._step = device, StepFigures()
         self._phase: tuple[str, Instant] | None = None  # while a timed one runs
         self._optimizer: weakref.ref[torch.optim.Optimizer] | None = None  # the latest to step
-        self._witness: torch.Tensor | None = None  # a parameter that has had a gradient since the last backward pass
+        self._first: weakref.ref[torch.Tensor] | None = None  # of its parameters
+        self._witness: torch.Tensor | None = None  # that parameter, if the last backward pass left it a gradient
         self._width: int | None = None  # of unnamed token ids; -1 once it has varied
 
     def step_ended(self, skipped: bool) -> StepFigures:
@@ -90,6 +92,7 @@ class Figures:
         return step
 
     def enter(self, phase: str) -> None:
+        """Times the phases on a GPU."""
         ending, self._phase = self._phase, None
         if self._device.capturing or not (ending or phase in _TIMED):
             return
@@ -113,21 +116,24 @@ class Figures:
 
     def backward_begins(self, root: torch.Tensor) -> None:
         """The loss is the sum of the scalars whose gradients the update uses, so not of those that were cleared."""
-        if is_plain(root) and root.is_floating_point() and not self._device.capturing:
-            was_cleared, self._witness = self._witness is not None and self._witness.grad is None, None
-            add = functools.partial(self._step.add_loss, was_cleared)
-            add(root) if root.is_cpu else self._device.fetch(root.detach(), add)
+        if not is_plain(root) or not root.is_floating_point() or self._device.capturing:
+            return
+        was_cleared, self._witness = self._witness is not None and self._witness.grad is None, None
+        if root.is_cpu:
+            self._step.add_loss(was_cleared, root)
+        else:
+            self._device.fetch(root.detach(), functools.partial(self._step.add_loss, was_cleared))
 
     def backward_ended(self) -> None:
-        if self._optimizer and (optimizer := self._optimizer()):
-            trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-            first = next(trained, None)
-            self._witness = first if first is not None and first.grad is not None else None
+        first = self._first() if self._first else None
+        self._witness = first if first is not None and first.grad is not None else None
 
     # The learning rate
 
     def optimizer_begins(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizer = weakref.ref(optimizer)
+        if self._optimizer is None or self._optimizer() is not optimizer:
+            trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
+            self._optimizer, self._first = weakref.ref(optimizer), next(map(weakref.ref, trained), None)
         self._read_learning_rate()
 
     def _read_learning_rate(self) -> None:

@@ -32,13 +32,13 @@ PATCH_FRAMES = 2  # at least so many are the lab's own, from a method here up to
 
 
 class _Step:
-    __slots__ = ("backwards", "began", "cpu_wait_ms", "gc_ms", "host_ms", "inputs", "reduced")
+    __slots__ = ("backwards", "began", "cpu_wait_ms", "gc_ms", "host_ms", "inputs", "optimizer_ms", "reduced")
 
     def __init__(self, began: Instant, gc_ms: float, cpu_wait_ms: float) -> None:
         self.began, self.gc_ms, self.cpu_wait_ms = began, gc_ms, cpu_wait_ms  # the gauges' readings at that moment
         self.inputs = StepInputs()
         self.host_ms = {"input": 0.0, "forward": 0.0, "backward": 0.0, "between steps": 0.0}
-        self.backwards, self.reduced = 0, False
+        self.backwards, self.reduced, self.optimizer_ms = 0, False, 0.0
 
 
 class Observer:
@@ -293,6 +293,12 @@ class Observer:
             record = StepEnd._make((now, index, *times, reductions, *data, where, total_ms(waits), stage))
             recorder.journal.step(record)
             if self._on_step and figures:
+                if not figures.phases_ms:  # there is no GPU, so the host's times are the true ones
+                    figures.phases_ms = {
+                        "forward": record.forward_ms,
+                        "backward": record.backward_ms,
+                        "optimizer": step.optimizer_ms,
+                    }
                 figures.samples = inputs.samples * counts_samples
                 self._on_step(record, figures)
 
@@ -319,11 +325,13 @@ class Observer:
         """Book the time since the last call on the phase that ends. The first training begins the first step."""
         recorder, now = self.recorder, time.perf_counter()
         recorder.progress += 1
-        if self.figures:
+        if self.device.gpu and self.figures:
             self.figures.enter(phase)
         if self._step is None:
             return self.begin_step(phase)
         if recorder.phase in self._step.host_ms:
             self._step.host_ms[recorder.phase] += (now - self._phase_began) * 1e3
+        elif recorder.phase == "optimizer":  # only the last counts, since another micro-batch came after the others
+            self._step.optimizer_ms = (now - self._phase_began) * 1e3
         recorder.phase, self._phase_began = phase, now
         return self._step

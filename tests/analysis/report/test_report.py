@@ -13,6 +13,7 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from ddp_lab.analysis.step_grid import read_grid
 from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.core.runs.logged import add_logged
 from harness import FIXTURES, TINY_REDUCER, call
 from made_up_runs import around, write_ranks, write_repeats, write_run
 
@@ -137,6 +138,30 @@ def test_a_step_is_split_into_its_parts(tmp_path, own_loop, passes):
     for name, parts in (expected | {"exposed communication": [10] * 3}).items():
         assert grid.parts[name].mean(axis=1) == pytest.approx(parts, abs=0.6)
     assert sum(grid.parts.values()) == pytest.approx(grid.fields["step_time_ms"]) and grid.steps == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("split", "waits"),
+    [
+        ("shards", {"waiting for peers": [40, 40, 0], "exposed communication": [10] * 3}),
+        ("stages", {"waiting and exposed communication": [50, 50, 10]}),
+    ],
+)
+def test_a_split_models_step_has_the_waits_that_were_timed(tmp_path, split, waits):
+    parts = read_grid(RunFolder(write_ranks(tmp_path / "run", 3, 5, late_rank=2, split=split))).parts
+    expected = {"input": [2] * 3, "compute": [52, 52, 92], **waits}
+    assert {name: list(part.mean(axis=1)) for name, part in parts.items()} == {
+        name: pytest.approx(times, abs=0.6) for name, times in expected.items()
+    }
+
+
+def test_own_metrics_and_phases_are_shown(tmp_path):
+    run = write_ranks(tmp_path / "run", 2, 5, late_rank=1)
+    for rank in range(2):
+        add_logged(RunFolder(run).rank(rank), 4, "eval_loss", rank)
+    figures, text = figures_of(run, folder=tmp_path)
+    assert (figures["eval_loss"].data[0].x, figures["eval_loss"].data[0].y) == ((4,), (0.5,))
+    assert "forward 20.0 ms, backward 80.5 ms" in text
 
 
 def test_it_shows_only_what_the_runs_hold(drills, tmp_path):
