@@ -53,7 +53,10 @@ def modules_to_preload(workload: type) -> tuple[str, ...]:
 class TrainingWorkload(Recipe, Workload):
     """A workload that hands its recipe to the lab's training loop."""
 
-    preload: ClassVar[tuple[str, ...]] = ("torch._dynamo", "ddp_lab.training.session")
+    preload: ClassVar[tuple[str, ...]] = (
+        "torch._dynamo",
+        *(f"ddp_lab.training.{name}" for name in ("session", "precision", "faults.base", "strategies.ddp")),
+    )
 
     def run(self, ctx: Context) -> None:
         from ddp_lab.training.session import train

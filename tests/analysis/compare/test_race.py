@@ -92,6 +92,12 @@ def test_losers_drop_out_and_the_fastest_is_told_from_the_second():
     assert len(values[1]) < len(values[3])
 
 
+def test_a_large_gain_among_four_noisy_settings_takes_few_rounds():
+    dice = random.Random(5)
+    rounds = sorted(len(raced(dice, [3.7, 3.7, 1, 1], 0.15)[1][0]) for _ in range(50))
+    assert rounds[25] <= 6 and rounds[-1] <= 9
+
+
 def write_rounds(sweep, times, **details):
     """The machine gets slower by a tenth with each round."""
     dice = random.Random(4)
@@ -118,7 +124,7 @@ def write_rounds(sweep, times, **details):
             ["worse"],
             "Use bucket_cap_mb=1: 20.0% less time per sample than bucket_cap_mb=2",
         ),
-        ({1: [100] * 8, 2: [101] * 8}, ["same"], "bucket_cap_mb=1 and bucket_cap_mb=2 are the same within 2.9% (95%"),
+        ({1: [100] * 8, 2: [101] * 8}, ["same"], "bucket_cap_mb=1 and bucket_cap_mb=2 are the same within 2.8% (95%"),
         ({1: [100] * 8, 2: [90, 110] * 4}, ["inconclusive"], "Undecided after 8 rounds: bucket_cap_mb=1 and"),
         ({1: [100] * 2, 2: [50] * 2}, ["inconclusive"], "cannot be told apart yet"),
         ({1: [100] * 8, 2: [90, 110] * 4, 3: [30] * 8}, ["lost", "better"], "Use bucket_cap_mb=3: 70."),

@@ -1,15 +1,18 @@
 """A comparison's answer in one sentence: which setting to use, by how much, and how sure that is."""
 
+import math
 from collections.abc import Collection
 
 from ddp_lab.analysis.compare.comparison import Comparison
 from ddp_lab.analysis.compare.groups import Group
 from ddp_lab.analysis.compare.intervals import ERROR_RATE, Change
 from ddp_lab.analysis.compare.race import Race
+from ddp_lab.analysis.compare.remarks import span
 from ddp_lab.analysis.metrics import TIME_PER_SAMPLE, TIME_PER_STEP, TIME_PER_TOKEN, Metric
 from ddp_lab.core.phrases import counted, name_some
 
 _COSTS = {TIME_PER_TOKEN: "time per token", TIME_PER_SAMPLE: "time per sample", TIME_PER_STEP: "time per step"}
+_MOST_SAME_PERCENT = 25
 _SURE = f"{1 - ERROR_RATE:.0%}"
 
 
@@ -46,7 +49,7 @@ def still_open(race: Race[Group]) -> str:
 
     def described(one: Group, other: Group) -> str:
         moved = race.changes[one, other]
-        ends = " ({:+.1f}% to {:+.1f}%)".format(*moved.interval) if moved.interval else ""
+        ends = f" ({span(moved.interval)})" if moved.interval else ""
         against = "" if one is race.baseline else f" against {one.label}"
         return f"{other.label} {moved.percent:+.1f}%{ends}{against}"
 
@@ -64,9 +67,9 @@ def _same(race: Race[Group], groups: Collection[Group]) -> str:
     ends = [moved.interval for pair, moved in race.changes.items() if set(pair) <= set(groups)]
     labels = [group.label for group in groups]
     names = " and ".join(labels) if len(labels) == 2 else name_some(labels, 3)
-    if not all(ends):
+    widest = max((abs(end) for interval in ends for end in interval or [math.inf]), default=0.0)
+    if race.open_pairs and widest > _MOST_SAME_PERCENT:
         return f"{names} cannot be told apart yet"
-    widest = max((abs(end) for interval in ends for end in interval or ()), default=0.0)
     return f"{names} are the same within {widest + 0.05:.1f}%"  # rounded up
 
 

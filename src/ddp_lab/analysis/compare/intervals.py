@@ -18,8 +18,8 @@ Verdict = Literal["baseline", "better", "worse", "same", "inconclusive", "lost"]
 ERROR_RATE = 0.05  # of all the comparisons that are made together
 MOST_REPEATS = 1000
 _POWER = 0.8  # the chance that the advised number of repeats decides
-_PRIOR_ROUNDS = 1.0  # more would narrow the late intervals a little, and put off the first
 _SKEW_ALLOWANCE = 2 / 3  # twice the first term of the Edgeworth expansion, since few rounds understate a skew
+_MOST_DEVIATIONS = 1.5  # that the allowance grows with: the first intervals are wide enough as they are
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,8 @@ class PairedChange(Change):
         if math.isinf(deviations):
             return None
         reach = self._reach(self.counts)
-        below, above = (1 + _SKEW_ALLOWANCE * max(0.0, sign * self.skewness) * deviations for sign in (-1, 1))
+        allowance = _SKEW_ALLOWANCE * self.skewness * min(deviations, _MOST_DEVIATIONS)
+        below, above = 1 + max(0.0, -allowance), 1 + max(0.0, allowance)
         return self._to_percent(self.difference - reach * below), self._to_percent(self.difference + reach * above)
 
     def turned_round(self) -> Change:
@@ -125,9 +126,11 @@ class PairedChange(Change):
 
     def _deviations(self, rounds: int) -> float:
         """Half the width, in standard deviations: the t-test's Gaussian-mixture martingale (Wang and Ramdas, 2025)."""
-        weight = rounds + _PRIOR_ROUNDS
-        level = (self.error_rate**2 * _PRIOR_ROUNDS / weight) ** (1 / rounds)
-        room = weight * level - _PRIOR_ROUNDS
+        # Any prior is valid. A smaller one brings the first interval forward, which many comparisons would put off.
+        prior = math.sqrt(self.error_rate / ERROR_RATE)
+        weight = rounds + prior
+        level = (self.error_rate**2 * prior / weight) ** (1 / rounds)
+        room = weight * level - prior
         return math.sqrt(weight * (1 - level) / room) if room > 0 else math.inf
 
 

@@ -138,7 +138,8 @@ def _of_job(run: Run) -> Cell:
     reasons = [result.error] if result.error else []
     reasons += [f"{finding.kind}: {finding.message}" for finding in result.findings if finding.severity == "error"]
     reasons += [f"{check.name}: {check.detail}" for check in result.checks if check.fails_job]
-    return Cell(result.status, reasons[0].splitlines()[0] if reasons else "", run.name)
+    verdict: Verdict = "not checked" if result.status == "inconclusive" else result.status
+    return Cell(verdict, reasons[0].splitlines()[0] if reasons else "", run.name)
 
 
 def _launchers_agree(runs: Sequence[Run]) -> list[Check]:

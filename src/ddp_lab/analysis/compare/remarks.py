@@ -14,6 +14,7 @@ from ddp_lab.core.phrases import counted, name_some, number
 
 ADVISED_REPEATS = 5
 _SAME_BATCH = 0.01  # its size is a mean over the steps, of which an epoch's last may be short
+_BOUNDLESS_PERCENT = 10_000  # an interval that reaches beyond this says nothing there
 _MOST_LINES = 8  # of one kind; the table and the JSON have the rest
 
 
@@ -22,7 +23,8 @@ def signed(percent: float) -> str:
 
 
 def span(interval: tuple[float, float]) -> str:
-    return f"{signed(interval[0])} to {signed(interval[1])}"
+    low, high = interval
+    return f"{signed(low)} or more" if low < _BOUNDLESS_PERCENT < high else f"{signed(low)} to {signed(high)}"
 
 
 def describe_change(moved: Change) -> str:
