@@ -3,7 +3,7 @@
 from ddp_lab.core.job import locate
 from ddp_lab.distributed.randomness import seed_everything
 from ddp_lab.training.checkpoint.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
-from ddp_lab.training.checkpoint.save import Checkpointer
+from ddp_lab.training.checkpoint.save import Checkpointer, folder_to_save_in
 from ddp_lab.training.checkpoint.state import TrainingState
 from ddp_lab.training.checks.gradient import GradientCheck, is_verified
 from ddp_lab.training.checks.replicas import ReplicaCheck
@@ -25,10 +25,11 @@ from ddp_lab.training.strategies.model_state import ModelState
 
 def train(workload: Recipe, ctx: Context) -> None:
     job = ctx.job
-    # These four refuse what cannot run here, so they come before a model that is slow to load.
+    # These five refuse what cannot run here, so they come before a model that is slow to load.
     numerics = Numerics(ctx)
     strategy: Strategy = locate(job.strategy.build().implementation, "strategy")(ctx, numerics, StepClock(ctx.device))
     profiler = select_profiler(ctx)
+    saves_in = folder_to_save_in(strategy)
     checkpoint = find_checkpoint(strategy)
 
     strategy.prepare(workload)
@@ -47,7 +48,7 @@ def train(workload: Recipe, ctx: Context) -> None:
 
     state = TrainingState(strategy)
     if job.checkpoint_every:
-        listeners.insert(0, Checkpointer(ctx, state, job.checkpoint_every))
+        listeners.insert(0, Checkpointer(ctx, state, job.checkpoint_every, saves_in))
     first_step = checkpoint.manifest.step if checkpoint else 0
     if first_step == job.total_steps:  # there is nothing left to measure, or to save
         listeners = [ReplicaCheck(strategy)]

@@ -7,11 +7,11 @@ import dataclasses
 import os
 import pickle
 import shutil
+import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +31,7 @@ from ddp_lab.training.checks.replicas import checksum, is_finite
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.schedule import HAND_IT_OVER
+from ddp_lab.training.strategies.base import Strategy
 from ddp_lab.training.wrapper import Wrapper
 
 T = TypeVar("T")
@@ -40,15 +41,13 @@ _CHECK = "checkpoints_saved"
 class Checkpointer(Hooks):
     """It must be the first listener. It saves between two steps, when the first has its line in the metrics."""
 
-    def __init__(self, ctx: Context, state: TrainingState, every: int) -> None:
-        self._ctx, self._state, self._every = ctx, state, every
+    def __init__(self, ctx: Context, state: TrainingState, every: int, run: Path) -> None:
+        self._ctx, self._state, self._every, self._run = ctx, state, every, run
         self._due: int | None = None  # the updates that will be done by then
         self._batches: list[Batch] = []
         self._saved, self._spent_s = 0, 0.0
 
     def train_begin(self, model: Wrapper) -> None:
-        if self._state.strategy.writes_shards:
-            self._require_shared_folder()
         if self._state.schedule.has_hidden_scheduler:
             self._ctx.add_note(
                 "The workload steps a learning-rate scheduler itself, so no job of it can resume from these "
@@ -72,21 +71,12 @@ class Checkpointer(Hooks):
             self._ctx.add_metrics(checkpoint_time_s=round(self._spent_s, 4))
             self._ctx.add_check(_CHECK, True, f"{counted(self._saved, 'checkpoint')} written to {FOLDER}/.")
 
-    def _require_shared_folder(self) -> None:
-        ctx = self._ctx
-        folder = ctx.gather(ctx.files.folder / FOLDER / f".step_{uuid.uuid4().hex}")[0]
-        if ctx.rank == 0:
-            folder.mkdir(parents=True)  # the first checkpoint's pruning removes it
-        ctx.wait_for_all()
-        require_on_all_ranks(ctx, folder)
-        self._run = folder.parent.parent
-
     def _save_if_due(self) -> None:
         ctx, strategy, step, began = self._ctx, self._state.strategy, self._due, time.perf_counter()
         if step is None:
             return
         weights = strategy.own_weights().values()
-        healths = ctx.gather((strategy.replicas[0], list(map(checksum, weights)), all(map(is_finite, weights))))
+        healths = ctx.gather((strategy.replicas[0], hash(tuple(map(checksum, weights))), all(map(is_finite, weights))))
         ranks: list[Any] = [None] * ctx.world_size
         dist.gather_object(self._state.own(step, self._batches), ranks if ctx.rank == 0 else None, dst=0)
         self._due, self._batches = None, []
@@ -159,6 +149,17 @@ class Checkpointer(Hooks):
             shutil.rmtree(saved.path)
             raise pickle.PicklingError(*unsafe)
         prune(saved, ctx.job.checkpoint_keep)
+
+
+def folder_to_save_in(strategy: Strategy) -> Path:
+    """A collective: rank 0's run folder. If the ranks are to write shards, it must be the very same for them all."""
+    ctx = strategy.ctx
+    if not (strategy.writes_shards and ctx.job.checkpoint_every):
+        return ctx.files.folder
+    with tempfile.TemporaryDirectory(dir=ctx.files.folder, prefix=".") if ctx.rank == 0 else nullcontext("") as own:
+        mark = Path(ctx.gather(own)[0])
+        require_on_all_ranks(ctx, mark)
+    return mark.parent
 
 
 def require_on_all_ranks(ctx: Context, folder: Path) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ddp_lab.core.agreement import LEAST_LIMIT, describe, percent, relative_errors
 from ddp_lab.core.step import Step
 from ddp_lab.distributed.comm_hooks import POWERSGD_FIRST_STEP
 from ddp_lab.distributed.nested import map_tensors
@@ -120,13 +121,15 @@ class GradientCheck(Hooks):
         reduced = {name: found[name] if name in found else torch.zeros_like(g) for name, g in expected.items()}
         limit = self._tolerance(parts)
         if self._projected:
-            difference, what = projection_error(reduced, expected), "a projection of one process's"
+            difference = projection_error(reduced, expected)
+            detail = (
+                f"At update {self._step}, the gradient differs from a projection of one process's by "
+                f"{percent(difference)} (rounding explains {percent(limit)})."
+            )
         else:
-            difference, worst = worst_error(reduced, expected, reference.spreads, self._resolution(parts))
-            what = f"one process's in {worst}" if difference > 0 else "one process's"
-        detail = (
-            f"At step {self._step} the reduced gradient differs from {what} by {difference:.2g} (limit {limit:.2g})."
-        )
+            errors = gradient_errors(reduced, expected, reference.spreads, self._resolution(parts))
+            difference = max(errors.values())
+            detail = describe(self._step, "gradients", errors, dict.fromkeys(errors, limit), "one process's")
         ctx.add_metrics(gradient_error=difference)
         ctx.add_check(NAME, difference <= limit, detail, step=self._step)
         return None
@@ -136,7 +139,9 @@ class GradientCheck(Hooks):
         # Another order of additions, or a loss weight that differs in its last bit, rounds differently.
         computed_in = ctx.precision.autocast or ("float16" if ctx.precision.tf32 else ctx.precision.parameters)
         reordering = 4 * torch.finfo(getattr(torch, computed_in)).eps
-        return max(1e-3 if self._projected else 1e-4, rounding_error(ctx, parts, self._strategy.sum_dtype) + reordering)
+        return max(
+            1e-3 if self._projected else LEAST_LIMIT, rounding_error(ctx, parts, self._strategy.sum_dtype) + reordering
+        )
 
     def _resolution(self, parts: int) -> float:
         """What an element can lose by underflow in float16."""
@@ -164,22 +169,19 @@ def rounding_error(ctx: Context, parts: int, summed_in: torch.dtype | None = Non
     return max(torch.finfo(ctx.dtype).eps, torch.finfo(on_the_wire).eps) * (1 + math.sqrt(parts))
 
 
-def worst_error(
+def gradient_errors(
     reduced: Tensors, expected: Tensors, spreads: dict[str, float], resolution: float = 0.0
-) -> tuple[float, str]:
-    """The largest relative error of any parameter's gradient, and that parameter."""
+) -> dict[str, float]:
+    """The relative error of each parameter's gradient."""
+    sizes = {name: gradient.numel() for name, gradient in expected.items()}
+    differences = {name: norm(reduced[name] - expected[name]) - resolution * math.sqrt(sizes[name]) for name in sizes}
     # Rounding errors go with the size of the parts, which may cancel in the sum.
-    scales = {name: max(norm(gradient), spreads[name]) for name, gradient in expected.items()}
-    # A gradient that is zero but for rounding, as of a bias before a softmax, is judged against the rest.
-    typical = math.sqrt(sum(s**2 for s in scales.values()) / max(1, sum(g.numel() for g in expected.values())))
-    errors = {}
-    for name, gradient in expected.items():
-        root = math.sqrt(gradient.numel())
-        difference = norm(reduced[name] - gradient) - resolution * root
-        scale = max(scales[name], 0.01 * typical * root, 1e-30)
-        errors[name] = max(0.0, difference) / scale if math.isfinite(difference) else math.inf
-    worst = max(errors, key=errors.__getitem__)
-    return errors[worst], worst
+    return relative_errors(differences, {name: max(norm(expected[name]), spreads[name]) for name in sizes}, sizes)
+
+
+def worst_error(reduced: Tensors, expected: Tensors, spreads: dict[str, float]) -> tuple[float, str]:
+    """The largest of those, and its parameter."""
+    return max((error, name) for name, error in gradient_errors(reduced, expected, spreads).items())
 
 
 def projection_error(reduced: Tensors, expected: Tensors) -> float:

@@ -48,6 +48,11 @@ class DeepSpeedStrategy(ShardedStrategy):
         self._config = engine_config(own, self._option.stage, ctx.job)
         self._deepspeed = _import_deepspeed(ctx)
         self._dtype = self.sum_dtype = getattr(torch, compute_dtype(ctx.job))
+        if self._dtype == torch.float16 and not self._deepspeed.get_accelerator().is_fp16_supported():
+            raise Unsupported(
+                f"DeepSpeed has no float16 on this {ctx.device.type} device, and precision={ctx.job.precision.name} "
+                "needs it. Use precision=bf16_mixed, or strategy=fsdp."
+            )
         self.input_dtype = self._dtype if ctx.precision.autocast else None
         self.scaler = torch.amp.GradScaler(enabled=False)
         self._anchor: torch.Tensor | int = 0
