@@ -40,7 +40,7 @@ def on_four_ranks(module_lab):
     [
         ("fsdp activation_checkpointing=true workload.padding=packed", 16 / 4),
         ("hsdp strategy.reshard_after_forward=false", 16 / 2),
-        ("deepspeed", 4 + 12 / 4),
+        ("deepspeed", 4 + 16 / 4),  # it updates a copy of its part of the weights
     ],
 )
 def test_sft_has_ddps_losses_and_the_memory_of_the_theory(lab, on_four_ranks, strategy, bytes_per_parameter):
@@ -216,7 +216,6 @@ def test_pickled_code_among_the_shards_is_not_run(lab, saved, tmp_path, strategy
         ("fsdp", "duplicate_data"),
         ("hsdp", "corrupt_weights strategy.shard_size=1"),
         ("deepspeed", "nan"),
-        ("deepspeed", "skip_backward"),
     ],
 )
 def test_faults_are_caught(lab, strategy, fault):
@@ -238,6 +237,7 @@ def test_faults_are_caught(lab, strategy, fault):
         ("fsdp workload.flaw=sparse", "sparse gradient of table"),
         ("fsdp fault=corrupt_weights", "only one rank updates each"),
         ("hsdp world_size=3", "strategy.shard_size that divides 3"),
+        ("deepspeed fault=skip_backward", "makes the engine raise"),
         ("deepspeed strategy.sharded_init=true", "needs strategy.stage=3"),
         ("deepspeed strategy.config=absent.json", "cannot be read"),
         ("deepspeed workload.flaw=adafactor", "Adafactor may need their shapes"),
@@ -246,7 +246,7 @@ def test_faults_are_caught(lab, strategy, fault):
 )
 def test_what_cannot_work_is_refused(lab, strategy, words):
     outcome = lab(*MLP, *under(strategy))
-    assert outcome.code == 2 and words in outcome.result["error"] and "Traceback" not in outcome.output
+    assert outcome.code == 2 and words in " ".join(outcome.output.split()) and "Traceback" not in outcome.output
 
 
 @pytest.mark.parametrize(
@@ -263,7 +263,7 @@ def test_what_cannot_work_is_refused(lab, strategy, words):
 def test_a_deepspeed_config_that_does_not_fit_is_refused(lab, tmp_path, text, words):
     (tmp_path / "ds.json").write_text(text)
     outcome = lab(*MLP, "strategy=deepspeed", f"strategy.config={tmp_path / 'ds.json'}")
-    assert outcome.code == 2 and words in outcome.result["error"]
+    assert outcome.code == 2 and words in " ".join(outcome.output.split())
 
 
 def test_a_trainers_deepspeed_config_applies(lab, saved, tmp_path):

@@ -23,6 +23,7 @@ def is_sharded(job: Job) -> bool:
 @dataclass(frozen=True)
 class Ddp:
     implementation: ClassVar[str] = "ddp_lab.training.strategies.ddp.DdpStrategy"
+    owns_backward: ClassVar[bool] = False  # or leaves it to autograd
 
     def has_replicas(self, world_size: int, ranks_per_node: int) -> bool:
         """Whether several ranks each update their own copy of a weight, so that the copies can drift apart."""
@@ -56,6 +57,7 @@ class Fsdp(_Sharded):
     sharded_init: bool | None = setting(None, _SHARDED_INIT)
 
     implementation: ClassVar[str] = "ddp_lab.training.strategies.fsdp.FsdpStrategy"
+    owns_backward: ClassVar[bool] = False
 
     def check(self, job: Job) -> None:
         super().check(job)
@@ -105,6 +107,7 @@ class DeepSpeed(_Sharded):
     sharded_init: bool | None = setting(None, f"For stage 3. {_SHARDED_INIT}")
 
     implementation: ClassVar[str] = "ddp_lab.training.strategies.deepspeed.DeepSpeedStrategy"
+    owns_backward: ClassVar[bool] = True
 
     def check(self, job: Job) -> None:
         super().check(job)
