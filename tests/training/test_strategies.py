@@ -81,9 +81,11 @@ def test_unequal_images_train(lab, strategy):
 
 
 def test_unequal_numbers_of_forward_passes_are_named(lab):
-    outcome = lab("experiment=sharded_hang", *OWN_SERVER, "strategy=fsdp", "hang_timeout_s=3")
-    assert outcome.code == 1 and outcome.first_finding("ranks") == ([2],)
-    assert "forward" in outcome.result["findings"][0]["message"]
+    unequal, equal = lab(
+        "experiment=sharded_hang", *OWN_SERVER, "strategy=fsdp", "hang_timeout_s=3", "steps=1", "-m"
+    ).jobs
+    assert unequal.first_finding("ranks") == ([2],) and "forward" in unequal.result["findings"][0]["message"]
+    assert equal.result["status"] == "passed" and equal.check("gradient_matches")["passed"]
 
 
 def test_a_model_is_built_shard_by_shard_from_its_files(lab, tmp_path):
@@ -117,7 +119,7 @@ def test_random_weights_come_one_block_at_a_time():
         drawn[name] = weight.detach().clone()
         assert sum(p.numel() for p in outline.parameters() if not p.is_meta) < usual.num_parameters() / 5
     for name, weight in (*usual.named_parameters(), *usual.named_buffers()):
-        assert drawn[name].norm() == pytest.approx(weight.detach().norm(), rel=0.1), name
+        assert drawn[name].norm().item() == pytest.approx(weight.norm().item(), rel=0.1), name
 
 
 @pytest.fixture(scope="module")

@@ -31,7 +31,7 @@ class SkipBackward(_InModel):
     def hooks(self, ctx: Context) -> Sequence[Hooks]:
         if ctx.job.strategy.build().owns_backward:
             raise Unsupported(
-                f"Under strategy={ctx.job.strategy.name} a skipped backward pass makes the engine raise an exception on "
+                f"Under strategy={ctx.job.strategy.name} a skipped backward pass makes the engine raise on "
                 f"that rank, so fault={ctx.job.fault.name} would be no more than fault=exception."
             )
         return super().hooks(ctx)
