@@ -4,7 +4,7 @@ import re
 from functools import reduce
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import Quote, QuotedString, ValueType
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import MISSING
 
@@ -47,7 +47,8 @@ def normalise(override: str, sweeping: bool) -> str:
     except OverrideParseException as error:
         raise ConfigError(f"{override} cannot be read: {str(error).splitlines()[0]}. Quote the value.") from None
     if equals and not parsed.is_delete():
-        for choice in parsed.sweep_iterator() if parsed.is_discrete_sweep() else [parsed.value()]:
+        is_list_of_choices = parsed.is_choice_sweep() and parsed.value_type != ValueType.GLOB_CHOICE_SWEEP
+        for choice in parsed.sweep_iterator() if is_list_of_choices else [parsed.value()]:
             _refuse_changed_words(parsed.key_or_group, choice, value)
     return result
 
