@@ -84,6 +84,8 @@ def _changes(entries: Sequence[Entry], judgements: Sequence[Judgement], gate_per
     shapes = [band | {"fillcolor": BLUE, "opacity": 0.09, "line": {"width": 0}, "layer": "below"}, upright(0, GREY)]
     way = f"; {metric.better} is better" if metric.better else ""
     x = axis(f"change{way}", ticksuffix="%")
+    # The interval of a few noisy runs can be so wide that all else would shrink to a point.
+    x["autorangeoptions"] = {"clipmax": 100 + 2 * max([0, *(point for trace in traces for point in trace["x"])])}
     layout = {"xaxis": x, "yaxis": rows_axis([entry.group.label for entry in entries]), "shapes": shapes}
     caption = f"Bars are confidence intervals. One that lies in the band of ±{gate_percent:g}% counts as the same.{cut}"
     return Chart(f"Change in {metric.name}", caption, traces, layout, height=_height(entries))
