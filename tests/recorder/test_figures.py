@@ -36,8 +36,12 @@ def test_logged_metrics_belong_to_the_running_or_the_last_update(run):
 def test_the_profile_has_the_measured_steps_and_gives_way_to_the_scripts_own(run):
     for rank in range(2):
         events = run.json(f"traces/trace_rank{rank}.json")["traceEvents"]
-        assert sum(event["name"].startswith("Optimizer.step") for event in events) == 5  # one was skipped
-        assert sum(event["name"].startswith("ProfilerStep#") for event in events) >= 6
+        updates, marks = (
+            [(event["ts"], event["ts"] + event["dur"]) for event in events if event["name"].startswith(name)]
+            for name in ("Optimizer.step", "ProfilerStep#")
+        )
+        assert len(updates) == 5 and len(marks) >= 6  # one update was skipped
+        assert all(any(begin <= update[0] and update[1] <= end for begin, end in marks) for update in updates)
     assert any("profiler slows" in note for note in run.result["notes"])
 
 

@@ -311,6 +311,8 @@ class Observer:
         recorder.step += 1
         if self.trace and not self.device.capturing:
             self.trace.step_begins(recorder.step, self.device.gpu is not None)
+            if skipped:  # no optimizer has run
+                self.trace.optimizer_returned()
 
     def _counts_samples(self, group: str | None) -> bool:
         """Ranks that share a batch must count it once. So of all groups that divide the data, rank 0's does."""

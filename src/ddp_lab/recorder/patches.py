@@ -59,6 +59,13 @@ def follow(group: dist.ProcessGroup) -> None:
         _patch_group(type(group))
 
 
+def follow_profilers() -> None:
+    """For an observer that has a `trace`."""
+    for profiler in (torch.autograd.profiler.profile, torch.autograd.profiler.emit_nvtx):
+        _patch(profiler, "__init__", lambda observer, *_: observer.trace and observer.trace.another_profiler_made())
+    _patch(torch.autograd.profiler.record_function, "__exit__", after=_range_closed)
+
+
 @contextmanager
 def removed() -> Iterator[None]:
     """Leave torch exactly as it was for a while, to measure what recording costs."""
@@ -136,8 +143,6 @@ def _install() -> None:
     _patch(torch.amp.GradScaler, "update", after=_scaler_updated)
     _patch(torch.amp.GradScaler, "scale", after=_loss_scaled)
     _patch(torch.amp.GradScaler, "__init__", after=_scaler_made)
-    for profiler in (torch.autograd.profiler.profile, torch.autograd.profiler.emit_nvtx):
-        _patch(profiler, "__init__", lambda observer, *_: observer.trace and observer.trace.another_profiler_made())
 
     _patch(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))
     _patch(*torch_private.LOADER_NEXT, lambda observer, *_: observer.loading_begins(), _batch_loaded)
@@ -227,6 +232,11 @@ def _optimizer_ended(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 def _scaler_updated(observer: Observer, args: Any, _value: None, _result: Any) -> None:
     if args[0].is_enabled():
         observer.scaler_updated()
+
+
+def _range_closed(observer: Observer, args: Any, _value: None, _result: Any) -> None:
+    if observer.trace and args[0].name.startswith("Optimizer.step#"):
+        observer.trace.optimizer_returned()
 
 
 def _scaler_made(_observer: Observer, args: Any, _value: None, _result: Any) -> None:

@@ -28,8 +28,17 @@ class ScriptTrace:
         self._end = self._first + MAX_TRACED_STEPS
         self._profiler: torch.profiler.profile | None = None
         self._is_starting = False
+        self._due: tuple[int, bool] | None = None
 
     def step_begins(self, index: int, on_gpu: bool) -> None:
+        """This comes inside the profiler's range for the optimizer's step, and ranges must nest. So it is put off."""
+        self.optimizer_returned()
+        self._due = index, on_gpu
+
+    def optimizer_returned(self) -> None:
+        if self._due is None:
+            return
+        (index, on_gpu), self._due = self._due, None
         if index >= self._end:
             self.finish()
         elif self._profiler is not None:

@@ -95,6 +95,7 @@ class _Script:
             self._observer = Observer(self._watched.recorder, self._write_step)
         if self.job.profile == "torch":
             self._observer.trace = ScriptTrace(self._watched.recorder, self._files, self.job.warmup_steps)
+            patches.follow_profilers()
         self._watched.before_end = self._observer.drain
         patches.attach(self._observer)
 
