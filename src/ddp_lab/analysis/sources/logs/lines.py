@@ -30,7 +30,7 @@ _NEEDLES = (
 )
 _FOLLOWING, _OPENING = 40, 400  # lines that are read after a needle, and at the start
 # A log may be full of needles. When that many lines or bytes have been read, only its last blocks still are.
-_MOST_READ_LINES, _MOST_READ_BYTES, _LAST_BLOCKS = 400_000, 64 * 2**20, 8
+_MOST_READ_LINES, _MOST_READ_BYTES, _LAST_BLOCKS = 200_000, 64 * 2**20, 8
 _HEAD_BYTES, _TAIL_BYTES = 6000, 2000  # what is kept of a long line
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|[\0\ufeff]")
 _OUTER = re.compile(
