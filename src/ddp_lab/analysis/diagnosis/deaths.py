@@ -33,8 +33,8 @@ def first_death(graph: WaitGraph, dead: list[RankEvidence]) -> Finding | None:
     if not dead:
         return None
     first = min(dead, key=lambda rank: rank.crash.time if rank.crash else rank.died_at or 0.0)
-    alike = [rank.rank for rank in dead if _manner(rank) == _manner(first)]
-    ranks = singled_out(alike, len(graph.ranks))
+    alike = {rank.rank for rank in dead if _manner(rank) == _manner(first)}
+    ranks = singled_out(list(alike), len(graph.ranks))
     step = first.crash.step if first.crash else first.step
     where, what, advice, cause, details = _from_exception(first) if first.crash else _from_exit(first)
     others = {rank.rank: "then lost its connection or timed out" for rank in graph.victims if rank.rank not in alike}

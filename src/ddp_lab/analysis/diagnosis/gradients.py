@@ -88,7 +88,7 @@ def non_finite(evidence: Evidence) -> Finding | None:
 def _lasting_since(rank: RankEvidence, evidence: Evidence) -> int | None:
     """The step from which its loss was never finite again, if that was long ago or the job died of it."""
     records = rank.journal.all(NonFinite)
-    if any(other.crash for other in evidence.ranks) and any(r.step == rank.step and r.backward < 0 for r in records):
+    if any(r.step == rank.step and r.backward < 0 for r in records) and any(other.crash for other in evidence.ranks):
         return rank.step
     steps = {record.step for record in records if record.source == "loss"}
     if not steps or max(steps) < (rank.step or 0) - 1:
