@@ -1,7 +1,7 @@
 """`diagnose` on the output of jobs that ran without the lab.
 
-The fixtures are real, from three or four ranks on gloo, with other paths put in. NCCL's and the kernel's lines are
-written here, in the formats of their sources.
+The fixtures are real, from three or four ranks, with other paths put in. The other logs are written here, in the
+formats of the programs that print them.
 """
 
 import gzip
@@ -36,6 +36,8 @@ REAL = {  # the first finding's kind, cause and ranks, and something that it say
     "srun_time_limit": ("crash", "scheduler", [], "time limit"),
     "mpirun_tagged_kill": ("crash", "signal", [1], "SIGKILL"),
     "mpirun_stall": ("stall", None, [1], "Timed out"),
+    "nccl_device_assert": ("crash", "exception", [1], "srcIndex < srcSelectDimSize"),
+    "nccl_stall": ("stall", None, [2], "Last enqueued NCCL work: 9"),
     # Rank 1 was at fault in these too, and the log cannot show it.
     "torchrun_wrong_shape": ("collective_mismatch", None, [], "ddp-lab watch"),
     "torchrun_extra_barrier": ("stall", None, [], "rank 1: failed in a collective at /srv/job/train.py:74"),
@@ -356,6 +358,11 @@ def test_dumps_join_only_the_log_of_their_job(tmp_path, read):
         assert [2 in verdict(each)[2] for each in apart] == [False, True]
 
 
+def test_a_run_folder_is_read_alone():
+    code, output = call("diagnose", LOGS.parent / "format_1", LOGS / "nccl_stall.txt")
+    assert (code, "holds a run of the lab" in output, "nccl_stall.txt" in output) == (2, True, True)
+
+
 def test_standard_input_is_read_without_torch():
     script = "import sys; from ddp_lab.cli.main import main; print(main(['diagnose']), 'torch' in sys.modules)"
     log = gzip.compress(real("torchrun_exception").encode())
@@ -425,6 +432,7 @@ def mutated(text, rng):
             [
                 "",
                 other * rng.randrange(3),
+                other[: rng.randrange(40)] + rng.choice(["Aa", "a.", 'File "', "srun: ", "1 "]) * 4000 + "!\n",
                 parts[at][: rng.randrange(80)] + other[rng.randrange(80) :],
                 re.sub(r"\d+", lambda found: rng.choice([found[0], number]), parts[at]),  # noqa: B023
                 parts[at].replace(" ", rng.choice(["\0", "\r", "\x1b[", " " * 99]), 1),

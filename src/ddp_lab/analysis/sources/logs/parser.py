@@ -88,7 +88,7 @@ class Parser:
         self._outputs: dict[str, _Output] = {}
         self._output = _Output()
         self._pending: dict[tuple[str, Origin], Any] = {}  # the start of what takes several lines to say
-        self._last_number = self._signs = 0
+        self._last_number = self._signs = self._tasks = 0
 
     def read(self, lines: Iterable[Line]) -> bool:
         """Whether they are a job's output."""
@@ -203,7 +203,7 @@ class Parser:
         self._piece.fatal_stacks = [*self._piece.fatal_stacks[-_MOST_KEPT:], stack]
 
     @_on("(most recent call first):", r"^(?:Current thread|Thread) 0x")
-    @_on('File "', r'^ *File ".*", line \d{1,9} in ')
+    @_on('File "', r'^ *File "[^"]*", line \d{1,9} in ')
     def _fatal_frame(self, line: Line, _: re.Match[str]) -> None:
         if (stack := self._pending.get(("stack", line.origin))) and len(stack) < 1000:
             stack.append(line)
@@ -306,7 +306,7 @@ class Parser:
 
     @_on(
         "failed (exitcode",
-        r"(?:(\d{1,9}) \S+\] )?failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4}) \(pid: (\d{1,9})",
+        r"(?:(\d{1,9}) \S{1,500}\] )?failed \(exitcode: (-?\d{1,3})\) local_rank: (\d{1,4}) \(pid: (\d{1,9})",
     )
     def _agent_failure(self, line: Line, match: re.Match[str]) -> None:
         self._mark(("agent", line.origin.node, match[1]), match[4])
@@ -356,7 +356,10 @@ class Parser:
             self._piece.stops[everyone] = stop._replace(order=before.order)
         self._end("over" if is_job else "failed")
 
-    @_on("srun: ", r"srun: (?:.*Terminating (?:StepId|job step)|Job step aborted|First task exited|forcing job term)")
+    @_on(
+        "srun: ",
+        r"srun: (?:.{0,60}Terminating (?:StepId|job step)|Job step aborted|First task exited|forcing job term)",
+    )
     def _srun_stop(self, line: Line, _: re.Match[str]) -> None:
         self._piece.stops.setdefault(line.origin.node, Stop(line, next(self._logs.order), "srun"))
 
@@ -367,7 +370,9 @@ class Parser:
     def _task_exit(self, line: Line, match: re.Match[str]) -> None:
         if not match[3] and match[4] not in _SIGNALS:
             return
-        for task in _numbers(match[2]):
+        tasks = _numbers(match[2], most=512 if self._tasks < MOST_RANKS else 1)  # a line is one node's
+        self._tasks += len(tasks)
+        for task in tasks:
             who = line.origin._replace(task=task)
             self._mark(("task", who), line.number)
             code = int(match[3]) if match[3] else -_SIGNALS[match[4]]
@@ -424,9 +429,9 @@ class Parser:
         self._piece.memory_kills[int(match[1])] = line
 
 
-def _numbers(ranges: str) -> list[int]:
-    """Of `0-2,5`. A line is one node's, so it has few."""
+def _numbers(ranges: str, most: int) -> list[int]:
+    """Of `0-2,5`."""
     spans = (
         range(int(first), int(last or first) + 1) for first, last in re.findall(r"(\d{1,6})(?:-(\d{1,6}))?", ranges)
     )
-    return list(itertools.islice(itertools.chain.from_iterable(spans), 512))
+    return list(itertools.islice(itertools.chain.from_iterable(spans), most))

@@ -8,8 +8,8 @@ from ddp_lab.analysis.sources.logs.lines import Line, Origin
 from ddp_lab.core import frames
 
 _OPENER = re.compile(r"Traceback \(most recent call last\)")
-_FRAME = re.compile(r'File "(.{1,1000}?)", line (\d{1,9}), in (\S+)')
-_ERROR = re.compile(r"(?:[\w<>]+\.)*(_?[A-Z]\w*[a-z]\w*|error|gaierror|timeout)(:(?: .*)?)?")
+_FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9}), in (\S+)')
+_ERROR = re.compile(r"(?:[\w<>]{1,80}\.){0,20}(_?[A-Z][A-Z\d_]{0,20}[a-z]\w{0,80}|error|gaierror|timeout)(:(?: .*)?)?")
 _ERROR_NAME = re.compile(r"Error|Exception|Interrupt|Exit|Iteration")
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _IGNORED = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
