@@ -96,7 +96,7 @@ class Lab:
         path = self._folder / f"run{next(self._numbers)}"
         arguments = list(map(str, arguments))
         ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
-        command = arguments[:1] if arguments[:1] in (["watch"], ["tune"]) else []
+        command = arguments[:1] if arguments[:1] in (["watch"], ["verify"], ["tune"]) else []
         extra = [f"hydra.{'sweep' if '-m' in ours else 'run'}.dir={path}"]
         if not any(argument.startswith("device=") for argument in ours):
             extra.append(f"device={self._device}")

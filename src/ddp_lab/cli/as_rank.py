@@ -69,7 +69,7 @@ def run_as_rank(info: RankInfo, composer: Composer, overrides: Sequence[str], *,
     def go_alone(reason: str) -> None:
         """Under torchrun's variables, a script needs nothing from the lab."""
         job, program = planned().job, planned().program
-        if program is not None and info.starter == "torchrun":
+        if program is not None and info.starter == "torchrun" and not job.workload.arguments.get("sandbox"):
             warn(f"Rank {info.rank} runs unwatched. {reason}")
             python = interpreter(job)
             os.execve(python, [python, "-u", *program], with_job_variables(os.environ, job, 1, None, is_program=True))

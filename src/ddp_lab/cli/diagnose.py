@@ -23,6 +23,7 @@ from ddp_lab.core.runs.files import to_json
 from ddp_lab.core.runs.folder import find_runs
 from ddp_lab.core.runs.mirror import run_id_of
 from ddp_lab.core.runs.records import Coverage
+from ddp_lab.core.runs.sketches import is_verification
 from ddp_lab.core.secrets import Secrets
 from ddp_lab.launch.live.look import look
 
@@ -106,13 +107,15 @@ def _of_run(paths: Sequence[str], as_json: bool) -> int:
     result = next(filter(None, (folder.read_result() for folder in folders)), None)
     lost = gaps.lost_journals(evidence)
     # The job's own conclusion had at least as much to go on, unless other nodes' folders have been added since.
-    # It also speaks for a command's earlier jobs.
-    findings = result.findings if result and (lost or attempts[1:]) and not others else diagnose(evidence)
+    # It also speaks for a command's earlier jobs, and for a comparison with a reference.
+    knows_more = lost or attempts[1:] or is_verification(first)
+    findings = result.findings if result and knows_more and not others else diagnose(evidence)
     if not gaps.has_error(findings) and (failure := gaps.unexplained_failure(evidence, result)):
         findings = [failure, *findings]
     unrecorded = [rank.rank for rank in evidence.ranks if not rank.is_recorded]
     is_inconclusive = bool(lost) and result is None and evidence.ending is not None
     covered = coverage(evidence)
+    undecided = result.checks[0] if result and result.status == "inconclusive" else None  # verify's own check
     if as_json:
         print(to_json({"findings": findings, "unrecorded_ranks": unrecorded, "coverage": covered}, indent=2))
     elif is_inconclusive and not findings:
@@ -120,4 +123,6 @@ def _of_run(paths: Sequence[str], as_json: bool) -> int:
     else:
         Display().diagnosis(findings, unrecorded, has_ended=evidence.ending is not None)
         Display().coverage(covered)
-    return 1 if gaps.has_error(findings) else _NO_VERDICT if is_inconclusive else 0
+        if undecided:
+            Display().check(undecided)
+    return _NO_VERDICT if undecided else 1 if gaps.has_error(findings) else _NO_VERDICT if is_inconclusive else 0

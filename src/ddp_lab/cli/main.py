@@ -9,7 +9,7 @@ from ddp_lab.core.errors import InvalidInput, Unsupported, suggest
 from ddp_lab.core.secrets import Secrets
 
 # Each is a module of this package with a main(arguments).
-COMMANDS = ("watch", "diagnose", "compare", "report", "tune", "doctor")
+COMMANDS = ("watch", "verify", "diagnose", "compare", "report", "tune", "doctor")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

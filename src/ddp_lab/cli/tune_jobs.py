@@ -56,7 +56,8 @@ class TuningJobs:
         if config.hydra.sweeper.get("params"):
             raise ConfigError(f"experiment={choices.experiment} is a sweep, and tune takes one job. Give its keys.")
         if choices.workload == "script":
-            self._composer = Composer(config_dir, None, {**values, "workload.stop_after_steps": True})
+            trial = {"workload.stop_after_steps": True, "workload.sandbox": True}
+            self._composer = Composer(config_dir, None, {**values, **trial})
         elif not is_typed("verify", self._overrides):
             self._overrides.append("verify=false")  # it is off the clock, and would only make every run longer
         job_plan = self._plan()

@@ -26,6 +26,7 @@ why it broke. With -m, sweep over KEY=A,B.
 
 Commands, each with its own --help
   watch      run your own script or command, recorded and diagnosed
+  verify     check that your script computes on N ranks what it does on one
   diagnose   say what went wrong in a job
   compare    judge runs and sweeps, and fail on a regression
   report     the same with charts, as one HTML page

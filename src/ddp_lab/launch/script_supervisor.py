@@ -24,6 +24,7 @@ from ddp_lab.launch.launchers.command import CommandRanks
 from ddp_lab.launch.monitor import SETTLE_S, Monitor, Verdict
 from ddp_lab.launch.signals import INTERRUPTS, Interrupts, noting_signals, passing_signals_on
 from ddp_lab.launch.supervisor import record_conclusion, refuse, start_ranks
+from ddp_lab.recorder import sandbox
 
 _TICK_S = 0.4
 _WINDING_DOWN_S = 120.0
@@ -48,6 +49,8 @@ def supervise_script(launch: Launch, on_finding: Callable[[Finding], None]) -> R
                 supervisor.follow_own_ranks(ranks)
             else:
                 supervisor.follow_connected_ranks(ranks)
+        if launch.job.workload.arguments.get("sandbox"):
+            sandbox.clear(launch.folder.path)
         try:
             return record_conclusion(replace(launch, folder=RunFolder(folder.path.resolve())), supervisor.ending)
         except (InvalidInput, OSError):

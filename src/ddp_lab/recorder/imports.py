@@ -40,3 +40,12 @@ class _AfterImport(importlib.abc.MetaPathFinder):
 
         spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
+
+
+def patch_module(name: str, patch: Callable[[ModuleType], object]) -> None:
+    """As `after_import`, for an action that takes the module."""
+
+    def action() -> None:
+        patch(sys.modules[name])
+
+    after_import(name, action)

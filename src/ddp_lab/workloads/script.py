@@ -3,6 +3,7 @@
 import os
 import shutil
 from dataclasses import dataclass
+from typing import Literal
 
 from ddp_lab.core.errors import InvalidInput, NotFound
 from ddp_lab.core.job import Job
@@ -22,6 +23,8 @@ class Script(Program):
     stop_after_steps: bool = setting(
         False, "End it after warmup_steps + steps updates. watch sets this if given steps."
     )
+    sandbox: bool = setting(False, "Keep it from changing your files and your tracker. verify and tune set this.")
+    verify_as: Literal["job", "reference"] | None = setting(None, "Sketch its updates. verify sets this.")
 
     def check(self, job: Job) -> None:
         if [self.script, self.module, self.command].count(None) != 2:

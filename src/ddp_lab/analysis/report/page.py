@@ -92,7 +92,7 @@ def _worth_a_look(comparison: Comparison) -> Iterator[tuple[Run, Group]]:
         by_value = sorted(group.passed, key=functools.partial(value, judgement.metric.name))
         if broken := next((run for run in group.runs if run.status in ("failed", "unfinished")), None):
             picks[broken.name] = (0, broken, group)
-        if candidates := by_value or [run for run in group.runs if run.status == "interrupted"]:
+        if candidates := by_value or [run for run in group.runs if run.status in ("interrupted", "inconclusive")]:
             middle = candidates[len(candidates) // 2]
             picks[middle.name] = (1 if judgement.verdict == "worse" else 2, middle, group)
     ordered = sorted(picks.values(), key=lambda pick: pick[0])[:_MOST_DETAILED_RUNS]

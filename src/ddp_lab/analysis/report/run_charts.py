@@ -26,9 +26,11 @@ from ddp_lab.analysis.report.chart import (
     skipping_gaps,
     step_axis,
 )
+from ddp_lab.analysis.report.verify_chart import verify_charts
 from ddp_lab.analysis.runs import Run
 from ddp_lab.analysis.step_grid import MEMORY_FIELDS, MOST_COLUMNS, Grid, Outline, StepGrid, read_grid
 from ddp_lab.core.phrases import number
+from ddp_lab.core.runs.sketches import is_verification
 
 _PART_COLOURS = {"input": GREEN, "waiting for peers": ORANGE, "exposed communication": PURPLE}
 _WAIT_COLOURS = [[0, "#fffaf0"], [0.35, "#f8cf8e"], [0.7, ORANGE], [1, "#9c4a0b"]]
@@ -37,6 +39,9 @@ _MOST_MAP_ROWS, _MOST_BARS, _MOST_RANK_BARS = 64, 60, 12
 
 
 def run_charts(run: Run) -> Iterator[Chart]:
+    if is_verification(run.folder):  # its times are those of the sketching
+        yield from verify_charts(run.folder)
+        return
     if (grid := read_grid(run.folder)) is None:
         return
     yield _per_rank("Step time per rank", "ms", grid.outlines["step_time_ms"], "")

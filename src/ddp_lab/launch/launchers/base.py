@@ -17,6 +17,7 @@ from ddp_lab.core.rank_info import MPI_NAMES
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.distributed.machine import threads_per_rank
 from ddp_lab.launch.control.server import ControlServer
+from ddp_lab.recorder.inject import SANDBOX_VARIABLE
 
 SUPERVISOR_VARIABLE = "DDP_LAB_SUPERVISOR_PID"
 PROGRAM_VARIABLE = "DDP_LAB_PROGRAM"
@@ -63,6 +64,8 @@ def with_job_variables(
         merged["OMP_NUM_THREADS"] = merged.get("OMP_NUM_THREADS") or str(cores or threads_per_rank(ranks_on_host))
     elif job.device == "cpu":
         merged["CUDA_VISIBLE_DEVICES"] = ""
+    if is_program and job.workload.arguments.get("sandbox"):
+        merged[SANDBOX_VARIABLE] = "1"
     return {name: value for name, value in merged.items() if value is not None}
 
 

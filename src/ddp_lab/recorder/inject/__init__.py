@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from urllib.parse import quote, unquote
 
 RUN_VARIABLE = "DDP_LAB_WATCH"
+SANDBOX_VARIABLE = "DDP_LAB_SANDBOX"
 # Open MPI and DeepSpeed give other hosts only the variables that begin like these.
 ALIASES = (f"OMPI_{RUN_VARIABLE}", f"PYTHON_{RUN_VARIABLE}")
 # What torchrun tells a rank, and a script that starts its own ranks would not have had.

@@ -6,17 +6,20 @@ import os
 import sys
 import traceback
 from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 from typing import Any, NoReturn
 
 from ddp_lab.recorder.imports import after_import
-from ddp_lab.recorder.inject import Watch
+from ddp_lab.recorder.inject import SANDBOX_VARIABLE, Watch
 from ddp_lab.recorder.inject.watched import Watched
 
 
 def start() -> None:
     if (watch := Watch.find()) is None:
         return
+    if os.environ.get(SANDBOX_VARIABLE):
+        _enter_sandbox(watch)
     watched = Watched(watch)
     if watch.pid is not None:
         from ddp_lab.recorder.inject import spawning
@@ -33,6 +36,17 @@ def start() -> None:
     else:
         # Importing torch now would come before the script sets the variables that torch reads.
         after_import("torch", lambda: _torch_imported(watched))
+
+
+def _enter_sandbox(watch: Watch) -> None:
+    """Without it the script must not run at all."""
+    try:
+        from ddp_lab.recorder import sandbox
+
+        sandbox.enter(Path(watch.folder))
+    except Exception as error:
+        print(f"ddp_lab: the script is not run, since your files cannot be protected: {error!r}", file=sys.stderr)
+        os._exit(2)
 
 
 def _torch_imported(watched: Watched) -> None:

@@ -37,6 +37,7 @@ from ddp_lab.recorder.inject.world import address_in, describe_world, find_world
 from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.probe.buckets import BucketProbe
 from ddp_lab.recorder.tracing import ScriptTrace
+from ddp_lab.recorder.verify.updates import Updates
 
 
 def attach(watched: Watched) -> None:
@@ -83,6 +84,8 @@ class _Script:
         self._observer: Observer | None = None
         self._probe: BucketProbe | None = None
         self._backend: str | None = None
+        side = self.job.workload.arguments.get("verify_as")
+        self._updates = Updates(is_reference=side == "reference") if side else None
 
     def observe(self, rank: int, world_size: int) -> None:
         assert self._watched.recorder is not None
@@ -91,6 +94,8 @@ class _Script:
         if self.job.workload.arguments.get("stop_after_steps"):
             self._probe = BucketProbe(self._files) if self.job.probe_buckets else None
             self._observer = Stopper(self._watched, self._write_step, self.job, self._probe)
+            if self._updates:
+                self._updates.follow(self._files, self.job.total_steps, self._observer.exit)
         else:
             self._observer = Observer(self._watched.recorder, self._write_step)
         if self.job.profile == "torch":

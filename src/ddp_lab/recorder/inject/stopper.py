@@ -41,10 +41,10 @@ class Stopper(Observer):
         super().end_step(skipped)
         if self._probe is not None:
             self._probe.step_ended(index, index >= job.warmup_steps)
-        if index + 1 >= job.total_steps:
-            self._exit()
+        if index + 1 >= job.total_steps and not job.workload.arguments.get("verify_as"):  # verify counts by itself
+            self.exit()
 
-    def _exit(self) -> NoReturn:
+    def exit(self) -> NoReturn:
         status = 1
         try:
             self._finish()

@@ -1,0 +1,86 @@
+"""Tells a learning rate that follows the world size on purpose from one that does so by mistake."""
+
+import math
+from typing import NamedTuple
+
+from ddp_lab.analysis.verify.patterns import Pattern
+from ddp_lab.analysis.verify.sides import Side
+from ddp_lab.core.phrases import number
+
+_ROUNDED_LENGTH = 0.25  # of the way that a rate has moved: what rounding a short schedule's length can change
+
+
+class Rates(NamedTuple):
+    """With an `update`, they differ there. It is a fault if there is a `pattern`, and else it cannot be told."""
+
+    update: int | None = None
+    fact: str = ""
+    pattern: Pattern | None = None
+    note: str | None = None
+
+
+def compare_rates(job: Side, reference: Side, is_chosen: bool) -> Rates:
+    """`is_chosen`: the user has said how the reference is to run."""
+    pairs = [
+        (index, name, rate, ours.rates[name])
+        for index, (theirs, ours) in enumerate(zip(job.updates, reference.updates, strict=False))
+        for name, rate in theirs.rates.items()
+        if name in ours.rates
+    ]
+    if not (unequal := [pair for pair in pairs if not _is_close(pair[2], pair[3])]):
+        return Rates()
+    ratio, paces = job.world_size / reference.world_size, (_pace(job), _pace(reference))
+    factors = [ratio**power for power in (1, 0.5, -1, -0.5) if ratio != 1]
+    if paces[0] == paces[1]:
+        for factor in factors:
+            if all(
+                _is_close(rate, factor * own) or (rate == own and _stays(pairs, name)) for _, name, rate, own in pairs
+            ):
+                return Rates(note=f"The job's learning rate is {factor:.3g} times the reference's, which adopted it.")
+    else:  # with Accelerate it is right to step a schedule N times, if that is N times as long
+        starts = {name: (rate, own) for _, name, rate, own in reversed(pairs)}
+        for factor in (1, *factors):
+            if all(
+                abs(rate - factor * own) <= _ROUNDED_LENGTH * abs(rate - starts[name][0]) + 1e-6 * rate
+                for _, name, rate, own in pairs
+            ):
+                return Rates(note="The job's schedule has the same pace in other steps, and the reference adopted it.")
+    index, _, rate, own = unequal[0]
+    fact = f"At update {index}, the learning rate is {rate:.6g}, and the reference's is {own:.6g}."
+    if paces[0] > paces[1] > 0:
+        return Rates(
+            index, fact, _schedule_ahead(f"takes {number(paces[0] / paces[1])} steps for each of the reference's")
+        )
+    if ratio > 1 and ratio.is_integer() and not paces[0] and is_chosen and _runs_ahead(pairs, int(ratio)):
+        return Rates(index, fact, _schedule_ahead(f"runs {ratio:g} times as fast as the reference's"))
+    return Rates(index, fact, Pattern(None) if is_chosen or ratio == 1 else None)
+
+
+def _schedule_ahead(how: str) -> Pattern:
+    return Pattern(
+        "schedule_ahead",
+        f"The job's schedule {how}.",
+        "Step the scheduler once for each update. Accelerate steps a prepared scheduler once for each process: pass "
+        "step_scheduler_with_optimizer=False, or multiply the schedule's lengths by accelerator.num_processes.",
+    )
+
+
+def _is_close(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=1e-6)
+
+
+def _stays(pairs: list[tuple[int, str, float, float]], name: str) -> bool:
+    """Whether this parameter's group is left out of the scaling."""
+    return all(_is_close(rate, own) for _, each, rate, own in pairs if each == name)
+
+
+def _runs_ahead(pairs: list[tuple[int, str, float, float]], ratio: int) -> bool:
+    ours = {(at, name): own for at, name, _, own in pairs}
+    ahead = [(rate, ours[at * ratio, name]) for at, name, rate, _ in pairs if at and (at * ratio, name) in ours]
+    return bool(ahead) and all(_is_close(*pair) for pair in ahead)
+
+
+def _pace(side: Side) -> float:
+    """The scheduler's steps for each update."""
+    first, last = side.updates[0].first, side.updates[-1].first
+    return (last.scheduler_steps - first.scheduler_steps) / max(1, len(side.updates) - 1)
