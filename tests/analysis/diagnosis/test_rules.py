@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from ddp_lab.analysis.diagnosis.coverage import coverage
 from ddp_lab.analysis.diagnosis.rules import assess, diagnose
 from ddp_lab.core.runs import events
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
@@ -501,3 +502,112 @@ def test_a_time_limit_blames_no_rank_but_recalls_a_hang(idle_s):
     (finding,) = diagnose(evidence)
     assert (finding.cause, finding.ranks, finding.message) == ("scheduler", [], "It reached its time limit.")
     assert finding.evidence == ["Suspected: Rank 2 stopped."] * bool(idle_s)
+
+
+def amended(rank, **fields):
+    """Its last collective."""
+    issues = rank.journal.all(events.Issue)
+    issues[-1] = issues[-1]._replace(**fields)
+    return rank
+
+
+def gathers(rank, modules, group="0"):
+    """A capital letter is that module's backward pass. All modules have one size."""
+    for name in modules:
+        fields = {"framework": "fsdp", "module": f"`{name.lower()}`", "backward": name.isupper(), "where": "net.py:1"}
+        amended(rank.calls("all_gather_into_tensor", role="parameters", group=group), **fields)
+    return rank
+
+
+@pytest.mark.parametrize(
+    ("odd", "usual", "words"),
+    [
+        ("acC", "abc", "Rank 1 skipped `b`"),
+        ("abB", "abc", "Rank 1 skipped `c`"),
+        ("abc", "acC", "Rank 1 ran `b`"),
+        ("abcacab", "abcabca", "Rank 1 skipped `b`"),
+        ("abB", "aba", "Rank 1 ran fewer forward passes"),
+        ("aba", "abB", "Rank 1 ran more forward passes"),
+        ("ac", "ab", "Rank 1 was in the FSDP all_gather of the parameters of `c`"),
+    ],
+)
+def test_ranks_at_different_modules_are_told_so(odd, usual, words):
+    (finding,) = diagnose(job(lambda r: gathers(r, odd if r.rank == 1 else usual)))
+    assert finding.ranks == [1] and finding.message.startswith(words) and "Pad" not in finding.advice
+
+
+@pytest.mark.parametrize(("beside", "blamed"), [("abc", [1]), ("acb", [0]), ("xyz", []), ("a", [])])
+def test_the_group_beside_a_pair_gives_it_a_majority(beside, blamed):
+    def story(rank):
+        rank.add(events.Group("2", [2, 3]))
+        gathers(rank, ("abc", "acb", beside, beside)[rank.rank], group="1" if rank.rank < 2 else "2")
+
+    assert said(job(story)) == [("collective_mismatch", blamed)]
+
+
+@pytest.mark.parametrize("is_same_call", [True, False])
+def test_advice_on_a_dtype_is_for_ranks_at_the_same_call(is_same_call):
+    def story(rank):
+        inner = "loop.py:9 in log" if rank.rank == 1 and not is_same_call else "loop.py:5 in fit"
+        rank.add(events.Callers(rank.rank, ["train.py:3 in main", inner]))
+        amended(rank.calls(dtype="int64" if rank.rank == 1 else "float32"), where="train.py:3", callers=rank.rank)
+
+    (finding,) = diagnose(job(story))
+    parting = ["  rank 1: loop.py:9 in log", "  the others: loop.py:5 in fit"]
+    assert ("explicit dtype" in finding.advice, finding.evidence[-2:] != parting) == (is_same_call, is_same_call)
+
+
+@pytest.mark.parametrize(
+    ("error", "advice"),
+    [
+        ("RuntimeError: Expected to mark a variable ready only once. This error is caused", "use_reentrant=False"),
+        ("RuntimeError: aten.mm.default got mixed torch.Tensor and DTensor, need to convert", "outside the forward"),
+        ("RuntimeError: ProcessGroupGloo::allgather: invalid output tensor list at index 0", "Mend the error"),
+    ],
+)
+def test_a_known_error_gets_its_cure(error, advice):
+    (finding,) = diagnose(job(lambda r: r.waits().raises(error), ending="failed"))
+    assert finding.kind == "crash" and advice in finding.advice
+
+
+@pytest.mark.parametrize(("later_norms", "expected"), [("aa", []), ("ab", [("replica_divergence", [])])])
+def test_a_presumed_replica_that_began_unequal_is_a_shard(later_norms, expected):
+    def story(rank):
+        rank.add(events.Layout(7, ["norm", "expert"], [], True, "dtensor", ["norm", "expert"]))
+        for step, norms in ((-1, "aa"), (0, later_norms)):
+            sums = norms[rank.rank] * 8 + str(rank.rank) * 8
+            rank.add(events.Digest(rank.now, step, "0", 0, step + 1, 7, sums, [], False, None))
+
+    assert said(job(story, size=2)) == expected
+
+
+@pytest.mark.parametrize(("op", "expected"), [("all_to_all_single", []), ("all_reduce", [("duplicate_data", [0, 1])])])
+def test_ranks_that_divide_a_sequence_share_their_batch(op, expected):
+    def story(rank):
+        for step in range(5):
+            (rank.calls(op, group="1") if rank.rank < 2 else rank).trains(input_hash=100 * max(rank.rank, 1) + step)
+
+    assert said(job(story)) == expected
+
+
+def test_a_straggler_whose_data_was_not_seen_is_not_said_to_have_as_much():
+    def story(rank):
+        for _ in range(8):
+            rank.trains(waited_ms=5 if rank.rank == 1 else 55, input_elements=0)
+
+    (finding,) = diagnose(job(story))
+    assert (finding.ranks, finding.cause) == ([1], "compute") and "50 ms each time" in finding.message
+    assert "data" not in finding.message and "elements" not in str(finding.evidence)
+
+
+def test_only_what_had_evidence_counts_as_checked():
+    def story(rank, steps):
+        for step in range(steps):
+            rank.trains(input_hash=100 * rank.rank + step, where="train.py:4").weighs("a")
+
+    assert coverage(job(lambda r: story(r, 4))).not_checked == {}
+    assert set(coverage(job(lambda r: story(r, 2))).not_checked) == {"duplicate_data", "stragglers"}
+    assert coverage(job(lambda r: story(r, 4), size=1)).checked == ["non_finite"]
+    assert coverage(job(lambda r: r.calls())).checked == ["collectives"]
+    broken = coverage(job(lambda r: r.idles(0, broken=r.rank == 2)))
+    assert str(broken).startswith("checked: nothing; not checked: ") and "rank 2 (not recorded in full)" in str(broken)
