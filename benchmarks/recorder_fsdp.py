@@ -5,8 +5,8 @@
 
 Steps take turns in random order between the recorder and torch as it was before the recorder came. Two ranks that
 share a GPU talk through sockets, whose time and noise drown the answer. With --fake-peer the process is one rank of
-two whose collectives take no time, so the step is as short as it can be. The host's time in the recorder's own code is
-measured apart.
+two whose collectives take no time, so the step is as short as it can be. The recorder's work is the host's, so it
+shows only as far as the GPU waits for the host, which it does with a small batch.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import random
 import statistics
 import time
 from contextlib import nullcontext
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -26,13 +25,15 @@ from ddp_lab.recorder import patches
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 HEADS = {"num_attention_heads": 12, "num_key_value_heads": 2}
+WARM_UP_STEPS = 9  # in which the recorder times every wait
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=30, help="steps of each kind")
-parser.add_argument("--rows", type=int, default=8, help="of 1,024 tokens, in a rank's batch")
+parser.add_argument("--rows", type=int, nargs="+", default=[16, 8], help="of 1,024 tokens, in a rank's batch")
 parser.add_argument("--fake-peer", action="store_true")
 options = parser.parse_args()
 if options.fake_peer:
+    del torch._C._distributed_c10d.FakeWork.wait  # the inherited one shows the recorder that a work has ended
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
 else:
     dist.init_process_group("nccl")
@@ -47,9 +48,9 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 torch.manual_seed(dist.get_rank())
 
 
-def step_ms() -> float:
+def step_ms(rows: int) -> float:
     started = time.perf_counter()
-    tokens = torch.randint(SHAPE["vocab_size"], (options.rows, 1024), device="cuda")
+    tokens = torch.randint(SHAPE["vocab_size"], (rows, 1024), device="cuda")
     model(input_ids=tokens, labels=tokens).loss.backward()
     if options.fake_peer:  # its reduce-scatters leave their results unwritten
         optimizer.zero_grad(set_to_none=False)
@@ -59,35 +60,22 @@ def step_ms() -> float:
     return (time.perf_counter() - started) * 1e3
 
 
-def recorders_ms() -> float:
-    """Every patch reaches the recorder through one function, which is timed for a step."""
-    tell, spent = patches._tell, []
-
-    def timed(*arguments: object) -> object:
-        started = time.perf_counter()
-        result = tell(*arguments)
-        spent.append(time.perf_counter() - started)
-        return result
-
-    with mock.patch.object(patches, "_tell", timed):
-        with patches.removed():  # they come back with the timed function
-            pass
-        step_ms()
-    return sum(spent) * 1e3
-
-
-step_ms()
-order, bare, recorded = random.Random(0), [], []
-for _ in range(options.rounds):
-    for times in order.sample([bare, recorded], 2):
-        with patches.removed() if times is bare else nullcontext():
-            times.append(step_ms())
-own_ms = recorders_ms()
-
-if dist.get_rank() == 0:
+def measure(rows: int) -> None:
+    step_ms(rows)
+    order, bare, recorded = random.Random(0), [], []
+    for _ in range(options.rounds):
+        for times in order.sample([bare, recorded], 2):
+            with patches.removed() if times is bare else nullcontext():
+                times.append(step_ms(rows))
     ratios = [with_it / without - 1 for with_it, without in zip(recorded, bare, strict=True)]
     medians = sorted(statistics.median(order.choices(ratios, k=options.rounds)) for _ in range(1000))
-    print(f"step {statistics.median(bare):.1f} ms")
-    print(f"recorded: {statistics.median(ratios):+.2%} (95% interval {medians[25]:+.2%} to {medians[-25]:+.2%})")
-    print(f"the host spends {own_ms:.1f} ms a step in the recorder, {own_ms / statistics.median(bare):.2%} of a step")
+    if dist.get_rank() == 0:
+        cost = f"{statistics.median(ratios):+.2%} (95% interval {medians[25]:+.2%} to {medians[-25]:+.2%})"
+        print(f"{rows} rows: step {statistics.median(bare):.1f} ms, recorded {cost}", flush=True)
+
+
+for _ in range(WARM_UP_STEPS):
+    step_ms(1)
+for rows in options.rows:
+    measure(rows)
 dist.destroy_process_group()

@@ -225,10 +225,11 @@ class Collectives:
         # A comm hook may average instead, but then on all ranks.
         return _form(name, "all_reduce", "sum", "gradient", (), where, None, None, on_gpu, bucket.dtype, bucket.shape)
 
-    def issuing(self, form: Form) -> Call:
+    def issuing(self, form: Form, is_timed: bool = True) -> Call:
         recorder = self._recorder
         recorder.progress += 1
-        call = Call(form, recorder.journal.issue(form, recorder.step), Instant(self._device.gpu), self.anchor)
+        gpu, anchor = (self._device.gpu, self.anchor) if is_timed else (None, None)
+        call = Call(form, recorder.journal.issue(form, recorder.step), Instant(gpu), anchor)
         if self.awaited and not self._has_raced:
             self._note_race(call)
         self._inside[get_ident()] = call
@@ -329,7 +330,7 @@ class Collectives:
                 group = call.form.group
                 if group in running or not self._has_succeeded(call):
                     remaining.append(call)
-                    if group not in running and "reduce_scatter" not in call.form.op and not _has_ended(call):
+                    if group not in running and not _may_have_ended(call):
                         running.add(group)
                 else:
                     self._done(call)
@@ -403,6 +404,11 @@ def _form(
 
 def _not_overtaken(calls: list[Call], ended: Call) -> list[Call]:
     return [call for call in calls if call.form.group != ended.form.group]
+
+
+def _may_have_ended(call: Call) -> bool:
+    """gloo shows a reduce-scatter's end only to a wait."""
+    return ("reduce_scatter" in call.form.op and not call.form.on_gpu) or _has_ended(call)
 
 
 def _has_ended(call: Call) -> bool:

@@ -60,7 +60,7 @@ class Observer:
         self.weights = Weights(recorder, self.device, self.collectives, self.adapters)
         self.finiteness = Finiteness(recorder, self.device, self.weights)
         self._step: _Step | None = None
-        self._phase_began = 0.0
+        self._phase_began, self._issued_in_step = 0.0, 0
         self._backward_depth = 0  # reentrant checkpointing calls backward inside backward
         self._backward_line: str | None = None
         self._main_thread = threading.main_thread().ident
@@ -97,7 +97,6 @@ class Observer:
             return None
         if not self._backward_depth:
             self._moving_on()
-            self.collectives.poll()
         elif signature.op == "all_reduce":
             for adapter in self.adapters:
                 if call := adapter.bucket_begins(signature, arguments, self._backward_line):
@@ -109,11 +108,17 @@ class Observer:
             self.device.adopt(tensors[0].device)
         thread = None if threading.get_ident() == self._main_thread else issuing_thread()
         purpose = self._purpose(signature, arguments)
+        is_one_of_many = on_gpu and purpose is not None and purpose.module is not None
+        if not (self._backward_depth or is_one_of_many):
+            self.collectives.poll()
         where = (purpose.where if purpose else None) or calling_line(PATCH_FRAMES)
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
         where = where or (thread.origin if thread else self._backward_line)
         form = self.collectives.describe(signature, arguments, tensors, on_gpu, purpose, where, thread)
-        call = self.collectives.issuing(form)
+        # A step's first ones show a rank that begins late.
+        is_timed = not (is_one_of_many and self.waits.is_resting and self._issued_in_step >= 2)
+        call = self.collectives.issuing(form, is_timed)
+        self._issued_in_step += 1
         if self._step is not None and not (purpose or self._backward_depth) and signature.op.startswith("all_reduce"):
             self._reduced_by_hand(self._step, call, tensors, where)
         if not (form.is_async or (on_gpu and purpose)):  # a framework's may have a stream that holds nothing up
@@ -268,7 +273,8 @@ class Observer:
         began = Instant(None if self.device.capturing else self.device.gpu)
         self._step = _Step(began, self._gauges.gc_ms, self._gauges.cpu_wait_ms())
         self.recorder.phase, self._phase_began = phase, began.host_s
-        self.waits.take()
+        self._issued_in_step = 0
+        self.waits.step_begins(self.recorder.step)
         return self._step
 
     def end_step(self, skipped: bool = False) -> None:
@@ -277,6 +283,7 @@ class Observer:
             self._take_offer(step)
         self.finiteness.backward_ended(step.backwards - 1, self._backward_line)  # what was reduced after that pass
         waits, following = self.waits.take(), self.begin_step("between steps")
+        self.waits.step_begins(index + 1)
         if not step.reduced:
             self.collectives.anchor = following.began
         now, where = time.time(), self._backward_line

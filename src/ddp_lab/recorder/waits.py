@@ -1,6 +1,7 @@
 """Measures how long a rank's device waits for other ranks in a step. The rest of the step is the rank's own work.
 
 Where a model is split, ranks meet at every layer or stage, so a slow one is only a little late each time.
+On a GPU each wait costs the host two events, so there only the first steps are all measured, and later every 16th.
 """
 
 import threading
@@ -11,6 +12,7 @@ from ddp_lab.recorder.threads import background_threads
 
 Spans = list[tuple[Instant, Instant]]
 _MAX_SPANS = 8192  # in one step; a long evaluation or generation has more, and then the step is not measured
+_FREE_SPANS, _PERIOD = 1000, 16
 
 
 class Waits:
@@ -18,7 +20,8 @@ class Waits:
         self.is_on = False  # an adapter turns it on
         self._device, self._main = device, threading.main_thread().ident
         self._spans: Spans | None = None
-        self._is_open = False
+        self._is_open, self._count = False, 0
+        self.is_resting = False  # it is on, and leaves this step out
 
     def begin(self) -> Instant | None:
         """Returns what `end` must be given. A wait inside another counts once, and a background thread's not at all."""
@@ -38,8 +41,13 @@ class Waits:
 
     def take(self) -> Spans | None:
         """Those of the step that ends, if all were measured."""
-        spans, self._spans = self._spans, [] if self.is_on else None
+        spans, self._spans = self._spans, None
+        self._count += len(spans or ())
         return spans
+
+    def step_begins(self, step: int) -> None:
+        is_due = self._device.gpu is None or self._count < _FREE_SPANS or step % _PERIOD == 0
+        self._spans, self.is_resting = [] if self.is_on and is_due else None, self.is_on and not is_due
 
 
 def total_ms(spans: Spans | None) -> float | None:

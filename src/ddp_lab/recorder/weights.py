@@ -20,6 +20,7 @@ _Seqs = dict[str, int]  # by group, the all-reduce that took a gradient
 _SHARE = 0.001  # of the rank's time
 _FREE_S = 0.05  # enough for every step of a short job with a small model
 _GPU_BYTES_PER_S = 1e12  # a guess, since the host does not wait to see
+_PERIOD_WITHOUT_REPLICAS = 64
 _AS_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -85,7 +86,8 @@ class Weights:
             for replicas in adapter.replicas(step):
                 groups.append(replicas.group)
                 gpu_bytes += self._write(replicas, step, where)
-        for replicas, identity in self._replicas_outside(step, groups):
+        for replicas, identity in self._replicas_outside(step, groups[:]):
+            groups.append(replicas.group)
             gpu_bytes += self._write(replicas, step, where, identity)
         if step < 0:  # that may have left out most parameters, and so says nothing about the cost
             return
@@ -93,7 +95,8 @@ class Weights:
         # The first ones also load kernels, which must not thin out all later ones.
         self._cost_s = min(cost_s, self._cost_s) if step > 0 else cost_s
         self._spent_s += cost_s if step > 0 or cost_s > 4 * _FREE_S else 0.0
-        if self._spent_s >= _FREE_S:
+        self.period = 1 if groups else _PERIOD_WITHOUT_REPLICAS
+        if groups and self._spent_s >= _FREE_S:
             # Ranks cannot confer, so each picks a power of two by its own costs. Their steps then still meet.
             step_s = (time.perf_counter() - self._started) / (step + 1)
             self.period = 1 << int(self._cost_s / (_SHARE * step_s)).bit_length()

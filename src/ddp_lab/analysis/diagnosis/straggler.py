@@ -72,7 +72,9 @@ class _Lag:
 
 
 def straggler(evidence: Evidence) -> Finding | None:
-    found = {rank: verdict for rank, lags in _lags(evidence).items() if (verdict := _judge(lags))}
+    found = {
+        rank: verdict for rank, lags in _lags(evidence).items() if (verdict := _judge(lags) or _judge(_measured(lags)))
+    }
     if not found:
         return None
     lost_ms = {rank: sum(lag.late_ms for lag in late) for rank, (_, late, _) in found.items()}
@@ -144,6 +146,11 @@ def _lags(evidence: Evidence) -> dict[int, list[_Lag]]:
         if step in ended[member] and step in ended[typical]:
             lags[member].append(_Lag(ended[member][step], ended[typical][step], late_ms))
     return lags
+
+
+def _measured(lags: list[_Lag]) -> list[_Lag]:
+    """On a GPU, waits are measured in only some steps."""
+    return [lag for lag in lags if lag.own.waited_ms is not None]
 
 
 def _judge(lags: list[_Lag]) -> tuple[str, list[_Lag], list[_Lag]] | None:

@@ -33,6 +33,7 @@ class Fsdp(Adapter):
         self._groups: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # by a root's state
         self._units: weakref.WeakKeyDictionary[Any, _Unit] = weakref.WeakKeyDictionary()
         self._has_own_gradient = False
+        self._reductions = self._reductions_before = 0  # in this backward pass, and in the last
 
     @classmethod
     def patches(cls, module: ModuleType) -> Iterable[Patch]:
@@ -49,9 +50,14 @@ class Fsdp(Adapter):
     def purpose(self, signature: Signature, arguments: Sequence[Any]) -> Purpose | None:
         purpose = super().purpose(signature, arguments)
         if purpose and self._has_own_gradient:  # HSDP's all-reduce, which comes next, has other ranks' in it
-            self._has_own_gradient = False
-            self._observer.finiteness.look_at("gradient", signature.contribution_in(arguments))
+            self._has_own_gradient, self._reductions = False, self._reductions + 1
+            if self._reductions >= self._reductions_before - 1:  # a NaN spreads to the last ones, of the first layers
+                self._observer.finiteness.look_at("gradient", signature.contribution_in(arguments))
         return purpose
+
+    def backward_ended(self, roots: Any, where: str | None, counts: bool) -> bool:
+        self._reductions, self._reductions_before = 0, self._reductions or self._reductions_before
+        return False  # its reductions are spread over the pass, so its end is no moment that all ranks share
 
     def models(self) -> Iterable[torch.nn.Module]:
         return list(self._names.models)
