@@ -151,6 +151,8 @@ def _shortened(line: bytes) -> bytes:
 
 
 def _lines_with(needle: bytes, block: bytes) -> Iterator[int]:
+    if not all(byte in block for byte in needle):  # a single byte is much quicker to look for
+        return
     position = 0
     while (position := block.find(needle, position)) >= 0:
         yield block.rfind(b"\n", 0, position) + 1
