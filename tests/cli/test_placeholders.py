@@ -37,6 +37,8 @@ def test_an_overlay_fills_a_command_and_the_command_line_wins(tmp_path):
     (tmp_path / "experiment" / "mine.yaml").write_text("args:\n  v: 1.10\n  flag: no\n  n: ${world_size}\n  bs: 8\n")
     words = program(["experiment=mine", "+args.bs=16"], ["sh", "-c", "x {v} {flag} {n} {bs} ${bs}"], str(tmp_path))
     assert words == ["sh", "-c", "x 1.10 no 2 16 ${bs}"]
+    (tmp_path / "experiment" / "none.yaml").write_text("args:\n  # v: 1\n")
+    assert program(["experiment=none"], ["sh", "{v}"], str(tmp_path)) == ["sh", "{v}"]
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ class LabSource(ConfigSource):
         if group in OVERLAYS:
             package = package or "_global_"
             # A block whose entries are all commented out is null, and would erase what stands there.
-            blocks = ("env", *GROUPS, *(name for name, key in schema.keys_of(Settings).items() if key.is_block))
+            blocks = ("env", "args", *GROUPS, *(name for name, key in schema.keys_of(Settings).items() if key.is_block))
             content = {key: value for key, value in content.items() if value is not None or key not in blocks}
         if group in GROUPS and package == "_global_" and isinstance(content.get(group), dict):
             content = {**content, group: _with_defaults(content[group], group)}
