@@ -600,6 +600,14 @@ def test_a_straggler_whose_data_was_not_seen_is_not_said_to_have_as_much():
     assert "data" not in finding.message and "elements" not in str(finding.evidence)
 
 
+def test_a_rank_that_is_late_because_it_waited_is_no_straggler():
+    def story(rank):
+        for _ in range(8):
+            rank.trains(50 * (rank.rank < 2), 150, waited_ms=5 if rank.rank == 1 else 55)
+
+    assert said(job(story)) == [("straggler", [1])]
+
+
 def test_only_what_had_evidence_counts_as_checked():
     def story(rank, steps):
         for step in range(steps):

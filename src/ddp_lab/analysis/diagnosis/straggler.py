@@ -144,7 +144,11 @@ def _lags(evidence: Evidence) -> dict[int, list[_Lag]]:
     lags = defaultdict(list)
     for (step, member), (late_ms, typical) in sorted(delays.items()):
         if step in ended[member] and step in ended[typical]:
-            lags[member].append(_Lag(ended[member][step], ended[typical][step], late_ms))
+            own, other = ended[member][step], ended[typical][step]
+            if own.waited_ms is not None and other.waited_ms is not None:
+                # Under HSDP a rank is late for its replicas after it has waited for a straggler in its own shard group.
+                late_ms = min(late_ms, max(0.0, _busy_ms(own) - _busy_ms(other)))
+            lags[member].append(_Lag(own, other, late_ms))
     return lags
 
 
