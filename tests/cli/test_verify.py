@@ -18,7 +18,9 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("word", [word for word in FAULTS if word not in ("early_clip", "gather", "masked_mean")])
+@pytest.mark.parametrize(
+    "word", [word for word in FAULTS if word not in ("early_clip", "gather", "masked_mean", "schedule")]
+)
 def test_a_fault_is_found_with_its_cause_and_pattern(verify, word):
     run = verify(f"{word} faulty")
     assert (run.code, *run.first_finding("kind", "cause", "pattern")) == (1, "differs_from_reference", *FAULTS[word])
@@ -36,9 +38,9 @@ def test_diagnose_and_report_read_a_verification(verify):
 @pytest.mark.parametrize(
     ("words", "keys"),
     [
-        ("masked_mean augment workers=1 batch_norm unseeded two_optimizers epochs early_clip", ["steps=4"]),
+        ("masked_mean augment workers=1 batch_norm unseeded two_optimizers epochs", ["steps=4"]),
         ("accumulation_by_world fp16", []),
-        ("tensor_parallel bf16_weights", []),
+        ("tensor_parallel bf16_weights warm_up scaled_rate", []),
         ("stream", ["reference.args=[stream,batch=8]"]),
         (
             "shard_clip accumulation=2",

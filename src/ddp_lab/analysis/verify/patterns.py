@@ -11,6 +11,7 @@ import numpy
 from ddp_lab.analysis.verify.differences import Difference, norm
 from ddp_lab.analysis.verify.sides import Update
 from ddp_lab.core.phrases import name_some, number
+from ddp_lab.core.runs.sketches import PROJECTIONS
 
 _CLEARLY_LESS = 0.2
 
@@ -29,6 +30,7 @@ def of_gradients(difference: Difference, job: Update, reference: Update) -> Patt
         or unequal_terms(job, reference)
         or _common_factor(difference)
         or _some_parameters(difference)
+        or _factor_of_each_shard(difference, job)
         or Pattern(None)
     )
 
@@ -100,9 +102,32 @@ def _common_factor(difference: Difference) -> Pattern | None:
     factor = _factor(difference, difference.weighty)
     if factor is None or len(difference.weighty) > 2 * len(difference.names):
         return None
+    return _scaled(f"Every gradient is {number(factor)} times the reference's.")
+
+
+def _factor_of_each_shard(difference: Difference, job: Update) -> Pattern | None:
+    """Whether the reference's gradients are the job's, once each rank's shards are scaled back by one number."""
+    parts = {name: job.parts(name, "gradient") for name in difference.weighty}
+    ranks = sorted({rank for own in parts.values() for rank in own})
+    if not 1 < len(ranks) <= len(parts) * PROJECTIONS / 4 or not math.isfinite(max(difference.errors.values())):
+        return None
+    nothing = numpy.zeros(PROJECTIONS)
+    got = numpy.array([[own.get(rank, nothing) for rank in ranks] for own in parts.values()]).transpose(0, 2, 1)
+    expected = numpy.array([difference.reference[name][0] for name in parts])  # [parameter, projection]
+    inverses = numpy.linalg.lstsq(got.reshape(-1, len(ranks)), expected.flatten())[0]
+    rests = zip(parts, got @ inverses - expected, strict=True)
+    if not inverses.all() or any(
+        norm(rest) > difference.limits[name] * difference.scales[name] for name, rest in rests
+    ):
+        return None
+    factors = name_some([number(1 / float(inverse)) for inverse in inverses], most=8)
+    return _scaled(f"On each rank, all shards of the gradients are off by one factor ({factors}).")
+
+
+def _scaled(fact: str) -> Pattern:
     return Pattern(
         "common_factor",
-        f"Every gradient is {number(factor)} times the reference's.",
+        fact,
         "Look for a number that the gradients are scaled by and that each rank computes from its own part: the norm "
         "for clipping, a count of tokens, or a loss scale. Reduce it over all ranks, and clip after the reduction.",
     )

@@ -7,6 +7,7 @@ from ddp_lab.analysis.verify.patterns import Pattern
 from ddp_lab.analysis.verify.sides import Side
 from ddp_lab.core.phrases import number
 
+_Pairs = list[tuple[int, str, float, float]]  # the update, the parameter, the job's rate and the reference's
 _ROUNDED_LENGTH = 0.25  # of the way that a rate has moved: what rounding a short schedule's length can change
 
 
@@ -30,21 +31,12 @@ def compare_rates(job: Side, reference: Side, is_chosen: bool) -> Rates:
     if not (unequal := [pair for pair in pairs if not _is_close(pair[2], pair[3])]):
         return Rates()
     ratio, paces = job.world_size / reference.world_size, (_pace(job), _pace(reference))
-    factors = [ratio**power for power in (1, 0.5, -1, -0.5) if ratio != 1]
-    if paces[0] == paces[1]:
-        for factor in factors:
-            if all(
-                _is_close(rate, factor * own) or (rate == own and _stays(pairs, name)) for _, name, rate, own in pairs
-            ):
-                return Rates(note=f"The job's learning rate is {factor:.3g} times the reference's, which adopted it.")
-    else:  # with Accelerate it is right to step a schedule N times, if that is N times as long
-        starts = {name: (rate, own) for _, name, rate, own in reversed(pairs)}
-        for factor in (1, *factors):
-            if all(
-                abs(rate - factor * own) <= _ROUNDED_LENGTH * abs(rate - starts[name][0]) + 1e-6 * rate
-                for _, name, rate, own in pairs
-            ):
-                return Rates(note="The job's schedule has the same pace in other steps, and the reference adopted it.")
+    bases = job.updates[0].first.base_rate, reference.updates[0].first.base_rate
+    is_unscaled = bases[0] is not None and bases[0] == bases[1]  # then one factor is that of a shorter warm-up
+    if paces[0] == paces[1] and not is_unscaled and (factor := _scaling(pairs, ratio, is_chosen)):
+        return Rates(note=f"The job's learning rate is {factor:.3g} times the reference's, which adopted it.")
+    if paces[0] != paces[1] and _keeps_pace(pairs, *bases):
+        return Rates(note="The job's scheduler takes more steps of a longer schedule. The reference adopted its rates.")
     index, _, rate, own = unequal[0]
     fact = f"At update {index}, the learning rate is {rate:.6g}, and the reference's is {own:.6g}."
     if paces[0] > paces[1] > 0:
@@ -54,6 +46,27 @@ def compare_rates(job: Side, reference: Side, is_chosen: bool) -> Rates:
     if ratio > 1 and ratio.is_integer() and not paces[0] and is_chosen and _runs_ahead(pairs, int(ratio)):
         return Rates(index, fact, _schedule_ahead(f"runs {ratio:g} times as fast as the reference's"))
     return Rates(index, fact, Pattern(None) if is_chosen or ratio == 1 else None)
+
+
+def _scaling(pairs: _Pairs, ratio: float, is_chosen: bool) -> float | None:
+    """The one factor between the rates from the start, if the world size can be its reason."""
+    factor = next((rate / own for _, _, rate, own in pairs if own and not _is_close(rate, own)), None)
+    if factor is None or ratio == 1:
+        return None
+    if is_chosen and not any(_is_close(factor, ratio**power) for power in (1, 0.5, -1, -0.5)):
+        return None
+    scaled = {name for _, name, rate, own in pairs if not _is_close(rate, own)}  # a group may be left out
+    return factor if all(_is_close(rate, factor * own) or name not in scaled for _, name, rate, own in pairs) else None
+
+
+def _keeps_pace(pairs: _Pairs, base: float | None, reference_base: float | None) -> bool:
+    """With Accelerate it is right to step a schedule N times, if that is N times as long."""
+    factor = base / reference_base if base and reference_base else 1.0
+    starts = {name: rate for _, name, rate, _ in reversed(pairs)}
+    return all(
+        abs(rate - factor * own) <= _ROUNDED_LENGTH * abs(rate - starts[name]) + 1e-6 * rate
+        for _, name, rate, own in pairs
+    )
 
 
 def _schedule_ahead(how: str) -> Pattern:
@@ -69,12 +82,7 @@ def _is_close(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=1e-6)
 
 
-def _stays(pairs: list[tuple[int, str, float, float]], name: str) -> bool:
-    """Whether this parameter's group is left out of the scaling."""
-    return all(_is_close(rate, own) for _, each, rate, own in pairs if each == name)
-
-
-def _runs_ahead(pairs: list[tuple[int, str, float, float]], ratio: int) -> bool:
+def _runs_ahead(pairs: _Pairs, ratio: int) -> bool:
     ours = {(at, name): own for at, name, _, own in pairs}
     ahead = [(rate, ours[at * ratio, name]) for at, name, rate, _ in pairs if at and (at * ratio, name) in ours]
     return bool(ahead) and all(_is_close(*pair) for pair in ahead)

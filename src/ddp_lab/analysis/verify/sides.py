@@ -74,6 +74,10 @@ class Update:
     def ranks_of(self, name: str, quantity: Quantity, replica: int) -> list[int]:
         return [part[replica % len(part)][0] for part in self._parts(name, quantity)]
 
+    def parts(self, name: str, quantity: Quantity) -> dict[int, Sketches]:
+        """One replica's, by the rank that holds each."""
+        return dict(part[0] for part in self._parts(name, quantity))
+
     def is_sharded(self, name: str) -> bool:
         return len(self._parts(name, "before")) > 1
 

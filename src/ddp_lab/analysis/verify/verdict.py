@@ -231,6 +231,9 @@ class _Judge:
     def _differ(
         self, index: int, cause: str, what: str, difference: Difference, pattern: Pattern, facts: Sequence[str] = ()
     ) -> None:
+        if cause == "weights" and (chance := self._chance(index)):  # as from an optimizer that adds noise
+            self._verdict.obstacle = chance
+            return
         names, errors, limits = difference.names, difference.errors, difference.limits
         worst = [f"{name}: {percent(errors[name])} (rounding explains {percent(limits[name])})" for name in names[:3]]
         ranks = self._ranks(index, difference, "gradient" if cause == "gradient" else "before")

@@ -60,6 +60,7 @@ class OptimizerStep:
     eps: float = 0.0  # of the coarsest arithmetic that was seen
     seed: int = 0  # torch's
     drew_shards: bool = False  # a DTensor was filled with random numbers
+    base_rate: float | None = None  # of the optimizer's first group, before any schedule
     scheduler_steps: int = 0  # so far, of this optimizer's scheduler
     overflows: int = 0  # so far: updates that loss scaling skipped
     backwards: int = 0

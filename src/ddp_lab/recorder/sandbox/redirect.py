@@ -23,6 +23,7 @@ _CHANGERS = ("chmod", "chown", "utime", "truncate", "setxattr", "removexattr")
 _NATIVE: dict[str, list[tuple[str, int, str, bool | None]]] = {
     "torch.serialization": [("_open_zipfile_writer", 0, "name_or_buffer", True)],
     "torch.jit._serialization": [("save", 1, "f", True), ("load", 0, "f", False)],
+    "torch.distributed.rendezvous": [("FileStore", 0, "file_name", True)],
     "torch": [("UntypedStorage.from_file", 0, "filename", False)],
     "safetensors": [("serialize_file", 1, "filename", True), ("safe_open", 0, "filename", False)],
     "sqlite3.dbapi2": [("connect", 0, "database", True)],

@@ -211,6 +211,7 @@ class Updates:
                 self._sketch_group(group, getattr(optimizer, "grad_scale", None))
             for tensor in self._parameters.others(trained) if self._update == 0 == self._steps_in_update[1] - 1 else ():
                 self._step.shards += [_shard(slot, tensor) for slot in self._parameters.slots_in(tensor)]
+            self._step.base_rate = float(optimizer.param_groups[0].get("initial_lr", 0)) or None
             self._step.scheduler_steps = self._scheduler_steps(optimizer)
 
     def _sketch_group(self, group: dict[str, Any], loss_scale: Tensor | None) -> None:
