@@ -3,12 +3,15 @@ import os
 import pickle
 import shutil
 import zlib
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 
 from ddp_lab.analysis.runs import read_runs
+from ddp_lab.core.errors import InvalidInput
+from ddp_lab.training.checkpoint.save import require_on_all_ranks
 from harness import FIXTURES, SPECIMENS
 
 OWN_SERVER = ("env.SHARDED=1",)  # so that no other test's ranks find DeepSpeed imported
@@ -105,6 +108,13 @@ def test_a_model_is_built_shard_by_shard_from_its_files(lab, tmp_path):
         assert run.check("gradient_matches")["passed"] is None
 
 
+def test_only_a_model_that_is_too_large_is_built_shard_by_shard(lab, saved):
+    for flaw, is_sharded in (("small_host", True), ("large_host", False)):
+        run = lab(*MLP, "strategy=fsdp", f"workload.flaw={flaw}").passed()
+        assert ("sharded_init" in run.result["info"]) == is_sharded == (not run.check("gradient_matches")["passed"])
+        assert course(run) == course(saved("fsdp"))
+
+
 def test_random_weights_come_one_block_at_a_time():
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -188,6 +198,16 @@ def test_one_ranks_full_disk_fails_the_check_but_not_the_training(lab, strategy)
     assert len(outcome.steps()) == 4 and os.listdir(outcome.path / "checkpoints") == ["step_00000001"]
 
 
+def test_ranks_that_cannot_see_the_shards_are_named(tmp_path):
+    with pytest.raises(InvalidInput, match="rank 2 cannot see"):
+        require_on_all_ranks(SimpleNamespace(gather=lambda own: [own, own, False]), tmp_path)
+
+
+def test_an_update_that_deepspeed_drops_fails_a_check(lab):
+    outcome = lab(*MLP, "strategy=deepspeed", "steps=1", "workload.flaw=infinite_gradient")
+    assert outcome.code == 1 and "dropped 1 update" in outcome.check("updates_applied")["detail"]
+
+
 def test_a_damaged_shard_is_passed_over(lab, saved, tmp_path):
     copy = shutil.copytree(saved("fsdp").path, tmp_path / "copy")
     os.truncate(copy / "checkpoints" / "step_00000004" / "shards" / "__1_0.distcp", 100)
@@ -260,6 +280,7 @@ def test_what_cannot_work_is_refused(lab, strategy, words):
         ('{"zero_optimization": true}', "is no DeepSpeed config"),
         ("{'bf16': 1}", "is no JSON"),
         ('{"zero_optimization": {"overlap": true}}', "DeepSpeed refuses this job"),
+        ('{"tensor_parallel": {"autotp_size": 2}}', "each rank has its own batches"),
     ],
 )
 def test_a_deepspeed_config_that_does_not_fit_is_refused(lab, tmp_path, text, words):

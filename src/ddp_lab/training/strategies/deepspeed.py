@@ -12,6 +12,7 @@ import torch
 from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.phrases import counted, name_some
 from ddp_lab.core.step import Step
+from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
 from ddp_lab.training.metrics.clock import StepClock
@@ -150,7 +151,8 @@ class DeepSpeedStrategy(ShardedStrategy):
     def gradient_tensors(self) -> Iterator[Any]:
         yield from super().gradient_tensors()
         yield [parameter.data for parameter in self._parameters]  # stage 3 keeps the small ones whole
-        yield [getattr(self._engine.optimizer, name, None) for name in _PARTITIONS]
+        partitions = [getattr(self._engine.optimizer, name, None) for name in _PARTITIONS]
+        yield from (partitions, [part.grad for part in tensors_in(partitions) if part.is_leaf])  # where it offloads
 
     def whole_weights(self) -> Tensors:
         def gathered() -> Iterator[tuple[str, torch.Tensor]]:

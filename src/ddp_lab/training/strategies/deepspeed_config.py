@@ -27,6 +27,7 @@ def engine_config(own: Config, stage: int, job: Job) -> Config:
     return {"zero_force_ds_cpu_optimizer": False, **config} | {
         "train_micro_batch_size_per_gpu": 1,  # only DeepSpeed's own log of the throughput reads it
         "gradient_accumulation_steps": job.grad_accum,
+        "managed_gradient_accumulation": True,  # else each micro-batch would end in an update
         "gradient_clipping": job.max_grad_norm or 0.0,
         "zero_optimization": config.get("zero_optimization", {}) | {"stage": stage},
         "bf16": config.get("bf16", {}) | {"enabled": compute_dtype(job) == "bfloat16"},
@@ -46,6 +47,10 @@ def own_settings(path: str, stage: int, job: Job) -> Config:
     sections = ("zero_optimization", "bf16", "fp16")
     if not isinstance(config, dict) or not all(isinstance(config.get(key, {}), dict) for key in sections):
         raise InvalidInput(f"{name} is no DeepSpeed config. It must be an object, and so must {', '.join(sections)}.")
+    if splitting := [key for key in ("tensor_parallel", "sequence_parallel_size") if config.get(key) not in (None, 1)]:
+        raise InvalidInput(
+            f"{name} has {splitting[0]}, but in the lab's loop each rank has its own batches. Remove it."
+        )
 
     ours = engine_config({}, stage, job)
     for section, key, ours_is_from in (
