@@ -66,7 +66,7 @@ class Recipe(ABC):
 
         compile_in_place(model)
 
-    def blocks(self, model: torch.nn.Module) -> Iterable[torch.nn.Module]:
+    def blocks_of(self, model: torch.nn.Module) -> Iterable[torch.nn.Module]:
         """The modules that FSDP gathers one at a time, and that activation checkpointing runs again.
 
         Every rank must call each of them equally often. By default they are the layers of transformers' models.

@@ -151,12 +151,14 @@ class Strategy(ABC):
 
     def _blocks(self, recipe: Recipe, module: torch.nn.Module) -> list[torch.nn.Module]:
         """The workload's blocks, with activation checkpointing if the job asks for it."""
-        blocks, name = list(recipe.blocks(module)), f"workload={self.ctx.job.workload.name}"
+        blocks, name = list(recipe.blocks_of(module)), f"workload={self.ctx.job.workload.name}"
         if not set(blocks) <= set(module.modules()):
-            raise InvalidInput(f"blocks() of {name} must return modules of the model that it is given.")
+            raise InvalidInput(f"blocks_of() of {name} must return modules of the model that it is given.")
         if self.ctx.job.activation_checkpointing:
             if not blocks:
-                raise InvalidInput(f"activation_checkpointing=true needs blocks. Let blocks() of {name} return some.")
+                raise InvalidInput(
+                    f"activation_checkpointing=true needs blocks. Let blocks_of() of {name} return some."
+                )
             checkpoint_activations(module, blocks)
         return blocks
 

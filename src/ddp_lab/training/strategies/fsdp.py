@@ -53,7 +53,7 @@ class FsdpStrategy(ShardedStrategy):
         if not blocks:
             ctx.add_note(
                 f"workload={ctx.job.workload.name} names no blocks, so each rank gathers all weights at once. "
-                "Let blocks() return the model's layers, and it gathers one at a time."
+                "Let blocks_of() return the model's layers, and it gathers one at a time."
             )
         self.model = Wrapper(module, self.input_dtype)
         self._shard(blocks)

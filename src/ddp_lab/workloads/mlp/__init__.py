@@ -36,7 +36,7 @@ class Mlp(TrainingWorkload):
         has_detour = self.add_unused and not ctx.job.static_graph
         return Classifier(self.width, self.dropout, has_unused=self.add_unused, has_detour=has_detour)
 
-    def blocks(self, model: torch.nn.Module) -> list[torch.nn.Module]:
+    def blocks_of(self, model: torch.nn.Module) -> list[torch.nn.Module]:
         return [model.get_submodule("first"), model.get_submodule("shared")]
 
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:

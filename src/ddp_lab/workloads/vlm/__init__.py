@@ -37,10 +37,10 @@ class Vlm(VlmSettings, TrainingWorkload):
 
         return load_outline(self, ctx), weights()
 
-    def blocks(self, model: Any) -> list[torch.nn.Module]:
+    def blocks_of(self, model: Any) -> list[torch.nn.Module]:
         """The language model's layers alone, since a rank without images never calls the vision tower's."""
         in_decoder = set(model.vlm.get_decoder().modules())
-        return [block for block in super().blocks(model) if block in in_decoder]
+        return [block for block in super().blocks_of(model) if block in in_decoder]
 
     def build_optimizer(self, ctx: Context, model: torch.nn.Module) -> torch.optim.Optimizer:
         from ddp_lab.training.optimizers import adamw
