@@ -14,6 +14,7 @@ def assert_figures(run, ranks):
         lines = run.steps(rank)[2:8]
         for line, expected in zip(lines, json.loads(run.said(rank))["lines"], strict=True):
             assert {name: line.get(name) for name in expected} == pytest.approx(expected, abs=1e-6)
+        assert run.steps(rank)[0]["loss"] == pytest.approx(json.loads(run.said(rank))["first"])
         slow = lines[0]
         assert 95 < slow["forward_ms"] < slow["backward_ms"] > 190 and slow["optimizer_ms"] > 28
         assert slow["step_time_ms"] - slow["forward_ms"] - slow["backward_ms"] - slow["optimizer_ms"] > 28

@@ -3,17 +3,18 @@
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 from measured_script import MEASURED, assert_figures
 
 import ddp_lab
-from harness import WARM
+from harness import FIXTURES, WARM
 
 
 @pytest.fixture(scope="module")
 def run(module_lab):
-    words = ("--v={v}", '{"a":{n},"b":{other}}', "${v}", "--own-profiler")
+    words = ("--v={v}", '{"a":{n},"b":{other}}', "${v}", "--own-profiler", "--compiled")
     overrides = ("+args.v=1.10", "args.n=1e-3", "profile=torch", "warmup_steps=2")
     return module_lab("watch", *WARM, *overrides, "--", MEASURED, *words).passed()
 
@@ -43,6 +44,19 @@ def test_the_profile_has_the_measured_steps_and_gives_way_to_the_scripts_own(run
         assert len(updates) == 5 and len(marks) >= 6  # one update was skipped
         assert all(any(begin <= update[0] and update[1] <= end for begin, end in marks) for update in updates)
     assert any("profiler slows" in note for note in run.result["notes"])
+
+
+@pytest.mark.parametrize("mishap", ["broken_journal", "earlier_profiler"])
+def test_no_profiler_of_the_labs_is_left_running_or_started_on_top(lab, mishap):
+    run = lab("watch", *WARM, "world_size=1", "profile=torch", "--", FIXTURES / "scripts" / "profiled.py", mishap)
+    assert run.said(0).strip() == "unharmed" and not (run.path / "traces").exists()
+
+
+@pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the extra deepspeed")
+def test_the_loss_under_a_pipeline_a_dtensor_and_deepspeed(lab):
+    run = lab("watch", *WARM, "world_size=1", "--", FIXTURES / "scripts" / "divided.py").passed()
+    assert [line["loss"] for line in run.steps()] == pytest.approx(json.loads(run.said(0)))
+    assert run.steps()[-1]["learning_rate"] == 0.25
 
 
 def test_log_does_nothing_outside_the_lab(tmp_path):

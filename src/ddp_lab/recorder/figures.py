@@ -14,18 +14,31 @@ from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.recorder.device import Device, is_plain
 
 _TIMED = ("forward", "backward", "optimizer")
+_MAX_NODES = 64  # of a graph, in which the last layer's parameters are near the loss
 _ID_TYPES = (torch.int64, torch.int32)
 
 
 class StepFigures:
     """Of one update on one rank. On a GPU they are complete once the device has reached the update's end."""
 
-    __slots__ = ("learning_rate", "loss", "padding_tokens", "phases_ms", "samples", "scale", "skipped", "tokens")
+    __slots__ = (
+        "divisor",
+        "learning_rate",
+        "loss",
+        "padding_tokens",
+        "phases_ms",
+        "samples",
+        "scale",
+        "skipped",
+        "tokens",
+    )
 
     def __init__(self) -> None:
         self.loss: float | None = None
         self.learning_rate: float | None = None
-        self.scale, self.skipped = 1.0, False
+        self.scale: float | None = None  # of loss scaling
+        self.divisor: int | None = 1  # by which a framework divides the gradients; None if they have an unknown factor
+        self.skipped = False
         self.samples, self.tokens = 0, 0.0  # NaN once an input did not show its tokens
         self.padding_tokens: int | None = None
         self.phases_ms: dict[str, float] = {}
@@ -39,7 +52,10 @@ class StepFigures:
         for phase, time_ms in self.phases_ms.items():
             if time_ms:
                 text += f', "{phase}_ms": {time_ms:.4f}'
-        for name, value in (("loss", self.loss), ("learning_rate", self.learning_rate)):
+        loss = None if self.loss is None or self.divisor is None else self.loss / self.divisor
+        if loss is not None and self.scale is not None:
+            loss = loss / self.scale if self.scale else math.nan
+        for name, value in (("loss", loss), ("learning_rate", self.learning_rate)):
             if value is not None:
                 text += f', "{name}": {value:.9g}' if math.isfinite(value) else f', "{name}": null'
         if self.samples:
@@ -58,8 +74,8 @@ class StepFigures:
     def set_scale(self, scale: Any) -> None:
         self.scale = float(scale)
 
-    def add_loss(self, starts_anew: bool, scaled: torch.Tensor) -> None:
-        loss = scaled.item() / self.scale if self.scale else math.nan
+    def add_loss(self, starts_anew: bool, root: torch.Tensor) -> None:
+        loss = root.item()
         self.loss = loss if starts_anew or self.loss is None else self.loss + loss
 
     def set_learning_rate(self, rate: Any) -> None:
@@ -105,24 +121,26 @@ class Figures:
     # The loss
 
     def loss_scaled(self, scale: torch.Tensor | float) -> None:
-        """The update's losses are multiplied by this from now on."""
-        if self._device.capturing:
-            return
-        if isinstance(scale, torch.Tensor):
-            self._device.adopt(scale.device)
+        """All of the update's losses are multiplied by this."""
+        if not isinstance(scale, torch.Tensor):
+            self._step.set_scale(scale)
+        elif not self._device.capturing:
             self._device.fetch(scale, self._step.set_scale)
-        else:
-            self._device.later(functools.partial(self._step.set_scale, scale))
+
+    def gradients_divided(self, divisor: int | None) -> None:
+        """By a framework, after the backward pass. None if it applies a factor that is not known."""
+        self._step.divisor = divisor
 
     def backward_begins(self, root: torch.Tensor) -> None:
         """The loss is the sum of the scalars whose gradients the update uses, so not of those that were cleared."""
-        if not is_plain(root) or not root.is_floating_point() or self._device.capturing:
+        if self._device.capturing or (loss := readable(root)) is None or not loss.is_floating_point():
             return
+        self._first = self._first or _a_parameter_of(root)  # before any optimizer has stepped
         was_cleared, self._witness = self._witness is not None and self._witness.grad is None, None
-        if root.is_cpu:
-            self._step.add_loss(was_cleared, root)
+        if loss.is_cpu:
+            self._step.add_loss(was_cleared, loss)
         else:
-            self._device.fetch(root.detach(), functools.partial(self._step.add_loss, was_cleared))
+            self._device.fetch(loss.detach(), functools.partial(self._step.add_loss, was_cleared))
 
     def backward_ended(self) -> None:
         first = self._first() if self._first else None
@@ -172,6 +190,27 @@ class Figures:
             self._device.fetch(alike[0].max(), functools.partial(self._step.add_unless_mask, ids.numel()))
         else:
             self._step.tokens += ids.numel()
+
+
+def readable(value: Any) -> torch.Tensor | None:
+    """A plain tensor as it is, and of a DTensor that is the same on all ranks this rank's copy."""
+    if is_plain(value):
+        return value
+    placements = getattr(value, "placements", None) if isinstance(value, torch.Tensor) else None
+    if placements and all(placement.is_replicate() for placement in placements):
+        local = value.detach().to_local()
+        return local if is_plain(local) else None
+    return None
+
+
+def _a_parameter_of(root: torch.Tensor) -> weakref.ref[torch.Tensor] | None:
+    nodes: list[Any] = [root.grad_fn]
+    for _ in range(_MAX_NODES):
+        node = nodes.pop() if nodes else None
+        if isinstance(leaf := getattr(node, "variable", None), torch.nn.Parameter):
+            return weakref.ref(leaf)
+        nodes += [before for before, _ in getattr(node, "next_functions", ()) if before is not None]
+    return None
 
 
 def _with_input_ids(inputs: Any) -> Mapping[str, Any] | None:

@@ -59,10 +59,8 @@ def follow(group: dist.ProcessGroup) -> None:
         _patch_group(type(group))
 
 
-def follow_profilers() -> None:
-    """For an observer that has a `trace`."""
-    for profiler in (torch.autograd.profiler.profile, torch.autograd.profiler.emit_nvtx):
-        _patch(profiler, "__init__", lambda observer, *_: observer.trace and observer.trace.another_profiler_made())
+def follow_ranges() -> None:
+    """Tell the observer's `trace` of the profiler's ranges."""
     _patch(torch.autograd.profiler.record_function, "__exit__", after=_range_closed)
 
 
@@ -84,6 +82,8 @@ def _tell(action: Callable[..., Any], *arguments: Any) -> Any:
         return None
     if observer.recorder.journal.broken:
         observer.recorder.progress += 1  # the heartbeat must still show that the job is alive
+        if observer.trace:
+            observer.trace.abandon()
         return None
     try:
         return action(observer, *arguments)
@@ -141,8 +141,8 @@ def _install() -> None:
     ):
         _installed.enter_context(register(hidden_from_compiler(hook, with_callees=True)))
     _patch(torch.amp.GradScaler, "update", after=_scaler_updated)
-    _patch(torch.amp.GradScaler, "scale", after=_loss_scaled)
-    _patch(torch.amp.GradScaler, "__init__", after=_scaler_made)
+    _patch(torch.amp.GradScaler, "unscale_", _unscaling)  # not `scale`, which may be part of a compiled graph
+    _patch(torch.amp.GradScaler, "step", _unscaling)
 
     _patch(DataLoader, "__iter__", _epoch_begins, lambda observer, _args, phase, _: observer.loading_ended(phase))
     _patch(*torch_private.LOADER_NEXT, lambda observer, *_: observer.loading_begins(), _batch_loaded)
@@ -235,18 +235,12 @@ def _scaler_updated(observer: Observer, args: Any, _value: None, _result: Any) -
 
 
 def _range_closed(observer: Observer, args: Any, _value: None, _result: Any) -> None:
-    if observer.trace and args[0].name.startswith("Optimizer.step#"):
-        observer.trace.optimizer_returned()
+    if observer.trace:
+        observer.trace.range_closed(args[0].name)
 
 
-def _scaler_made(_observer: Observer, args: Any, _value: None, _result: Any) -> None:
-    kind = type(args[0])
-    if "scale" in vars(kind) and not hasattr(kind.scale, "__wrapped__"):  # as FSDP's ShardedGradScaler has
-        _patch(kind, "scale", after=_loss_scaled)
-
-
-def _loss_scaled(observer: Observer, args: Any, _value: None, result: Any) -> None:
-    if observer.figures and result is not FAILED and (scale := torch_private.loss_scale_of(args[0])) is not None:
+def _unscaling(observer: Observer, args: Any, _kwargs: Any) -> None:
+    if observer.figures and (scale := torch_private.loss_scale_of(args[0])) is not None:
         observer.figures.loss_scaled(scale)
 
 

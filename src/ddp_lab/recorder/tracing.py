@@ -1,5 +1,10 @@
 """`profile=torch`: torch's profiler over a few steps of a rank."""
 
+import math
+import threading
+import time
+from contextlib import suppress
+
 import torch
 from torch.profiler import ProfilerAction, ProfilerActivity
 
@@ -8,6 +13,7 @@ from ddp_lab.core.runs.folder import RankFiles
 from ddp_lab.recorder.core import Recorder
 
 MAX_TRACED_STEPS = 10  # a real model's trace grows by tens of MiB a step
+_MAX_TRACED_S = 60.0  # of a script, which may do anything between two updates
 
 
 def make_profiler(on_gpu: bool) -> torch.profiler.profile:
@@ -29,11 +35,18 @@ class ScriptTrace:
         self._profiler: torch.profiler.profile | None = None
         self._is_starting = False
         self._due: tuple[int, bool] | None = None
+        self._thread, self._deadline = 0, math.inf  # only the thread that started a profiler can stop it
 
     def step_begins(self, index: int, on_gpu: bool) -> None:
         """This comes inside the profiler's range for the optimizer's step, and ranges must nest. So it is put off."""
         self.optimizer_returned()
         self._due = index, on_gpu
+
+    def range_closed(self, name: str) -> None:
+        if name.startswith("Optimizer.step#"):
+            self.optimizer_returned()
+        elif time.monotonic() > self._deadline and not name.startswith("ProfilerStep#"):
+            self.finish()
 
     def optimizer_returned(self) -> None:
         if self._due is None:
@@ -47,6 +60,7 @@ class ScriptTrace:
             profiler, self._is_starting = make_profiler(on_gpu), True
             profiler.start()
             self._profiler, self._is_starting = profiler, False
+            self._thread, self._deadline = threading.get_ident(), time.monotonic() + _MAX_TRACED_S
 
     def another_profiler_made(self) -> None:
         """torch runs one profiler at a time, and the script's own comes first."""
@@ -54,12 +68,24 @@ class ScriptTrace:
             warn(f"The script has a profiler of its own, so profile=torch traces no more of rank {self._files.rank}.")
             self.finish()
 
+    def abandon(self) -> None:
+        """The recording has ended, and a profiler that nothing stops would fill the memory."""
+        if profiler := self._take():
+            with suppress(Exception):
+                profiler.stop()
+
     def finish(self) -> None:
-        profiler, self._profiler, self._end = self._profiler, None, 0
-        if profiler is not None:
+        if profiler := self._take():
             self._recorder.set_patient(True)  # writing a large trace takes long
             try:
                 profiler.stop()
                 profiler.export_chrome_trace(str(self._files.new_trace()))
             finally:
                 self._recorder.set_patient(False)
+
+    def _take(self) -> torch.profiler.profile | None:
+        self._end = 0
+        if threading.get_ident() != self._thread:
+            return None
+        profiler, self._profiler = self._profiler, None
+        return profiler

@@ -1,5 +1,6 @@
 """`ddp_lab.log`. Outside the lab it must cost nothing, so this module loads no torch."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,8 @@ def log(**metrics: Any) -> None:
 
     A value is a number or a tensor with one element. No rank waits for another, or for its GPU.
     """
-    if _sink is not None:
+    # In compiled code the sink would break the graph, which is an error under fullgraph=True.
+    if _sink is not None and not sys.modules["torch"].compiler.is_compiling():
         _sink(metrics)
 
 

@@ -28,6 +28,7 @@ class DeepSpeed(Adapter):
 
     def __init__(self, observer: Observer) -> None:
         super().__init__()
+        self._has_scaled = self._has_divided = False  # the loss of this update
         self._observer, self._names = observer, ModuleNames()
         self._engines: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()  # and its data's group
         self._lines: weakref.WeakKeyDictionary[torch.nn.Module, str | None] = weakref.WeakKeyDictionary()
@@ -46,6 +47,7 @@ class DeepSpeed(Adapter):
         return (
             Patch(engine, "__init__", lambda self, *_: self.enter(_UPKEEP), cls._built),
             Patch(engine, "forward", cls._forward_begins),
+            Patch(engine, "backward", cls._backward_begins),
             Patch(engine, "allreduce_gradients", cls._reducing, cls._end),
             Patch(module.DeepSpeedZeroOptimizer, "reduce_ipg_grads", cls._reducing, cls._end),
             Patch(engine, "_take_model_step", cls._update_begins, cls._update_ended),
@@ -96,15 +98,25 @@ class DeepSpeed(Adapter):
     def _reducing(self, _args: Any, _kwargs: Any) -> _Scope:
         return self._begin(_GRADIENT)
 
+    def _backward_begins(self, _args: Any, _kwargs: Any) -> None:
+        self._has_divided = True
+
     def _scaling(self, args: Any, _kwargs: Any) -> None:
+        self._has_scaled = True
         if self._observer.figures:
             self._observer.figures.loss_scaled(args[0].loss_scale)
 
     def _update_begins(self, args: Any, _kwargs: Any) -> _Scope:
         """The engine stands in for its optimizer, which runs once a parameter group and before the all-gather."""
-        self._observer.update_begins(args[0])
-        if self._observer.figures:
-            self._observer.figures.optimizer_begins(args[0].optimizer)
+        engine = args[0]
+        self._observer.update_begins(engine)
+        if figures := self._observer.figures:
+            figures.optimizer_begins(engine.optimizer)
+            if engine.fp16_enabled() and not self._has_scaled:
+                figures.gradients_divided(None)
+            elif not self._has_divided:  # after the script's own loss.backward(), a hook divides
+                figures.gradients_divided(engine.gradient_accumulation_steps())
+        self._has_scaled = self._has_divided = False
         return self._begin(_UPKEEP)
 
     def _update_ended(self, args: Any, scope: _Scope, result: Any) -> None:
@@ -112,6 +124,8 @@ class DeepSpeed(Adapter):
         if result is not FAILED:
             self._updated = weakref.ref(args[0]) if args[0] in self._engines else None
             self._observer.update_ended(args[0], skipped=not args[0].was_step_applied())
+            if self._observer.trace:
+                self._observer.trace.optimizer_returned()
 
     def _begin(self, purpose: Purpose) -> _Scope:
         return self.enter(purpose), self._observer.waits.begin()

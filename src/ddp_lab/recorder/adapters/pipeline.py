@@ -30,6 +30,8 @@ class Pipeline(Adapter):
         """Only the first stage is given inputs."""
         self._observer.waits.is_on = True
         self._observer.offer_inputs(args[1:])
+        if self._observer.figures and args[0].scale_grads:
+            self._observer.figures.gradients_divided(args[0]._n_microbatches)
 
     def _forward_begins(self, args: Any, _kwargs: Any) -> None:
         stage, observer = args[0], self._observer

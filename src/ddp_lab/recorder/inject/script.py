@@ -47,6 +47,9 @@ def attach(watched: Watched) -> None:
     _replace("new_group", script.new_group)
     if script.job.ddp_arguments or script.job.comm_hook is not None:
         DistributedDataParallel.__init__ = _around(DistributedDataParallel.__init__, script.wrap_in_ddp)  # type: ignore[method-assign]
+    if script.job.profile == "torch":  # already now, since the script may make its own before it joins a group
+        for profiler in (torch.autograd.profiler.profile, torch.autograd.profiler.emit_nvtx):
+            profiler.__init__ = _around(profiler.__init__, script.make_profiler)  # type: ignore[method-assign]
     patches.attach(None)
     if watched.watch.given:
         spawning.see_torch_spawn(lambda: watched.has_joined)
@@ -84,6 +87,7 @@ class _Script:
         self._observer: Observer | None = None
         self._probe: BucketProbe | None = None
         self._backend: str | None = None
+        self._made_a_profiler = False
         side = self.job.workload.arguments.get("verify_as")
         self._updates = Updates(is_reference=side == "reference") if side else None
 
@@ -100,7 +104,9 @@ class _Script:
             self._observer = Observer(self._watched.recorder, self._write_step)
         if self.job.profile == "torch":
             self._observer.trace = ScriptTrace(self._watched.recorder, self._files, self.job.warmup_steps)
-            patches.follow_profilers()
+            patches.follow_ranges()
+            if self._made_a_profiler:
+                self._observer.trace.another_profiler_made()
         self._watched.before_end = self._observer.drain
         patches.attach(self._observer)
 
@@ -193,6 +199,12 @@ class _Script:
         if hook is not None:
             model.register_comm_hook(None, hook)
         torch_private.keep_own_comm_hook(model)
+
+    def make_profiler(self, call: Callable[[], Any], _arguments: dict[str, Any]) -> None:
+        self._made_a_profiler = True
+        if self._observer and self._observer.trace:
+            self._observer.recorder.safely(self._observer.trace.another_profiler_made)
+        call()
 
     def _write_step(self, step: StepEnd, figures: StepFigures) -> None:
         if self._add_step is None:
