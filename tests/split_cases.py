@@ -21,6 +21,7 @@ CASES = {
     "hsdp skips": Case(4, 16, "collective_mismatch", (1,), "Rank 1 skipped `layers.2`"),
     "hsdp seeds": Case(4, 16, "replica_divergence", (), "since the start"),
     "tensor batches": Case(2, 4, "replica_divergence", (), "(norm."),
+    "tensor nan": Case(2, 4, "non_finite", (1,), "in its loss at step 3"),
     "fsdp_and_tensor": Case(4, 8),
     "by_hand duplicates": Case(2, 8, "duplicate_data"),
     "pipeline": Case(3, 4),

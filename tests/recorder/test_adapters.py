@@ -14,7 +14,7 @@ from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.recorder import patches
 from ddp_lab.recorder.adapters.deepspeed import DeepSpeed
 from ddp_lab.recorder.imports import after_import
-from harness import WARM
+from harness import FIXTURES, WARM
 
 DEEPER = ("fsdp repeats", "fsdp_and_tensor", "zero skips")
 
@@ -55,6 +55,12 @@ def test_a_version_without_the_expected_names_is_left_alone():
     with mock.patch.dict(sys.modules, {module.__name__: module}):
         patches._framework_imported(DeepSpeed, module.__name__)
     assert module.DeepSpeedEngine.forward is print and "__init__" not in vars(module.DeepSpeedEngine)
+
+
+def test_the_recording_outlives_an_adapter_that_fails(lab):
+    result = lab("watch", *WARM, "--", FIXTURES / "scripts" / "split.py", "other_version").passed().result
+    assert result["notes"] == [] and "collectives" in result["coverage"]["checked"]
+    assert "duplicate_data" in result["coverage"]["not_checked"]
 
 
 def test_a_framework_is_not_imported_for_its_adapter(tmp_path, monkeypatch):

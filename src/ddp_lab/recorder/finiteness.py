@@ -7,7 +7,7 @@ import time
 
 import torch
 
-from ddp_lab.core.runs.events import NonFinite
+from ddp_lab.core.runs.events import NonFinite, Screening
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device, is_plain, memory_of, sample, sample_bytes, stride
 from ddp_lab.recorder.weights import Weights
@@ -37,11 +37,14 @@ class Finiteness:
         self._found: str | None = None  # in this backward pass, on a CPU
         self._sums: list[tuple[str, torch.Tensor]] = []  # of this backward pass, on a GPU
         self._suspect: NonFinite | None = None
-        self._poisoned = False
+        self._poisoned = self._has_looked = False
 
     def look_at(self, source: str, tensor: torch.Tensor) -> None:
         if self._poisoned or self._device.capturing:
             return
+        if not self._has_looked and is_plain(tensor) and tensor.dtype in _OVERFLOWED:
+            self._has_looked = True
+            self._recorder.journal.fact(Screening(source))
         if type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.dim():
             self._found = self._found or (None if cmath.isfinite(tensor.item()) else source)
             return

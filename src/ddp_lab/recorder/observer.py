@@ -73,6 +73,11 @@ class Observer:
         self._blocking.tick()
         self.poll()
 
+    def retire(self, adapter: Adapter) -> None:
+        """Go on without it, and leave nothing open that it has begun."""
+        self.adapters.remove(adapter)
+        self.waits, self._stepping, self._sees_inputs = Waits(self.device), None, False
+
     def poll(self) -> None:
         self.collectives.poll()
         self.device.poll()
@@ -164,8 +169,8 @@ class Observer:
         self.recorder.progress += 1
         if not self._backward_depth:
             self._moving_on()
-            self._sees_inputs, self._offered = True, None
             if torch.is_grad_enabled():
+                self._sees_inputs, self._offered = True, None
                 taken = self.enter_phase("forward").inputs
                 self.data_group = group if taken.model is None else self.data_group
                 taken.add(inputs, model, self.recorder.step, self.device)
@@ -188,7 +193,7 @@ class Observer:
                 if root.is_cuda:
                     self.device.adopt(root.device)
                 if root.numel() == 1:
-                    self.finiteness.look_at("loss", root)
+                    self.finiteness.look_at("loss", self.weights.held(root))
                     if self.figures:
                         self.figures.backward_begins(root)
 

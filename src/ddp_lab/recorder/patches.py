@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader
 
-from ddp_lab.core.frames import calling_line
+from ddp_lab.core.frames import calling_line, raised_by_signal
 from ddp_lab.distributed import torch_private
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.torch_private import FAILED, hidden_from_compiler
@@ -170,7 +170,18 @@ def _adapter_of(observer: Observer, kind: Any) -> Adapter:
 
 def _patch_framework(kind: Any, module: str) -> None:
     def on_adapter(action: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(action)(lambda observer, *arguments: action(_adapter_of(observer, kind), *arguments))
+        @functools.wraps(action)
+        def act(observer: Observer, *arguments: Any) -> Any:
+            adapter = _adapter_of(observer, kind)
+            try:
+                return action(adapter, *arguments) if adapter in observer.adapters else None
+            except (AttributeError, LookupError, TypeError, ValueError) as error:  # as in another version
+                if raised_by_signal(error):
+                    raise
+                observer.retire(adapter)
+                return None
+
+        return act
 
     patches = kind.patches(sys.modules[module])
     for owner, name, *_ in patches:

@@ -46,7 +46,7 @@ class Weights:
         """What this rank holds of every parameter that is trained."""
         models = self.models()
         merged = {name: p for model in models for name, p in model.named_parameters()} | self.optimized(models)
-        held = {name: self._held(p) for name, p in merged.items() if p.requires_grad}
+        held = {name: self.held(p) for name, p in merged.items() if p.requires_grad}
         return {name: tensor for name, tensor in held.items() if is_readable(tensor)}
 
     def of_optimizers(self) -> Iterator[torch.Tensor]:
@@ -150,7 +150,8 @@ class Weights:
             return {}
         return {name: p for name, p in self.optimized().items() if id(p) not in inside and is_trained(p)}
 
-    def _held(self, parameter: torch.Tensor) -> torch.Tensor:
+    def held(self, parameter: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor that may be sharded."""
         shards = (adapter.shard_of(parameter) for adapter in self._adapters)
         return next((shard for shard in shards if shard is not None), parameter)
 

@@ -590,6 +590,11 @@ def test_ranks_that_divide_a_sequence_share_their_batch(op, expected):
     assert said(job(story)) == expected
 
 
+def test_all_to_alls_of_all_ranks_excuse_no_duplicates():
+    evidence = job(lambda r: [r.calls("all_to_all_single").trains(input_hash=step + 1) for step in range(5)])
+    assert said(evidence) == [("duplicate_data", [])]
+
+
 def test_a_straggler_whose_data_was_not_seen_is_not_said_to_have_as_much():
     def story(rank):
         for _ in range(8):
@@ -616,6 +621,8 @@ def test_only_what_had_evidence_counts_as_checked():
     assert coverage(job(lambda r: story(r, 4))).not_checked == {}
     assert set(coverage(job(lambda r: story(r, 2))).not_checked) == {"duplicate_data", "stragglers"}
     assert coverage(job(lambda r: story(r, 4), size=1)).checked == ["non_finite"]
+    unread = job(lambda r: amended(r.trains(), role=""))
+    assert coverage(unread).not_checked["non_finite"] == "no loss or gradient was seen"
     assert coverage(job(lambda r: r.calls())).checked == ["collectives"]
     broken = coverage(job(lambda r: r.idles(0, broken=r.rank == 2)))
     assert str(broken).startswith("checked: nothing; not checked: ") and "rank 2 (not recorded in full)" in str(broken)

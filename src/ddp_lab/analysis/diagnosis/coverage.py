@@ -8,7 +8,7 @@ from ddp_lab.analysis.diagnosis.straggler import LEAST_STEPS
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.waste import DISTINCT_BATCHES
 from ddp_lab.core.phrases import ranks_phrase
-from ddp_lab.core.runs.events import Done, Issue, StepEnd
+from ddp_lab.core.runs.events import Done, Issue, Screening, StepEnd
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.core.runs.records import Coverage
 
@@ -22,9 +22,10 @@ def coverage(evidence: Evidence) -> Coverage:
     has_collectives = sum(bool(rank.journal.all(Issue)) for rank in ranks) > 1
     reductions = (issue for issue in ranks[0].journal.all(Issue) if issue.role == "gradient") if ranks else ()
     is_followed = any(framework(issue.framework).bypassed for issue in reductions)
+    is_screened = is_followed or any(rank.journal.all(Screening) for rank in ranks)
     obstacles = {
         "collectives": alone or (None if has_collectives else "none was seen on two ranks"),
-        "non_finite": untrained or (None if any(own[-1].where for own in steps) else "no backward pass was seen"),
+        "non_finite": untrained or (None if is_screened else "no loss or gradient was seen"),
         "replicas": uncompared or why_not_compared(WaitGraph(evidence)),
         "duplicate_data": uncompared or _why_no_batches(steps),
         "stragglers": uncompared or _why_no_times(ranks),

@@ -89,6 +89,12 @@ class Averaging(NamedTuple):
     step: int
 
 
+class Screening(NamedTuple):
+    """The rank has had a value to search for NaN."""
+
+    source: str  # as a NonFinite's
+
+
 class Race(NamedTuple):
     """A thread issued a collective while another was inside a blocking one of that group, so nothing ordered them."""
 
@@ -253,5 +259,19 @@ class Heartbeat(NamedTuple):
     threads: list[str] = []  # noqa: RUF012  the others that may yet issue a collective
 
 
-Fact = Process | Joining | Joined | Left | Crash | Group | NewGroup | GroupMade | Layout | Callers | Averaging | Race
+Fact = (
+    Process
+    | Joining
+    | Joined
+    | Left
+    | Crash
+    | Group
+    | NewGroup
+    | GroupMade
+    | Layout
+    | Callers
+    | Averaging
+    | Screening
+    | Race
+)
 Event = Issue | Done | StepEnd | Digest | NonFinite | Unreduced | Dropped | Epoch

@@ -93,6 +93,8 @@ class DTensors(Adapter):
             frame = frame.f_back
         if not calls or (model := calls[-1].f_locals["self"]) in self._names.models:
             return None
+        if next(model.parameters(), None) is None:  # such as a loss, which may be made anew in each step
+            return None
         self._names.add(model, None)
         return self._names.get(calls[0].f_locals["self"])
 

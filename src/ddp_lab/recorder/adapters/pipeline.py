@@ -26,10 +26,11 @@ class Pipeline(Adapter):
     def model_ranks(self) -> int:
         return self._ranks
 
-    def _batch_begins(self, args: Any, _kwargs: Any) -> None:
+    def _batch_begins(self, args: Any, kwargs: Any) -> None:
         """Only the first stage is given inputs."""
         self._observer.waits.is_on = True
-        self._observer.offer_inputs(args[1:])
+        keywords = {name: value for name, value in kwargs.items() if name not in ("target", "losses")}
+        self._observer.offer_inputs((*args[1:], keywords))
         if self._observer.figures and args[0].scale_grads:
             self._observer.figures.gradients_divided(args[0]._n_microbatches)
 
@@ -37,4 +38,5 @@ class Pipeline(Adapter):
         stage, observer = args[0], self._observer
         self._ranks = stage.group_size
         observer.stage = min(stage.stage_index, observer.stage if observer.stage is not None else stage.num_stages)
-        observer.enter_phase("forward")
+        if stage.has_backward:  # else the schedule evaluates
+            observer.enter_phase("forward")
