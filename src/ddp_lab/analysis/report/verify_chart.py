@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from ddp_lab.analysis.report.chart import GREEN, ORANGE, RED, Chart, axis, figures, rows_axis
-from ddp_lab.analysis.verify.differences import differences
+from ddp_lab.analysis.verify.differences import of_gradients
 from ddp_lab.analysis.verify.sides import read_side
 from ddp_lab.core.agreement import percent
 from ddp_lab.core.runs.folder import RunFolder
@@ -19,7 +19,7 @@ def verify_charts(folder: RunFolder) -> Iterator[Chart]:
     """None unless the folder holds a job, its reference and a control."""
     folders = [folder, *(RunFolder(folder.path / name) for name in (REFERENCE, *CONTROLS))]
     sides = [read_side(each, result.world_size) for each in folders if (result := each.read_result())]
-    if len(sides) < 3 or not (updates := differences(sides[0], sides[1], sides[2:], "gradient")):
+    if len(sides) < 3 or not (updates := of_gradients(sides[0], sides[1], sides[2:])):
         return
     ratios = [{name: error / each.limits[name] for name, error in each.errors.items()} for each in updates]
     names = list(dict.fromkeys(name for update in ratios for name in update))

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ddp_lab.analysis.verify import patterns
+from ddp_lab.analysis.verify import differences, patterns
 from ddp_lab.analysis.verify.batches import is_replayed, rows_of
-from ddp_lab.analysis.verify.differences import FEW_ROUNDINGS, Difference, differences, median_of, norm
+from ddp_lab.analysis.verify.differences import FEW_ROUNDINGS, Difference, median_of, norm
 from ddp_lab.analysis.verify.patterns import Pattern
 from ddp_lab.analysis.verify.rates import compare_rates
 from ddp_lab.analysis.verify.sides import Quantity, Side
@@ -63,9 +63,9 @@ class _Judge:
     def __init__(self, job: Side, reference: Side, controls: Sequence[Side], is_chosen: bool) -> None:
         self._job, self._reference, self._is_chosen = job, reference, is_chosen
         self._whose = "one rank's" if reference.world_size == 1 and not is_chosen else "the reference's"
-        self._before, self._gradients, self._changes = (
-            differences(job, reference, controls, aspect) for aspect in ("before", "gradient", "change")
-        )
+        self._before = differences.of_weights(job, reference, controls)
+        self._gradients = differences.of_gradients(job, reference, controls)
+        self._changes = differences.of_changes(job, reference, controls, self._gradients)
         self._rates = compare_rates(job, reference, is_chosen)
         self._verdict = Verdict(notes=[self._rates.note] if self._rates.note else [], gradients=self._gradients)
 
@@ -128,13 +128,8 @@ class _Judge:
         update = self._job.updates[index]
         split = [name for name in before.names if _has_unlike_replicas(before, name)]
         if index:
-            names = [name for name in before.names if name in split or name in self._gradients[index - 1].weighty]
-            if names:
-                between = f"They were the same after update {index - 1}, so they were changed outside the optimizer."
-                self._differ(index, "weights", "weights", before, Pattern(None), [between])
-            else:
-                self._before[index] = Difference({}, {}, {}, {}, {})
-                self._compare(index)
+            between = f"They were the same after update {index - 1}, so they were changed outside the optimizer."
+            self._differ(index, "weights", "weights", before, Pattern(None), [between])
         elif split:
             advice = (
                 "Seed all ranks alike before the model is built, or broadcast it. Only DDP's constructor does that."
