@@ -100,7 +100,8 @@ def _words(name: str) -> str:
 _SHAPES = re.compile(
     r"\b(?P<token>hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
     r"|xox[a-z]-[\w-]{20,}|AIza[\w-]{35}|eyJ[\w-]{8,4096}\.[\w-]{8,}\.[\w-]{8,})"
-    r"|(?P<pem>-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?s:.{1,8192}?)-----END [A-Z ]{0,20}PRIVATE KEY-----)"
+    r"|(?P<pem>-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:(?s:.{1,8192}?)-----END [A-Z ]{0,20}PRIVATE KEY-----"
+    r"|(?:(?:\s|\\n){1,8}[A-Za-z0-9+/=]{16,8192}){1,128}))"  # or its start, where a message was cut short
     # A URL's login. Its password may hold / and @, but what follows a host's colon is a port.
     r"|://(?P<login>[^/\s@:'\"\[]{0,256}:(?!\d+[/?,])(?:(?!://)[^\s'\"]){1,512}|[^/\s@'\"]{1,512})@"
     r"|(?:\b(?:Bearer|(?i:authorization)['\"]?[:=] ?['\"]?\w+)) (?P<header>[\w.~+/=-]{8,})"
