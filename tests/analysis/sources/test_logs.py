@@ -111,6 +111,11 @@ def called(rank, shape):
     return traceback(rank, f"RuntimeError: Detected mismatch between collectives on ranks. Rank {rank} is running collective: {call}")  # fmt: skip  # noqa: E501
 
 
+def prefixed(text, prefix):
+    return "".join(prefix + line for line in text.splitlines(keepends=True))
+
+
+CAUGHT = traceback(None, "ImportError: No module named 'apex'") + PROGRESS
 ASSERT = "Indexing.cu:1553: indexSelect: block: [0,0,0], thread: [5,0,0] Assertion `srcIndex < size` failed.\n"
 XID = "[81.5] NVRM: Xid (PCI:0000:3b:00): {}, pid={}, name=python, GPU has fallen off the bus.\n"
 MADE_UP = {
@@ -223,6 +228,46 @@ MADE_UP = {
         "".join(line for line in real("torchrun_stall").splitlines(keepends=True) if not line.startswith("[rank")),
         ("unexplained_failure", None, [], "every node and rank"),
     ),
+    "a caught error, and later a hang": (
+        prefixed(CAUGHT, "0: ") + prefixed(timeout(0), "0: ") + timeout(2) + signalled(1, 8),
+        ("stall", None, [1], "SeqNum=9"),
+    ),
+    "a caught error, and later a kill": (
+        prefixed(CAUGHT, "[default0]:") + "E1114 22:14:00.0 9 api.py:1] failed (exitcode: -9) local_rank: 2 (pid: 5)\n",
+        ("crash", "signal", [2], "SIGKILL"),
+    ),
+    "a caught error, and later the time limit": (
+        CAUGHT + cancelled("DUE TO TIME LIMIT "),
+        ("crash", "scheduler", [], "time limit"),
+    ),
+    "a progress bar overwrites the error": (
+        traceback(1, "ValueError: bad\r 5%|#  | 1/20 [00:01<00:09, 3.2it/s]") + lost(0, 2),
+        ("crash", "exception", [1], "ValueError: bad"),
+    ),
+    "another rank writes into the error's line": (
+        traceback(1, "ValueError: bad").rstrip() + lost(0, 2),
+        ("crash", "exception", [1], "ValueError: bad"),
+    ),
+    "a syntax error": (
+        '  File "/srv/job/train.py", line 3\n    def f(:\n          ^\nSyntaxError: invalid syntax\n',
+        ("crash", "exception", [], "train.py:3: SyntaxError"),
+    ),
+    "only the shell tells": (
+        PROGRESS + "job.sh: line 9:  123 Segmentation fault      (core dumped) python train.py\n",
+        ("crash", "exception", [], "job.log:6: job.sh"),
+    ),
+    "only Slurm tells": (
+        PROGRESS + "slurmstepd: error: Detected 1 oom_kill event in StepId=7.batch.\n",
+        ("crash", "out_of_memory", [], "job.log:6: slurmstepd"),
+    ),
+    "only faulthandler tells": (
+        PROGRESS + "Fatal Python error: Bus error\n",
+        ("crash", "exception", [], "Bus error"),
+    ),
+    "only DeepSpeed's launcher tells": (
+        PROGRESS + "[ERROR] [launch.py:325:sigkill_handler] ['python', 'train.py'] exits with return code = -9\n",
+        ("crash", "exception", [], "return code = -9"),
+    ),
     "torchrun is told to stop": (
         "W1114 22:14:00.000 9 api.py:1] Received 15 death signal, shutting down workers\n" + lost(1),
         ("unexplained_failure", None, [], "15 death signal"),
@@ -249,8 +294,14 @@ def test_the_first_real_failure_is_found(name, read):
         + traceback(None, "OSError"),
         PROGRESS + XID.format(13, 5),
         nccl(0, "Warning: destroy_process_group() was not called before program exit"),
+        traceback(None, "OSError") + "Epoch [1/9] train_loss=0.3\n",
+        PROGRESS * 200 + traceback(None, "OSError") + "another shard is done\n" * 400,
+        PROGRESS + "sample: what(): is this\n",
+        PROGRESS + "job.sh: line 9:  123 Killed                  nvidia-smi -l 5\n",
+        "step 1 loss 0.4\ndone\n",
+        "rank 0 of 4 is ready\n",
     ],
-    ids=["caught", "survived", "ignored", "harmless Xid", "warning"],
+    ids=lambda text: text.splitlines()[-1][:24],
 )
 def test_a_healthy_log_gives_no_finding(text, read):
     assert read(text)["findings"] == []
@@ -266,13 +317,10 @@ def disturbed(text, rng):
     return b"".join(parts)
 
 
-def prefixed(text, prefix):
-    return "".join(prefix + line for line in text.splitlines(keepends=True))
-
-
 FORMS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "carriage returns": lambda text: ("start\n" + text).replace("\n", "\r"),
     "kubectl": lambda text: prefixed(text, "[pod/job-0/main] 2026-01-02T03:04:05.123456789Z "),
     "colours": lambda text: re.sub(r"(?m)(\w+Error|Traceback|failed)", "\x1b[1;31m\\1\x1b[0m", text),
     "long": lambda text: "step 1 loss 0.5\n" * 70_000 + text + "bye\n" * 1000,
@@ -376,6 +424,7 @@ def test_standard_input_is_read_without_torch():
 def test_quoted_lines_keep_no_secret_and_no_control_character(tmp_path, options):
     token = "hf_" + "aB3dE" * 7
     error = f"ValueError: \x1b]0;title\x07 \u202e [bold] https://me:hunter2pw@example.com {'x' * 205} {token}"
+    error += "\n-----BEGIN PRIVATE KEY-----" + f"\n{'aB3dE' * 12}" * 20
     (tmp_path / "job.log").write_text(traceback(1, error) + lost(0), encoding="utf-8")
     code, output = call("diagnose", tmp_path / "job.log", *options)
     assert code == 1
@@ -419,8 +468,22 @@ def test_what_was_not_read_is_said(read, monkeypatch):
     assert (verdict(cut), "cut short" in cut["notes"][0]) == (("crash", "exception", [1]), True)
     monkeypatch.setattr(files, "_BLOCK_BYTES", 4096)
     monkeypatch.setattr(lines, "_MOST_READ_LINES", 1000)
-    full = read((traceback(None, "OSError: retrying") + PROGRESS) * 2000 + real("torchrun_exception"))
-    assert (verdict(full), "were not read" in full["notes"][0]) == (("crash", "exception", [1]), True)
+    for name in ("torchrun_exception", "srun_before_init", "mpirun_tagged_kill"):
+        for after in ("", CAUGHT * 1000):
+            full = read(CAUGHT * 1000 + real(name) + after)
+            assert (verdict(full), "only skimmed" in full["notes"][-1]) == (REAL[name][:3], True), name
+
+
+def test_dumps_may_be_gzipped(tmp_path):
+    job = made_up_dumps.data_parallel()
+    job.sleeps = {2: 4}
+    made_up_dumps.write(tmp_path, job.dumps())
+    for path in list(tmp_path.iterdir()):
+        path.write_bytes(gzip.compress(path.read_bytes()))
+        packed = path.rename(f"{path}.gz")
+    (tmp_path / "trace_9.gz").write_bytes(packed.read_bytes() + gzip.compress(bytes(2**20), 1) * 70)
+    result = diagnosed(tmp_path)
+    assert (verdict(result), "larger than 64 MiB" in result["notes"][0]) == (("stall", None, [2]), True)
 
 
 def mutated(text, rng):

@@ -19,6 +19,7 @@ from ddp_lab.analysis.sources.logs.lines import MOST_BYTES, Origin, Scanner, too
 from ddp_lab.analysis.sources.logs.parser import Logs, Parser
 from ddp_lab.analysis.sources.logs.ranks import readings_of
 from ddp_lab.analysis.sources.reading import Reading
+from ddp_lab.analysis.sources.sandbox import GZIP
 from ddp_lab.analysis.sources.stacks import is_snapshot, read_snapshots
 from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.phrases import name_some
@@ -123,12 +124,12 @@ class _Reader:
             raise InvalidInput(f"{name} cannot be read: {error.strerror or error}.") from error
 
     def _read_open(self, path: Path, name: str, file: io.BufferedReader) -> None:
-        is_gzipped = file.peek(2).startswith(b"\x1f\x8b")
+        is_gzipped = file.peek(2).startswith(GZIP)
         blocks = self._blocks(name, gzip.GzipFile(fileobj=file) if is_gzipped else file)
         head = next(blocks, b"")
         if is_dump(head[:_HEAD_BYTES]):
-            if is_gzipped or not path.is_file():
-                raise InvalidInput(f"{name} is a flight-recorder dump. Give it unpacked, as a file named for its rank.")
+            if not path.is_file():
+                raise InvalidInput(f"{name} is a flight-recorder dump. Give it as a file named for its rank.")
             self._dumps.append(path)
             return
         if is_snapshot(head) and not is_gzipped and path.is_file():
@@ -142,15 +143,17 @@ class _Reader:
             blocks = (text.encode() for text in codecs.iterdecode(blocks, "utf-16", "replace"))
         elif not _is_text(head[:_HEAD_BYTES]):
             raise _Foreign(f"{name} is {'neither a log nor a flight-recorder dump' if head else 'empty'}.")
+        elif b"\n" not in head.rstrip() and head.find(b"\r") > 0:  # a progress bar would begin with it
+            blocks = (block.replace(b"\r", b"\n") for block in blocks)
         scanner = Scanner(name, Origin(of_a_rank[1], local=int(of_a_rank[3])) if of_a_rank else Origin(name))
         parser = Parser(self._logs, name, int(of_a_rank[2]) if of_a_rank else None)
-        if not parser.read(scanner.scan(_recorded_error(head) or blocks)):
+        if not parser.read(scanner, _recorded_error(head) or blocks):
             raise _Foreign(
                 f"{name} is neither a job's log nor a flight-recorder dump: it has no line of torch, of a launcher or "
                 "of training, and no failure."
             )
         if lines := scanner.skipped:
-            self.notes.append(f"{name} has so many errors that lines {lines.start} to {lines.stop} were not read.")
+            self.notes.append(f"{name} has so many errors that lines {lines.start} to {lines.stop} were only skimmed.")
 
     def _blocks(self, name: str, file: io.BufferedIOBase | IO[bytes]) -> Iterator[bytes]:
         block = b""

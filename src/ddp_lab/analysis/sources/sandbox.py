@@ -4,6 +4,7 @@ A pickle that loads no class still can ask for any amount of either, or overflow
 """
 
 import gc
+import gzip
 import os
 import pickle
 import resource
@@ -17,7 +18,8 @@ from pathlib import Path
 from ddp_lab.analysis.sources.dump_file import Dump, parse_dump
 from ddp_lab.core.errors import InvalidInput
 
-MOST_BYTES = 64 * 2**20
+MOST_BYTES = 64 * 2**20  # unpacked
+GZIP = b"\x1f\x8b"
 _SPARE_BYTES, _GROWTH = 64 * 2**20, 14  # a real dump takes up to ten times its size once it is loaded
 _SPARE_S, _SLOWEST_BYTES_PER_S = 1.0, 2**21
 _MOST_WORKERS, _FILES_A_WORKER = 4, 32
@@ -70,13 +72,15 @@ def serve() -> None:
 def _parse_capped(path: Path) -> Dump | str:
     limits = resource.getrlimit(resource.RLIMIT_AS)
     try:
-        if (size := path.stat().st_size) > MOST_BYTES:
+        with path.open("rb") as file:
+            data = (gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP) else file).read(MOST_BYTES + 1)
+        if (size := len(data)) > MOST_BYTES:
             return f"it is larger than {MOST_BYTES >> 20} MiB, the most for a dump"
         in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
         cap = in_use + _SPARE_BYTES + _GROWTH * size
         resource.setrlimit(resource.RLIMIT_AS, (min([cap, *(limit for limit in limits if limit > 0)]), limits[1]))
         signal.setitimer(signal.ITIMER_PROF, _SPARE_S + size / _SLOWEST_BYTES_PER_S)  # its signal ends the process
-        return parse_dump(path.read_bytes())
+        return parse_dump(data)
     except InvalidInput as error:
         return str(error)
     except OSError as error:

@@ -65,6 +65,7 @@ class Attempt:
     memory_kills: dict[Origin | int, Line] = field(default_factory=dict)  # by the task or the process id
     xids: dict[tuple[int, int | None], Line] = field(default_factory=dict)  # by their code and the process id
     asserts: dict[Origin, Line] = field(default_factory=dict)  # of a GPU's kernel
+    last_words: list[Line] = field(default_factory=list)  # they show that a process died, and not which rank
     went_on: bool = False  # training was seen after it had failed
 
     @property

@@ -27,11 +27,30 @@ _NEEDLES = (
     b" exited ",
     b"NVRM: Xid",
     b"Killed process",
+    b": line ",
+    b"with return code",
 )
+# These tell of a process's end, unlike a traceback that may have been caught.
+_FAILURES = (
+    b"failed (exitcode",
+    b"death signal",
+    b"Watchdog caught",
+    b"Aborting process",
+    b"terminate called",
+    b"terminated with",
+    b"Fatal Python",
+    b"srun: error",
+    b"CANCELLED AT",
+    b"noticed that process",
+    b"Process name: ",
+)
+_UNCAUGHT = re.compile(rb"\[rank\d{1,6}\]: Traceback")
 _FOLLOWING, _OPENING = 40, 400  # lines that are read after a needle, and at the start
-# A log may be full of needles. When that many lines or bytes have been read, only its last blocks still are.
+# A log may be full of needles. When that many lines or bytes have been read, only its last blocks still are, and
+# those around a failure, until three times as many have been.
 _MOST_READ_LINES, _MOST_READ_BYTES, _LAST_BLOCKS = 200_000, 64 * 2**20, 8
 _HEAD_BYTES, _TAIL_BYTES = 6000, 2000  # what is kept of a long line
+_MOST_WRITERS = 4  # of one line
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|[\0\ufeff]")
 _OUTER = re.compile(
     r"(?:\[pod/(?P<pod>[^/\s]{1,253})/[^\]\s]{1,63}\] ?)?"  # kubectl logs --prefix
@@ -43,6 +62,7 @@ _TAG = re.compile(r"\[[\w.@-]{1,80},(\d{1,6})\]<std(?:out|err)>:(?: (?=\S|  \S| 
 # torch marks an uncaught exception and its C++ messages. These may land in the midst of another rank's line.
 _RANK = re.compile(r"\[rank(\d{1,6})\]:(?: |(?=\[[IWEF][\d ]))")
 _TEE = re.compile(r"\[[A-Za-z_]{1,40}(\d{1,4})\]:")  # torchrun --tee
+_ERROR = re.compile(r"[\w.]{0,200}(?:Error|Exception): ")
 
 
 class Origin(NamedTuple):
@@ -73,20 +93,30 @@ class Scanner:
     def __init__(self, file: str, origin: Origin) -> None:
         self.file, self.origin = file, origin
         self.skipped: range | None = None  # the lines that it had no time for
-        self._lines = self._bytes = 0
+        self.length = self._lines = self._bytes = 0  # the first counts all lines, also those that were not read
         self._following = _OPENING
 
     def scan(self, blocks: Iterable[bytes]) -> Iterator[Line]:
-        last: deque[tuple[int, bytes]] = deque(maxlen=_LAST_BLOCKS)
+        last: deque[tuple[int, bytes]] = deque()
+        failures: deque[bool] = deque([True], _LAST_BLOCKS + 2)  # in those blocks, and in the one before them
         for number, block in self._numbered(blocks):
-            if self._lines < _MOST_READ_LINES and self._bytes < _MOST_READ_BYTES:
+            if not last and self._has_time(shares=1):
                 yield from self._read(number, block)
                 continue
-            if len(last) == _LAST_BLOCKS:
-                self.skipped = range(self.skipped.start if self.skipped else last[0][0], last[1][0])
             last.append((number, block))
+            failures.append(self._has_time(shares=3) and _shows_a_failure(block))
+            if len(last) <= _LAST_BLOCKS:
+                continue
+            oldest = last.popleft()
+            if failures[0] or failures[1] or failures[2]:
+                yield from self._read(*oldest)
+            else:
+                self.skipped = range(self.skipped.start if self.skipped else oldest[0], last[0][0])
         for number, block in last:
             yield from self._read(number, block)
+
+    def _has_time(self, shares: int) -> bool:
+        return self._lines < shares * _MOST_READ_LINES and self._bytes < shares * _MOST_READ_BYTES
 
     def _numbered(self, blocks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         """Blocks of whole lines, each with the number of its first."""
@@ -103,6 +133,7 @@ class Scanner:
             if newline:
                 yield number, whole + newline
                 number += whole.count(b"\n") + 1
+        self.length = number
         if rest:
             yield number, rest + b"\n"
 
@@ -120,30 +151,41 @@ class Scanner:
             end = block.index(b"\n", position)
             raw = _shortened(block[position:end])
             self._lines, self._bytes = self._lines + 1, self._bytes + len(raw)
-            yield Line(self.file, number, *unwrap(raw.decode(errors="replace"), self.origin))
+            for origin, text in unwrap(raw.decode(errors="replace"), self.origin):
+                yield Line(self.file, number, origin, text)
             number, position = number + 1, end + 1
 
 
-def unwrap(text: str, origin: Origin) -> tuple[Origin, str]:
-    """A line's writer, and its text without prefixes, colours and the progress bars that it overwrote."""
+def unwrap(text: str, origin: Origin) -> Iterator[tuple[Origin, str]]:
+    """A line's writers, each with its text without prefixes, colours and the progress bars that it overwrote."""
     text = _ESCAPE.sub("", text).rstrip()
     outer = _OUTER.match(text)
     assert outer is not None
-    task, local, rank = outer["label"], origin.local, None
+    task, local = outer["label"], origin.local
     text = text[outer.end() :]
     if "]<std" in text and len(parts := _TAG.split(text)) > 1:
         task = parts[-2]
         text = "".join(part for tag, part in zip(parts[1::2], parts[2::2], strict=True) if tag == task)
     if (tee := _TEE.match(text)) and not _RANK.match(text):
         local, text = int(tee[1]), text[tee.end() :]
-    text = text.rpartition("\r")[2]
-    if marked := _RANK.search(text):
-        rank, text = int(marked[1]), text[marked.end() :]
-    return Origin(origin.output, outer["pod"] or "", int(task) if task else None, local, rank), text
+    origin = Origin(origin.output, outer["pod"] or "", int(task) if task else None, local)
+    *overwritten, shown = text.split("\r")
+    # Another rank's progress bar may also have overwritten an error.
+    errors = [part for part in overwritten[:1] if _ERROR.match(part) or _RANK.match(part)]
+    for part in (*errors, shown):
+        unmarked, *marked = _RANK.split(part, maxsplit=_MOST_WRITERS)
+        if not marked or _ERROR.match(unmarked):
+            yield origin, unmarked
+        for rank, own in zip(marked[::2], marked[1::2], strict=True):
+            yield origin._replace(rank=int(rank)), own
 
 
 def too_large(file: str) -> InvalidInput:
     return InvalidInput(f"{file} holds over {MOST_BYTES >> 30} GiB. Give its end: tail -c 1G FILE | ddp-lab diagnose -")
+
+
+def _shows_a_failure(block: bytes) -> bool:
+    return any(word in block for word in _FAILURES) or _UNCAUGHT.search(block) is not None
 
 
 def _shortened(line: bytes) -> bytes:

@@ -14,15 +14,16 @@ from pathlib import PurePath
 from typing import Any
 
 from ddp_lab.analysis.sources.logs.attempt import Attempt, Collective, Death, Stop
-from ddp_lab.analysis.sources.logs.lines import Line, Origin
+from ddp_lab.analysis.sources.logs.lines import Line, Origin, Scanner
 from ddp_lab.analysis.sources.logs.tracebacks import Traceback, Tracebacks
 from ddp_lab.analysis.sources.reading import MOST_RANKS
 
 MOST_ATTEMPTS = 20  # the newest are kept
 _QUIET_LINES = 300  # so many lines with no sign of a failure mean that the job runs
 _MOST_KEPT = 64  # of the tracebacks, aborts and stacks that no rank has marked
-_PROGRESS = re.compile(r"\b(?:loss|step|epoch|iter(?:ation)?)\b['\"]?[ :=]{1,4}\d|\d ?(?:it/s|s/it)\b", re.IGNORECASE)
+_PROGRESS = re.compile(r"(?i)(?<![a-z])(?:loss|step|epoch|iter(?:ation)?)['\"]?[ :=\[]{1,4}\d|\d ?(?:it/s|s/it)\b")
 _OF_A_JOB = re.compile(r"^\[Gloo\] Rank |NCCL (?:INFO|WARN|version)|-packages/torch/|^\[?[IWEF]\d{3,4} \d\d:\d\d:")
+_OF_TRAINING = re.compile(r"(?i)(?<![a-z])(?:loss['\"]?[ :=]{1,4}\d+\.\d|rank[ :=]{1,2}0\b|world.size[ :=]{1,4}\d)")
 _STAMP = re.compile(r"\[?[WEF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
 _SLURM_FILE = re.compile(r"slurm-(\d+(?:_\d+)?)\.")
 _GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID (\w{1,64})|(0)\b)[^\]]{0,100}?Rank (\d{1,6})\]")
@@ -90,14 +91,17 @@ class Parser:
         self._pending: dict[tuple[str, Origin], Any] = {}  # the start of what takes several lines to say
         self._last_number = self._signs = self._tasks = 0
 
-    def read(self, lines: Iterable[Line]) -> bool:
+    def read(self, scanner: Scanner, blocks: Iterable[bytes]) -> bool:
         """Whether they are a job's output."""
-        for line in lines:
+        for line in scanner.scan(blocks):
             self._read(line)
         if self._signs < 3:
             return False
         for output in self._outputs.values():
             self._output = output
+            if not self._piece.has_failed and len(self._outputs) == 1:
+                for traceback in self._piece.tracebacks:
+                    traceback.is_survived |= traceback.line.number + _QUIET_LINES < scanner.length
             self._cut()
         return True
 
@@ -129,7 +133,8 @@ class Parser:
         if _PROGRESS.search(text) and not text.startswith(("  ", "\t")):
             self._signs += 1
             self._progress(lines=1)
-        elif self._signs < 3 and (origin.pod or (origin.local, origin.rank) != (None, None) or _OF_A_JOB.search(text)):
+        is_marked = origin.pod or (origin.local, origin.rank) != (None, None)
+        if self._signs < 3 and (is_marked or _OF_A_JOB.search(text) or _OF_TRAINING.search(text)):
             self._signs += 3
 
     def _note_speaker(self, origin: Origin) -> None:
@@ -155,7 +160,7 @@ class Parser:
     def _progress(self, lines: int) -> None:
         output = self._output
         for traceback in self._piece.tracebacks[-_MOST_KEPT:]:
-            traceback.is_survived = True
+            traceback.is_survived |= not output.ending
         output.progress += lines
         if output.ending and output.progress > 1:
             self._piece.went_on = output.ending == "over" or output.has_agent_ended
@@ -176,6 +181,12 @@ class Parser:
 
     def _abort(self, line: Line) -> None:
         self._piece.aborts = [*self._piece.aborts[-_MOST_KEPT:], (line, next(self._logs.order))]
+
+    @_on(": line ", r": line \d+: +\d+ (?:Killed|Aborted|Segmentation fault|Bus error|Illegal instr|Floating point)"
+         r".{0,200}\b(?:python[\d.]*|torchrun) ")  # fmt: skip
+    @_on("with return code", r"exits with return code = -?[1-9]")  # DeepSpeed's launcher
+    def _last_word(self, line: Line, _: re.Match[str] | None = None) -> None:
+        self._piece.last_words = [*self._piece.last_words[:_MOST_KEPT], line]
 
     # Python
 
@@ -201,6 +212,7 @@ class Parser:
     def _fatal_error(self, line: Line, _: re.Match[str]) -> None:
         self._pending["stack", line.origin] = stack = [line]
         self._piece.fatal_stacks = [*self._piece.fatal_stacks[-_MOST_KEPT:], stack]
+        self._last_word(line)
 
     @_on("(most recent call first):", r"^(?:Current thread|Thread) 0x")
     @_on('File "', r'^ *File "[^"]*", line \d{1,9} in ')
@@ -208,7 +220,7 @@ class Parser:
         if (stack := self._pending.get(("stack", line.origin))) and len(stack) < 1000:
             stack.append(line)
 
-    @_on("what():", r"what\(\): +(.+)")
+    @_on("what():", r"(?:^ ?|  )what\(\): +(.+)")
     @_on("op.preamble", r"^(\[enforce fail at .*)")  # where another rank's line came between
     def _uncaught(self, line: Line, match: re.Match[str]) -> None:
         if "watchdog thread terminated" not in line.text:  # that one has been logged, with its rank
@@ -387,6 +399,7 @@ class Parser:
     @_on("kill event", r"Detected \d+ oom[-_]kill event")
     def _cgroup_kill(self, line: Line, _: re.Match[str]) -> None:
         self._piece.memory_kills.setdefault(Origin(line.origin.output), line)
+        self._last_word(line)
 
     # mpirun
 

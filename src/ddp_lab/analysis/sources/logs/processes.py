@@ -144,7 +144,7 @@ class Processes:
 
     def _read_errors(self) -> None:
         """torch marks an uncaught exception with its rank. Any other traceback may have been caught, and printed."""
-        strays = []
+        strays, survived = [], []
         for traceback in [*self.attempt.tracebacks, *map(_as_traceback, self.attempt.aborts)]:
             origin = traceback.line.origin
             if traceback.is_of_a_launcher or traceback.error.startswith(_NO_FAILURES):
@@ -154,14 +154,20 @@ class Processes:
             if self._is_late(origin, traceback.order) and not fate.has_died:
                 continue
             is_certain = origin.rank is not None or not traceback.stack
-            is_likely = traceback.reached_the_top and (self.attempt.has_failed or not traceback.is_survived)
+            is_likely = traceback.reached_the_top and not traceback.is_survived
             if rank is None:
                 if is_certain or is_likely or (self.attempt.deaths and not traceback.is_survived):
                     strays.append(traceback)
+                elif traceback.reached_the_top:
+                    survived.append(traceback)
             elif is_certain or is_likely or (fate.death and fate.death.code > 0):
                 has_said = fate.traceback is not None and fate.traceback.line.origin.rank is not None
                 if not has_said and not (fate.traceback and not traceback.stack):
                     fate.traceback = traceback
+        # Where the output went on, only an exit that nothing else explains shows that the error was not caught.
+        deaths = [*self.stray_deaths, *(fate.death for fate in self.fates.values() if fate.is_unexplained)]
+        if all(each.is_of_a_victim for each in strays) and any(death and death.code == 1 for death in deaths):
+            strays += survived
         self._place(strays)
 
     def _place(self, strays: list[Traceback]) -> None:

@@ -8,6 +8,7 @@ import re
 import signal
 
 from ddp_lab.analysis.sources.logs.attempt import Collective, Stop
+from ddp_lab.analysis.sources.logs.lines import Line
 from ddp_lab.analysis.sources.logs.parser import Logs
 from ddp_lab.analysis.sources.logs.processes import Fate, Processes
 from ddp_lab.analysis.sources.logs.tracebacks import Traceback
@@ -72,6 +73,8 @@ def _write_down(processes: Processes, name: str) -> Reading:
     _add_the_kernels_word(processes, reading)
     reading.remarks += [f"{line} CUDA_LAUNCH_BLOCKING=1 shows its line." for line in attempt.asserts.values()][:1]
     reading.ending = _ending(processes, reading)
+    if reading.ending is None and attempt.last_words:
+        _add_last_words(attempt.last_words, reading)
     return reading
 
 
@@ -267,6 +270,15 @@ def _add_the_kernels_word(processes: Processes, reading: Reading) -> None:
             reading.citations[rank.rank] = str(line)
         elif code in _BROKEN_GPU and not processes.fates and not reading.unplaced:
             reading.unplaced.append(crash)
+
+
+def _add_last_words(lines: list[Line], reading: Reading) -> None:
+    """No launcher and no other rank reports the failure, as in a job of one process."""
+    is_for_memory = any("kill event" in line.text for line in lines)
+    error = "MemoryError (Slurm reports an OOM kill)" if is_for_memory else " ".join(lines[0].text.split())
+    reading.unplaced.append(Crash(_END, None, error, "", None))
+    reading.remarks += map(str, lines[:3])
+    reading.ending = Ending(_END, "failed")
 
 
 def _ending(processes: Processes, reading: Reading) -> Ending | None:

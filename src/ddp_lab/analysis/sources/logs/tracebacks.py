@@ -8,7 +8,7 @@ from ddp_lab.analysis.sources.logs.lines import Line, Origin
 from ddp_lab.core import frames
 
 _OPENER = re.compile(r"Traceback \(most recent call last\)")
-_FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9}), in (\S+)')
+_FRAME = re.compile(r'File "([^"]{1,1000})", line (\d{1,9})(?:, in (\S+)|$)')  # a SyntaxError's names no function
 _ERROR = re.compile(r"(?:[\w<>]{1,80}\.){0,20}(_?[A-Z][A-Z\d_]{0,20}[a-z]\w{0,80}|error|gaierror|timeout)(:(?: .*)?)?")
 _ERROR_NAME = re.compile(r"Error|Exception|Interrupt|Exit|Iteration")
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
@@ -81,7 +81,7 @@ class Tracebacks:
             self._begin(line, f"{opener[0]}:")
         elif ", line " in text and (frame := _FRAME.search(text)):
             traceback = self._open.get(origin) or self._begin(line, "Traceback (most recent call last):")
-            traceback.stack = [(frame[1], int(frame[2]), frame[3]), *traceback.stack[:_MOST_LINES]]
+            traceback.stack = [(frame[1], int(frame[2]), frame[3] or "<module>"), *traceback.stack[:_MOST_LINES]]
             traceback.text = [*traceback.text[-_MOST_LINES:], f"  {text[frame.start() :]}"]
         elif origin in self._open:
             return self._go_on(line, self._open[origin])
