@@ -70,6 +70,8 @@ def test_a_wrong_gradient_fails_the_check(lab, strategy):
         "hsdp world_size=4 workload.add_unused=true find_unused_parameters=true workload.flaw=own_seed",
         "deepspeed workload.add_unused=true find_unused_parameters=true",
         "deepspeed strategy.stage=3 precision=bf16_mixed workload.flaw=batch_norm activation_checkpointing=true",
+        "hsdp world_size=4 workload.flaw=skipped_block",
+        "fsdp world_size=3 workload.flaw=tied_blocks",
         "ddp activation_checkpointing=true",
     ],
 )
@@ -278,6 +280,7 @@ def test_what_cannot_work_is_refused(lab, strategy, words):
         ('{"bf16": {"enabled": true}}', "bf16.enabled to true, but this job has precision=fp32"),
         ('{"gradient_clipping": 1.0}', "max_grad_norm=0.5"),
         ('{"zero_optimization": true}', "is no DeepSpeed config"),
+        ('{"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}', "offloads to NVMe"),
         ("{'bf16': 1}", "is no JSON"),
         ('{"zero_optimization": {"overlap": true}}', "DeepSpeed refuses this job"),
         ('{"tensor_parallel": {"autotp_size": 2}}', "each rank has its own batches"),
@@ -285,7 +288,7 @@ def test_what_cannot_work_is_refused(lab, strategy, words):
 )
 def test_a_deepspeed_config_that_does_not_fit_is_refused(lab, tmp_path, text, words):
     (tmp_path / "ds.json").write_text(text)
-    outcome = lab(*MLP, "strategy=deepspeed", f"strategy.config={tmp_path / 'ds.json'}")
+    outcome = lab(*MLP, "strategy=deepspeed", "checkpoint_every=2", f"strategy.config={tmp_path / 'ds.json'}")
     assert outcome.code == 2 and words in " ".join(outcome.output.split())
 
 
@@ -294,6 +297,7 @@ def test_a_trainers_deepspeed_config_applies(lab, saved, tmp_path):
         "zero_optimization": {"stage": 2, "reduce_bucket_size": 1000, "allgather_bucket_size": "auto"},
         "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
         "bf16": {"enabled": "auto"},
+        "checkpoint": {"load_universal": True},
         **dict.fromkeys(("train_batch_size", "gradient_accumulation_steps", "gradient_clipping"), "auto"),
     }
     (tmp_path / "ds.json").write_text(json.dumps(config), encoding="utf-8-sig")
@@ -301,6 +305,7 @@ def test_a_trainers_deepspeed_config_applies(lab, saved, tmp_path):
     assert course(run) == pytest.approx(course(saved(ZERO[1])), rel=1e-5) and "optimizer" in run.result["notes"][0]
     written = torch.load(second(run) / "shards" / "mp_rank_00_model_states.pt", weights_only=False)
     assert written["ds_config"]["zero_optimization"]["reduce_bucket_size"] == 1000
+    assert "checkpoint" not in written["ds_config"]
 
 
 def test_a_run_from_before_the_strategies_counts_as_one_of_ddp():

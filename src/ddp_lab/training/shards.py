@@ -1,6 +1,7 @@
 """Tensors of which a rank may hold only a part. Each function also takes a plain tensor, which is its own only part."""
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 
@@ -12,7 +13,15 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def whole(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """A collective. `device` is the one that the ranks communicate from."""
-    return tensor.detach().to(device).full_tensor() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    # Not full_tensor(), whose functional collectives crash on gloo with a GPU's tensors.
+    group, own = tensor.device_mesh.get_group(tensor.device_mesh.ndim - 1), local(tensor)
+    shape = (-(-len(tensor) // group.size()), *tensor.shape[1:])
+    padded, *parts = (torch.zeros(shape, dtype=own.dtype, device=device) for _ in range(1 + group.size()))
+    padded[: len(own)] = own
+    dist.all_gather(parts, padded, group=group)
+    return torch.cat(parts)[: len(tensor)]
 
 
 def fill(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:

@@ -85,9 +85,9 @@ def shards_of_draft(run: Path, step: int) -> Path:
     return _draft(run, step) / _SHARDS
 
 
-def start_draft(run: Path, step: int) -> None:
+def start_draft(run: Path, step: int, *, with_shards: bool = False) -> None:
     shutil.rmtree(_draft(run, step), ignore_errors=True)
-    _draft(run, step).mkdir(parents=True)
+    (shards_of_draft(run, step) if with_shards else _draft(run, step)).mkdir(parents=True)
 
 
 def seal(folder: Path, names: Iterable[str], on_progress: Callable[[], None]) -> Sums:

@@ -117,11 +117,16 @@ class Checkpointer(Hooks):
         """All ranks succeed, or all raise the same error and leave no draft behind."""
         ctx, folder = self._ctx, shards_of_draft(self._run, step)
         try:
-            self._together(lambda: start_draft(self._run, step) if ctx.rank == 0 else None)
+            self._together(lambda: start_draft(self._run, step, with_shards=True) if ctx.rank == 0 else None)
             with _showing_growth(folder, ctx.on_progress):
                 self._together(lambda: self._state.strategy.save_shards(folder))
-            names = ctx.gather(sorted(os.listdir(folder)) if ctx.rank == 0 else [])[0]
-            parts = self._together(lambda: seal(folder, names[ctx.rank :: ctx.world_size], ctx.on_progress))
+            # A network file system may be late in showing a rank the files that the others have made.
+            listings = self._together(lambda: set(os.listdir(folder)))
+            seers = {
+                name: [r for r, seen in enumerate(listings) if name in seen] for name in sorted(set().union(*listings))
+            }
+            own = [name for turn, (name, ranks) in enumerate(seers.items()) if ranks[turn % len(ranks)] == ctx.rank]
+            parts = self._together(lambda: seal(folder, own, ctx.on_progress))
         except (OSError, pickle.PicklingError):
             if ctx.rank == 0:
                 shutil.rmtree(folder.parent, ignore_errors=True)

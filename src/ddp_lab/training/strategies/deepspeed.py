@@ -19,7 +19,7 @@ from ddp_lab.training.metrics.clock import StepClock
 from ddp_lab.training.numerics import Numerics
 from ddp_lab.training.recipe import Recipe
 from ddp_lab.training.strategies.base import Tensors
-from ddp_lab.training.strategies.deepspeed_config import WORKLOADS_KEYS, compute_dtype, engine_config, own_settings
+from ddp_lab.training.strategies.deepspeed_config import IGNORED_KEYS, compute_dtype, engine_config, own_settings
 from ddp_lab.training.strategies.options import DeepSpeed
 from ddp_lab.training.strategies.sharded import ShardedStrategy, batch_norms
 from ddp_lab.training.strategies.transfer import State
@@ -44,8 +44,8 @@ class DeepSpeedStrategy(ShardedStrategy):
         super().__init__(ctx, numerics, clock)
         self._option: DeepSpeed = ctx.job.strategy.build()
         own = own_settings(self._option.config, self._option.stage, ctx.job) if self._option.config else {}
-        if ignored := [key for key in WORKLOADS_KEYS if key in own]:
-            ctx.add_note(f"The workload's own settings apply instead of strategy.config's {name_some(ignored)}.")
+        if ignored := [key for key in IGNORED_KEYS if key in own]:
+            ctx.add_note(f"The job's own settings apply instead of strategy.config's {name_some(ignored)}.")
         self._config = engine_config(own, self._option.stage, ctx.job)
         self._deepspeed = _import_deepspeed(ctx)
         self._dtype = self.sum_dtype = getattr(torch, compute_dtype(ctx.job))
@@ -101,6 +101,8 @@ class DeepSpeedStrategy(ShardedStrategy):
         from ddp_lab.training.strategies.deepspeed_files import SafeFiles
 
         self._files = self._engine.checkpoint_engine = SafeFiles()
+        # Rank 0 alone would copy scripts into each checkpoint, and on a full disk leave the others in a barrier.
+        self._engine._copy_recovery_script = lambda _folder: None
 
     def _take_weight(self, target: torch.Tensor, weight: torch.Tensor) -> None:
         if not isinstance(target, torch.nn.Parameter):

@@ -9,8 +9,9 @@ from ddp_lab.core.job import Job
 from ddp_lab.core.schema import show
 
 Config = dict[str, Any]
-# The workload makes the batches, the optimizer and the schedule.
-WORKLOADS_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "optimizer", "scheduler")
+# The workload makes the batches, the optimizer and the schedule. DeepSpeed's other ways to keep a checkpoint would
+# get past the lab's checksums, and could run pickled code.
+IGNORED_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "optimizer", "scheduler", "checkpoint")
 
 
 def compute_dtype(job: Job) -> str:
@@ -23,7 +24,7 @@ def engine_config(own: Config, stage: int, job: Job) -> Config:
     scales = job.precision.build().loss_scaling
     # As torch's scaler does, it starts at 2**16 and halves at each overflow.
     scaling = {"loss_scale": 0 if scales else 1, "initial_scale_power": 16, "hysteresis": 1}
-    config = {key: value for key, value in own.items() if key not in WORKLOADS_KEYS}
+    config = {key: value for key, value in own.items() if key not in IGNORED_KEYS}
     return {"zero_force_ds_cpu_optimizer": False, **config} | {
         "train_micro_batch_size_per_gpu": 1,  # only DeepSpeed's own log of the throughput reads it
         "gradient_accumulation_steps": job.grad_accum,
@@ -51,6 +52,9 @@ def own_settings(path: str, stage: int, job: Job) -> Config:
         raise InvalidInput(
             f"{name} has {splitting[0]}, but in the lab's loop each rank has its own batches. Remove it."
         )
+    offloads = (config.get("zero_optimization", {}).get(key) for key in ("offload_optimizer", "offload_param"))
+    if job.checkpoint_every and any(isinstance(each, dict) and each.get("device") == "nvme" for each in offloads):
+        raise InvalidInput(f"{name} offloads to NVMe, which checkpoint_every cannot save. Offload to the cpu instead.")
 
     ours = engine_config({}, stage, job)
     for section, key, ours_is_from in (

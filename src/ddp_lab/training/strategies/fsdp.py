@@ -1,5 +1,6 @@
 """torch's `fully_shard`, over all ranks (FSDP) or within each of several replicas (HSDP)."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -74,7 +75,7 @@ class FsdpStrategy(ShardedStrategy):
         mixed = MixedPrecisionPolicy(self.input_dtype, self.ctx.dtype, cast_forward_inputs=False)
         in_float32 = batch_norms(module) if self.input_dtype else []
         self._in_float32 = {name for name, part in module.named_modules() if part in in_float32}
-        units = {module, *blocks, *in_float32}
+        units = {module, *_with_own_weights(blocks, module), *in_float32}
         # A unit takes the parameters that no unit within it has. The root's are needed again at once, so it keeps them.
         for unit in reversed([part for part in module.modules() if part in units]):
             if self.ctx.job.find_unused_parameters:
@@ -97,10 +98,11 @@ class FsdpStrategy(ShardedStrategy):
         return self._ranks[:, self.ctx.rank % self._ranks.shape[1]].tolist()
 
     def micro_batch(self, step: Step, number: int) -> AbstractContextManager[object]:
-        """Each backward pass reduce-scatters, or a rank would hold the whole gradient. The all-reduce can wait."""
-        job = self.ctx.job
-        if self._mesh.ndim == 2 and job.no_sync and job.grad_accum > 1:
-            cast(FSDPModule, self.model.module).set_requires_all_reduce(number == job.grad_accum)
+        """Each backward pass reduces, or a rank would hold the whole gradient.
+
+        HSDP's all-reduce does not wait for the last micro-batch either: if that skipped a block, torch would keep the
+        block's sum so far for a later update.
+        """
         return nullcontext()
 
     def whole_weights(self) -> Tensors:
@@ -129,6 +131,16 @@ def _mesh(ctx: Context, ranks: torch.Tensor) -> DeviceMesh:
     timeout = None if ctx.job.timeout_s is None else timedelta(seconds=ctx.job.timeout_s)
     groups = [dist.new_subgroups_by_enumeration(lists.tolist(), timeout)[0] for lists in (ranks.T, ranks)]
     return DeviceMesh.from_group(groups, ctx.device.type, ranks, mesh_dim_names=("replicate", "shard"))
+
+
+def _with_own_weights(blocks: Sequence[torch.nn.Module], model: torch.nn.Module) -> list[torch.nn.Module]:
+    """A weight belongs to one unit. A block that shares one with a module outside it is gathered with the root."""
+
+    def holders(module: torch.nn.Module) -> Counter[torch.Tensor]:
+        return Counter(weight for part in module.modules() for weight in part.parameters(recurse=False))
+
+    in_model = holders(model)
+    return [block for block in blocks if all(in_model[weight] == count for weight, count in holders(block).items())]
 
 
 def _reshard_if_no_backward_follows(unit: torch.nn.Module, *_: Any) -> None:

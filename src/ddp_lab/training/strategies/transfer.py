@@ -58,7 +58,9 @@ def save_shards(module: torch.nn.Module, optimizer: torch.optim.Optimizer, folde
     try:
         dcp.save(shards, checkpoint_id=folder)
     except dcp.CheckpointException as error:
-        raise next(iter(error.failures.values()))[0] from None
+        failure = next(iter(error.failures.values()))[0]
+        # torch.save makes a RuntimeError of a full disk.
+        raise OSError(0, str(failure)) if isinstance(failure, RuntimeError) else failure from None
 
 
 def load(
