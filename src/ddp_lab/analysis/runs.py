@@ -47,6 +47,7 @@ class Run:
     source: str = ""  # the given folder that it was found in
     typed_keys: frozenset[str] = frozenset()  # those that its command line set
     is_paired: bool = False  # it ran in a round of repeat=auto
+    sweep_started: str = ""  # tells apart the starts of a sweep that was continued
 
     @property
     def status(self) -> str:
@@ -132,8 +133,9 @@ def read_runs(paths: Iterable[str | Path]) -> tuple[list[Run], list[str]]:
                     no_numbers[name].append(str(folder.path))
             numbers = {name: value for name, value in result.metrics.items() if is_number(value)}
             result = dataclasses.replace(result, metrics=with_costs(numbers))
-        is_paired = _mapping(job.get("origin")).get("paired") is True
-        runs.append(Run("", folder, flatten_job(job), result, source, _typed_keys(job), is_paired))
+        origin = _mapping(job.get("origin"))
+        is_paired, started = origin.get("paired") is True, str(origin.get("sweep_started"))
+        runs.append(Run("", folder, flatten_job(job), result, source, _typed_keys(job), is_paired, started))
     warnings += [
         f"{name} is left out of {name_some(where, 2)}: in result.json it is no finite number."
         for name, where in no_numbers.items()

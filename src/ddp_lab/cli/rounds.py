@@ -10,6 +10,7 @@ from omegaconf import DictConfig
 
 from ddp_lab.analysis.compare.answer import still_open
 from ddp_lab.analysis.compare.comparison import Question, compare
+from ddp_lab.analysis.compare.groups import changed_midway
 from ddp_lab.cli.composer import Composer
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.plan import Plan, plan
@@ -19,11 +20,14 @@ from ddp_lab.core.runs.records import Finding, Result
 from ddp_lab.launch.launchers.base import Launch
 
 
-def plan_round(composer: Composer, config: DictConfig, number: int, *, is_paired: bool = True) -> Plan:
+def plan_round(
+    composer: Composer, config: DictConfig, number: int, *, is_paired: bool = True, sweep_started: float | None = None
+) -> Plan:
     """The setting's job in that round."""
     config.repeat = number
     planned = plan(composer, config)
-    return replace(planned, job=replace(planned.job, origin=replace(planned.job.origin, paired=is_paired)))
+    origin = replace(planned.job.origin, paired=is_paired, sweep_started=sweep_started)
+    return replace(planned, job=replace(planned.job, origin=origin))
 
 
 def in_turn(settings: Sequence[int], number: int) -> Sequence[int]:
@@ -38,17 +42,25 @@ def further_rounds(
 
     A setting is its index in `folders`, the runs of round 0. `started` is when that began, by time.monotonic.
     """
-    ended, last_runs = started, len(folders)
-    for number in range(1, budget.repeat_max_rounds + 1):
-        race = compare(Question([path]), read_losses=False).race
-        wanted = {run.folder.path.resolve() for group in race.running for run in group.runs} if race else set()
-        settings = [index for index, folder in enumerate(folders) if folder.resolve() in wanted]
-        if race is None or not settings:
+    index_of = {folder.resolve(): index for index, folder in enumerate(folders)}
+    ended, last_runs, number = started, len(folders), 0
+    while True:
+        comparison = compare(Question([path]), read_losses=False)
+        groups, race = [entry.group for entry in comparison.entries], comparison.race
+        if race is None or changed_midway(groups):  # the answer says why
+            return
+        # A sweep that is continued goes on in its last round, which may have been cut short.
+        number = number + 1 if number else max(1, *(int(run.config["repeat"]) for run in comparison.runs))
+        # One index for each setting, though a sweeper may have tried it twice. An earlier start's may have none.
+        paths = ((group, run.folder.path.resolve()) for group in groups for run in group.runs)
+        ours = {group: index_of[folder] for group, folder in paths if folder in index_of}
+        settings = sorted({ours[group] for pair in race.open_pairs if ours.keys() >= set(pair) for group in pair})
+        if not settings:
             return
         now = time.monotonic()
         display.line(f"Round {number}, {now - started:.0f} s. Still open: {still_open(race)}")
         expected_s = (now - ended) * len(settings) / last_runs
-        if number == budget.repeat_max_rounds or now - started + expected_s > budget.repeat_max_s:
+        if number >= budget.repeat_max_rounds or now - started + expected_s > budget.repeat_max_s:
             return
         ended, last_runs = now, len(settings)
         yield number, in_turn(settings, number)

@@ -42,6 +42,7 @@ class Sweep:
         self._count = 0  # of the jobs that the sweeper has asked for
         self._earlier = EarlierJobs(composer)
         self._first_round: list[tuple[Plan, Path]] = []  # under repeat=auto, each setting and its run
+        self._started = time.time()
         self.results: list[Result] = []
         self.path = Path()
 
@@ -113,7 +114,10 @@ class Sweep:
             return
         plans, folders = zip(*self._first_round, strict=True)
         for number, settings in further_rounds(self.path, folders, plans[0].job, started, self._display):
-            self._run([plan_round(self._composer, plans[index].config, number) for index in settings])
+            self._run([self._plan_round(plans[index].config, number) for index in settings])
+
+    def _plan_round(self, config: DictConfig, number: int) -> Plan:
+        return plan_round(self._composer, config, number, sweep_started=self._started)
 
     # A sweeper takes this object for Hydra's config loader, and composes a whole batch through it
     # before it launches any of it. So a typo refuses the sweep, and no job is composed twice.
@@ -130,7 +134,7 @@ class Sweep:
             config.hydra.mode = RunMode.MULTIRUN
             config.hydra.job.num, config.hydra.job.id = len(self._plans), str(len(self._plans))
             is_auto = config.get("repeat") == "auto"
-            self._plans[key] = plan_round(self._composer, config, 0) if is_auto else plan(self._composer, config)
+            self._plans[key] = self._plan_round(config, 0) if is_auto else plan(self._composer, config)
             if len(self._plans) == 1:
                 self._plans[key].warm_up()
         return self._plans[key]

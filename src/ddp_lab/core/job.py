@@ -141,6 +141,7 @@ class Origin:
     cluster: str | None = None
     experiment: str | None = None
     paired: bool = False  # it is of a round of repeat=auto, whose number is its `repeat`
+    sweep_started: float | None = None  # of such a job, by time.time. A sweep that is continued starts anew.
 
 
 @dataclass(frozen=True, kw_only=True)

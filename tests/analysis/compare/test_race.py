@@ -3,6 +3,7 @@
 import json
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 from scipy import stats
@@ -10,9 +11,9 @@ from scipy import stats
 from ddp_lab.analysis.compare.intervals import change, paired_change
 from ddp_lab.analysis.compare.race import pairs_among, race
 from ddp_lab.analysis.metrics import Metric
-from ddp_lab.cli.rounds import in_turn
+from ddp_lab.cli.rounds import further_rounds, in_turn
 from harness import call
-from made_up_runs import write_run
+from made_up_runs import NO_STEPS, write_run
 
 NOISES = {  # each with a mean of 0, and a standard deviation of about 1
     "normal": lambda dice: dice.gauss(0, 1),
@@ -134,6 +135,11 @@ def write_rounds(sweep, times, **details):
             "; bucket_cap_mb=2 and bucket_cap_mb=3 are the same",
         ),
         ({1: [100] * 8, 2: [*[30] * 7, None], 3: [50] * 8}, ["better"] * 2, "Use bucket_cap_mb=3: "),
+        ({1: [100] * 8, 2: [*[30] * 7, None], 3: [50] * 8}, ["better"] * 2, "rounds); bucket_cap_mb=2 failed."),
+        ({1: [100] * 3, 2: [50, 50, None]}, ["inconclusive"], "No verdict: bucket_cap_mb=2 failed, which leaves only"),
+        ({1: [9, 9, None], 2: [100] * 8, 3: [50] * 8}, ["baseline", "better"], "than bucket_cap_mb=2 (95%"),
+        ({1: [100] * 8, 2: [50] * 8, 3: [45, 55] * 4}, ["better"] * 2, "Undecided after 8 rounds: bucket_cap_mb=2 and"),
+        ({1: [100] * 8, 2: [103, 106] * 4}, ["inconclusive"], "Undecided after 8 rounds: bucket_cap_mb=2 has 4."),
     ],
 )
 def test_a_folder_gives_its_verdicts_and_one_sentence(tmp_path, times, verdicts, words):
@@ -151,3 +157,51 @@ def test_rounds_of_two_sweeps_are_never_paired(tmp_path):
 def test_a_gate_takes_the_paired_interval(tmp_path):
     write_rounds(tmp_path, {1: [100] * 8, 2: [110] * 8})
     assert [call("compare", tmp_path, "--gate", gate)[0] for gate in (5, 15)] == [1, 0]
+
+
+def write_turn(sweep, cap, number, time=100, started=0, **details):
+    job = {"bucket_cap_mb": cap, "repeat": number, "origin": {"paired": True, "sweep_started": started}}
+    return write_run(sweep / str(len(list(sweep.iterdir()))), time, job=job, **details)
+
+
+def rounds_after(sweep, folders):
+    budget, display = SimpleNamespace(repeat_max_rounds=30, repeat_max_s=math.inf), SimpleNamespace(line=print)
+    return further_rounds(sweep, folders, budget, 0, display)
+
+
+def answer_of(sweep):
+    return call("compare", sweep)[1].splitlines()[-1]
+
+
+def test_a_setting_that_is_added_later_is_paired_only_with_new_runs(tmp_path):
+    old = [write_turn(tmp_path, 1, number, 100 + number) for number in range(8)]
+    new = [write_turn(tmp_path, 2, number, 200 + number, started=1) for number in range(8)]
+    record = json.loads(call("compare", tmp_path, "--format", "json")[1])
+    assert record["groups"][1]["verdict"] == "inconclusive" and record["answer"].startswith("Undecided")
+    for number, settings in rounds_after(tmp_path, [old[0], new[0]]):
+        for index in settings if number > 7 else ():  # the others are finished
+            write_turn(tmp_path, index + 1, number, 200, started=1)
+    assert number == 12 and "are the same within" in answer_of(tmp_path)
+
+
+def test_a_setting_without_steps_is_dropped_and_named(tmp_path):
+    folders = [write_turn(tmp_path, 1, 0, metrics=NO_STEPS), write_turn(tmp_path, 2, 0), write_turn(tmp_path, 3, 0)]
+    assert next(rounds_after(tmp_path, folders)) == (1, [2, 1])
+    assert answer_of(tmp_path).endswith("; bucket_cap_mb=1 measured no step.")
+
+
+def test_trials_of_one_setting_count_and_run_again_as_one(tmp_path):
+    folders = [write_turn(tmp_path, cap, 0, time) for cap, time in ((1, 50), (1, 200), (2, 100))]
+    assert next(rounds_after(tmp_path, folders)) == (1, [2, 1])
+    record = json.loads(call("compare", tmp_path, "--format", "json")[1])
+    assert record["groups"][1]["change_percent"] == pytest.approx(0, abs=1e-6)
+
+
+def test_an_edit_stops_the_sweep_with_the_reason(tmp_path):
+    def write_round(number, digest):
+        return [write_turn(tmp_path, cap, number, env={"code": {"modules": {"model": digest}}}) for cap in (1, 2)]
+
+    rounds = rounds_after(tmp_path, write_round(0, "a"))
+    write_round(next(rounds)[0], "b")
+    assert next(rounds, None) is None
+    assert answer_of(tmp_path) == "Undecided: model changed during the sweep. Start a new sweep."

@@ -120,9 +120,15 @@ def compare(question: Question, *, read_losses: bool = True) -> Comparison:
     keys = differing_config(groups)
     name_code(groups)
     label_groups(groups, named_by := naming_keys(groups, keys))
+    sweeps = {run.sweep for group in groups for run in group.runs}
+    is_one_sweep = len(sweeps) == 1 and not (question.baseline or question.match)
+    is_race = is_one_sweep and len(groups) <= MOST_SETTINGS and any(group.is_paired for group in groups)
+    all_pairs = pairs_among(len(groups)) * max(1, len(named_metrics))
+    standing = _race(groups, named_metrics, question.gate_percent, all_pairs) if is_race else None
+    candidates = sorted(groups, key=lambda group: group is not standing.baseline) if standing else groups
     # A baseline needs a value. Every job with steps has their time, so no finer unit makes a later group the first.
     needed = [metric.name for metric in named_metrics] or [TIME_PER_STEP, *DEFAULTS]
-    matches = match(groups, question.match, needed)
+    matches = match(candidates, question.match, needed)
     baselines = {group: found for group, found in matches.items() if isinstance(found, Group)}
     metrics_of = dict.fromkeys(groups, named_metrics) if named_metrics else _default_metrics(groups, baselines)
     metrics = list(dict.fromkeys(metric for own in metrics_of.values() for metric in own))
@@ -131,13 +137,8 @@ def compare(question: Question, *, read_losses: bool = True) -> Comparison:
         for group, baseline in baselines.items()
         for metric in metrics_of[group]
     )
+    comparisons = all_pairs if is_race else comparisons
     efficiencies = scaling(groups)
-    sweeps = {run.sweep for group in groups for run in group.runs}
-    is_one_sweep = len(sweeps) == 1 and not (question.baseline or question.match)
-    standing = None
-    if is_one_sweep and len(groups) <= MOST_SETTINGS and any(group.is_paired for group in groups):
-        comparisons = pairs_among(len(groups)) * max(1, len(named_metrics))
-        standing = _race(groups, named_metrics, question.gate_percent, comparisons)
 
     is_gated = question.loss_tolerance is not None
     curves_a_group = None if is_gated else max(1, min(_MOST_CURVES_A_GROUP, _MOST_CURVES // len(groups)))
@@ -195,13 +196,16 @@ def differing_keys(runs: Sequence[Run]) -> list[str]:
 
 def _change(baseline: Group, group: Group, metric: str, comparisons: int) -> Change | None:
     """The runs of repeat=auto are paired by round. Those of two sweeps have no round in common."""
-    is_paired = baseline.is_paired or group.is_paired
-    paired = paired_change(baseline.by_round(metric), group.by_round(metric), comparisons) if is_paired else None
-    return paired or change(baseline.values(metric), group.values(metric), comparisons)
+    if baseline.is_paired or group.is_paired:
+        paired = paired_change(baseline.by_round(metric), group.by_round(metric), comparisons)
+        if paired or baseline.runs[0].sweep == group.runs[0].sweep:
+            return paired
+    return change(baseline.values(metric), group.values(metric), comparisons)
 
 
 def _race(groups: Sequence[Group], named: Sequence[Metric], gate_percent: float, count: int) -> Race[Group] | None:
-    metric = named[0] if named else shared_default(*(group.metric_names for group in groups if group.passed))
+    measured = [group.metric_names for group in groups if shared_default(group.metric_names)]
+    metric = named[0] if named else shared_default(*measured)
     if metric is None or metric.better is None:
         return None
     values = {group: group.by_round(metric.name) for group in groups}

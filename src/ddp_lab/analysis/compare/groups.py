@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ddp_lab.analysis.compare.intervals import typical
 from ddp_lab.analysis.runs import Run
 from ddp_lab.core.job import GROUPS
 from ddp_lab.core.schema import show
@@ -47,12 +48,13 @@ class Group:
         return [run.result.metrics[metric] for run in self.passed if run.result and metric in run.result.metrics]
 
     def by_round(self, metric: str) -> dict[Hashable, float]:
-        """The same by each run's sweep and `repeat`."""
-        return {
-            (run.sweep, str(run.config.get("repeat"))): run.result.metrics[metric]
-            for run in self.passed
-            if run.result and metric in run.result.metrics
-        }
+        """The same by round. A round ends with its sweep: runs that a later start adds to it may be hours away."""
+        rounds: dict[Hashable, list[float]] = defaultdict(list)
+        for run in self.passed:
+            if run.result and metric in run.result.metrics:
+                key = (run.sweep, run.sweep_started, str(run.config.get("repeat"))) if run.is_paired else run.name
+                rounds[key].append(run.result.metrics[metric])
+        return {key: typical(values) or 0.0 for key, values in rounds.items()}  # a sweeper may try a setting twice
 
     @property
     def is_paired(self) -> bool:
@@ -123,6 +125,16 @@ def name_code(groups: Sequence[Group]) -> None:
 def changed_code(one: Group, other: Group) -> list[str]:
     ours, theirs = one.code or {}, other.code or {}
     return [name for name, digest in ours.items() if theirs.get(name, digest) != digest]
+
+
+def changed_midway(groups: Sequence[Group]) -> list[str]:
+    """The files, or else the software, whose change has split one setting of a sweep into two groups."""
+    first: dict[frozenset[tuple[str, str]], Group] = {}
+    for group in (group for group in groups if group.passed):
+        if (other := first.setdefault(frozenset(group.config.items()), group)) is not group:
+            software = [name for name, value in group.software.items() if other.software.get(name, value) != value]
+            return changed_code(group, other) or software
+    return []
 
 
 def _same_code(one: Mapping[str, str] | None, other: Mapping[str, str] | None) -> bool:

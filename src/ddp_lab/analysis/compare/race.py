@@ -45,16 +45,17 @@ def race(
     comparisons: int,
     failed: Sequence[Setting] = (),
 ) -> Race[Setting] | None:
-    """`values` has each setting's value by round, the baseline first. None unless two sound settings share a round."""
+    """`values` has each setting's value by round, the baseline first. None if it is alone, or if none is sound."""
     sound = [setting for setting, own in values.items() if own and setting not in failed]
     changes = {
         (one, other): moved
         for one, other in itertools.combinations(sound, 2)
         if (moved := paired_change(values[one], values[other], comparisons))
     }
-    if not changes:
+    if len(values) < 2 or not sound:
         return None
-    verdicts: dict[tuple[Setting, Setting], Verdict] = {}
+    # A pair stays open if it has no round in common yet, as when a setting was added to the sweep.
+    verdicts: dict[tuple[Setting, Setting], Verdict] = dict.fromkeys(itertools.combinations(sound, 2), "inconclusive")
     lost_to: dict[Setting, Setting] = {}
     rises: dict[Setting, list[float]] = {setting: [0.0] for setting in sound}  # over each of the others
     for (one, other), moved in changes.items():

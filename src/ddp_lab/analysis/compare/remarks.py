@@ -60,6 +60,8 @@ def why_no_interval(entry: Entry, judgement: Judgement) -> str:
         own = next((other for other in DEFAULTS if entry.group.values(other)), None) if name in DEFAULTS else None
         return f"no run passed with a value of {name}." + (f" Compare these apart, by {own}." if own else "")
     if entry.baseline and entry.baseline.values(name):
+        if entry.group.is_paired and entry.group.by_round(name).keys().isdisjoint(entry.baseline.by_round(name)):
+            return "it has run in no round together with the baseline."
         return f"the baseline's {name} is 0, so a change has no percentage."
     return f"no run of its baseline passed with a value of {name}."
 
