@@ -51,6 +51,7 @@ class _Output:
     earliest: int = 0  # the first attempt that this piece may belong to
     run: int = 0  # how often the job is known to have been started anew
     ending: str = ""  # "failed": a launcher has reported a death. "over": nothing of this attempt runs any more
+    ended_at: int = 0  # the order of that report
     progress: int = 0  # lines of it since then
     has_agent_ended: bool = False
 
@@ -160,7 +161,7 @@ class Parser:
     def _progress(self, lines: int) -> None:
         output = self._output
         for traceback in self._piece.tracebacks[-_MOST_KEPT:]:
-            traceback.is_survived |= not output.ending
+            traceback.is_survived |= traceback.order > output.ended_at
         output.progress += lines
         if output.ending and output.progress > 1:
             self._piece.went_on = output.ending == "over" or output.has_agent_ended
@@ -171,6 +172,7 @@ class Parser:
 
     def _end(self, ending: str) -> None:
         self._output.ending, self._output.progress = max(self._output.ending, ending), 0
+        self._output.ended_at = next(self._logs.order)
 
     def _die(self, line: Line, who: Origin, code: int, pid: int | None = None, **details: Any) -> None:
         death = Death(line, who, next(self._logs.order), code, pid, **details)
@@ -185,7 +187,7 @@ class Parser:
     @_on(": line ", r": line \d+: +\d+ (?:Killed|Aborted|Segmentation fault|Bus error|Illegal instr|Floating point)"
          r".{0,200}\b(?:python[\d.]*|torchrun) ")  # fmt: skip
     @_on("with return code", r"exits with return code = -?[1-9]")  # DeepSpeed's launcher
-    def _last_word(self, line: Line, _: re.Match[str] | None = None) -> None:
+    def _last_word(self, line: Line, _: re.Match[str]) -> None:
         self._piece.last_words = [*self._piece.last_words[:_MOST_KEPT], line]
 
     # Python
@@ -209,10 +211,10 @@ class Parser:
         self._piece.tracebacks.append(traceback)
 
     @_on("Fatal Python error", r"^Fatal Python error: ")
-    def _fatal_error(self, line: Line, _: re.Match[str]) -> None:
+    def _fatal_error(self, line: Line, match: re.Match[str]) -> None:
         self._pending["stack", line.origin] = stack = [line]
         self._piece.fatal_stacks = [*self._piece.fatal_stacks[-_MOST_KEPT:], stack]
-        self._last_word(line)
+        self._last_word(line, match)
 
     @_on("(most recent call first):", r"^(?:Current thread|Thread) 0x")
     @_on('File "', r'^ *File "[^"]*", line \d{1,9} in ')
@@ -397,9 +399,9 @@ class Parser:
         self._piece.failed_hosts.setdefault(match[1], line)
 
     @_on("kill event", r"Detected \d+ oom[-_]kill event")
-    def _cgroup_kill(self, line: Line, _: re.Match[str]) -> None:
+    def _cgroup_kill(self, line: Line, match: re.Match[str]) -> None:
         self._piece.memory_kills.setdefault(Origin(line.origin.output), line)
-        self._last_word(line)
+        self._last_word(line, match)
 
     # mpirun
 
