@@ -21,7 +21,7 @@ THEORY = {
     "ddp gradient_as_bucket_view=true": (16, 0),
     "fsdp": (0, 16),
     "hsdp": (8, 0),  # two ranks share each replica
-    "deepspeed strategy.stage=1": (4, 12),
+    "deepspeed strategy.stage=1": (2, 14),  # it holds the whole gradient only until it has reduced it
     "deepspeed strategy.stage=2": (2, 14),
     "deepspeed strategy.stage=3": (0, 16),
 }
