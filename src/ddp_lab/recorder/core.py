@@ -97,6 +97,7 @@ class Recorder:
         text = scrub("".join(traceback.format_exception(error)))[-_MAX_TEXT:]
         step = None if self.phase == "setup" else self.step
         self.journal.fact(Crash(now, step, describe_error(error), text, frames.nearest_line(reversed(lines)), fatal))
+        self.safely(self._beat)  # it counts what was written, so a reader can tell if the crash's record was lost
 
     def close(self) -> None:
         """Stop the heartbeat. A daemon thread that is inside torch when Python exits aborts the process."""

@@ -31,6 +31,7 @@ def failed(module_lab):
         "fault.rank=1",
         "fault.step=3",
         "steps=6",
+        "workload.backward_delay_ms=40",  # only a heartbeat after the lost lines shows a cut at a line's end
         "hang_timeout_s=2",
         "-m",
     )
