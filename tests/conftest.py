@@ -8,6 +8,9 @@ from harness import Lab
 
 # Threads that spin while they wait make a job ten times as slow when another test has the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# pytest imports readline, which exports a width of 80 to the workers. Tables would then wrap inside the words that
+# tests look for.
+os.environ.pop("COLUMNS", None)
 # A shell ignores Ctrl-C for what it runs in the background, and the lab would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
