@@ -138,7 +138,11 @@ def write_rounds(sweep, times, **details):
         ({1: [100] * 8, 2: [*[30] * 7, None], 3: [50] * 8}, ["better"] * 2, "rounds); bucket_cap_mb=2 failed."),
         ({1: [100] * 3, 2: [50, 50, None]}, ["inconclusive"], "No verdict: bucket_cap_mb=2 failed, which leaves only"),
         ({1: [9, 9, None], 2: [100] * 8, 3: [50] * 8}, ["baseline", "better"], "than bucket_cap_mb=2 (95%"),
-        ({1: [100] * 8, 2: [50] * 8, 3: [45, 55] * 4}, ["better"] * 2, "Undecided after 8 rounds: bucket_cap_mb=2 and"),
+        (
+            {1: [100] * 8, 2: [50] * 8, 3: [46, 56] * 4},
+            ["better"] * 2,
+            "Undecided after 8 rounds: bucket_cap_mb=2 leads, with 50.0% less time per sample than bucket_cap_mb=1",
+        ),
         ({1: [100] * 8, 2: [103, 106] * 4}, ["inconclusive"], "Undecided after 8 rounds: bucket_cap_mb=2 has 4."),
     ],
 )

@@ -47,8 +47,12 @@ def _standing(comparison: Comparison, race: Race[Group]) -> list[str]:
         clauses = [_open_pair(race, *pair) for pair in race.open_pairs[:_MOST_OPEN_PAIRS]]
         if more := race.open_pairs[_MOST_OPEN_PAIRS:]:
             clauses.append(f"{counted(len(more), 'more pair')} open")
-        if winner := race.lost_to.get(baseline):
-            clauses.append(f"{baseline.label} has lost to {winner.label}")
+        if winner := race.lost_to.get(baseline):  # that much is decided, so it comes first
+            lead = _between(race, baseline, race.leader)
+            if lead and lead.verdict(metric.better, 0) == "better":
+                clauses.insert(0, f"{race.leader.label} leads, with {_gain(race, lead, baseline)}")
+            else:
+                clauses.insert(0, f"{baseline.label} has lost to {winner.label}")
         way_on = "for more, raise steps, repeat_max_rounds or repeat_max_s"
         return [f"Undecided after {rounds}: {'; '.join(clauses)}", way_on]
     best = baseline if baseline in race.contenders else race.leader
@@ -58,17 +62,19 @@ def _standing(comparison: Comparison, race: Race[Group]) -> list[str]:
         return [f"{_same(race, race.contenders)} ({_SURE} confidence, {rounds})"]
     # It is held against the baseline, and the baseline against the nearest of those that it beat.
     other, moved = min(shown, key=lambda pair: (pair[0] is not baseline, abs(pair[1].difference)))
-    assert moved.interval is not None
-    least, most = sorted(map(abs, moved.interval))
-    clauses = [
-        f"Use {best.label}: {_difference(moved, metric)} than {other.label} "
-        f"({_SURE} interval {least:.1f}% to {most:.1f}%, {rounds})"
-    ]
+    clauses = [f"Use {best.label}: {_gain(race, moved, other, rounds)}"]
     if len(race.contenders) > 1:
         clauses.append(_same(race, race.contenders))
     if any(entry.group is best and entry.loss and not entry.loss.agrees for entry in comparison.entries):
         clauses.append("but its loss curve parts from the baseline's")
     return clauses
+
+
+def _gain(race: Race[Group], moved: Change, over: Group, *more: str) -> str:
+    assert moved.interval is not None
+    least, most = sorted(map(abs, moved.interval))
+    how_sure = ", ".join([f"{_SURE} interval {least:.1f}% to {most:.1f}%", *more])
+    return f"{_difference(moved, race.metric)} than {over.label} ({how_sure})"
 
 
 def _open_pair(race: Race[Group], one: Group, other: Group) -> str:

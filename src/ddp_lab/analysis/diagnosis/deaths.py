@@ -37,7 +37,7 @@ def first_death(graph: WaitGraph, dead: list[RankEvidence]) -> Finding | None:
     ranks = singled_out(list(alike), len(graph.ranks))
     step = first.crash.step if first.crash else first.step
     where, what, advice, cause, details = _from_exception(first) if first.crash else _from_exit(first)
-    others = {rank.rank: "then lost its connection or timed out" for rank in graph.victims if rank.rank not in alike}
+    others = {rank.rank: "then lost the connection or timed out" for rank in graph.victims if rank.rank not in alike}
     others |= {rank.rank: f"also failed: {_manner(rank)[0]}" for rank in dead if rank.rank not in alike}
     message = f"{subject(ranks) if ranks else 'Every rank'} {what[0]}{at_step(step)}{at_line(where)}{what[1]}"
     return Finding(
