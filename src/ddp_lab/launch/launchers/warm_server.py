@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import traceback
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
@@ -49,6 +50,9 @@ def _preload(modules: Iterable[str], paths: Iterable[str]) -> None:
         gc.freeze()  # a rank's collections would else copy every page that holds an object
         gc.enable()
         sys.path[:] = own_paths
+    # These are the server's. Each rank would run them as it exits, and undo torch's operators one by one.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
 
 
 def _fork(entry: Callable[[str], None], folder: str, environment: dict[str, str], connection: Connection) -> int:
