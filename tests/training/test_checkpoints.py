@@ -195,9 +195,17 @@ def test_a_full_disk_fails_the_check_but_not_the_training(lab):
     assert len(outcome.steps()) == 8 and os.listdir(outcome.path / "checkpoints") == []
 
 
-def test_a_checkpoint_of_version_1_still_resumes(lab):
-    fixture = FIXTURES / "checkpoint_1"
-    job = ("workload=mlp", "workload.width=4", "precision=fp16_mixed", "warmup_steps=0", "steps=8")
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [
+        ("checkpoint_1", "precision=fp16_mixed"),
+        ("checkpoint_2/fsdp", "strategy=fsdp"),
+        ("checkpoint_2/deepspeed", "strategy=deepspeed"),
+    ],
+)
+def test_a_checkpoint_of_each_version_still_resumes(lab, name, setting):
+    fixture = FIXTURES / name
+    job = ("workload=mlp", "workload.width=4", setting, "warmup_steps=0", "steps=8")
     outcome = lab(*job, f"resume_from={fixture}").passed()
     expected = json.loads((fixture / "losses.json").read_text())
     assert [step["loss"] for step in outcome.steps()] == pytest.approx(expected, rel=5e-3)  # processors round apart
