@@ -25,11 +25,11 @@ from ddp_lab.recorder import patches
 
 SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28, "vocab_size": 151936}
 HEADS = {"num_attention_heads": 12, "num_key_value_heads": 2}
-WARM_UP_STEPS = 9  # in which the recorder times every wait
+WARM_UP_STEPS = 12  # in which the recorder times every wait
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=30, help="steps of each kind")
-parser.add_argument("--rows", type=int, nargs="+", default=[16, 8], help="of 1,024 tokens, in a rank's batch")
+parser.add_argument("--rows", type=int, nargs="+", default=[8, 12], help="of 1,024 tokens, in a rank's batch")
 parser.add_argument("--fake-peer", action="store_true")
 options = parser.parse_args()
 if options.fake_peer:

@@ -16,7 +16,7 @@ from ddp_lab.recorder.adapters.deepspeed import DeepSpeed
 from ddp_lab.recorder.imports import after_import
 from harness import FIXTURES, WARM
 
-DEEPER = ("fsdp repeats", "fsdp_and_tensor", "zero skips")
+DEEPER = ("fsdp repeats", "fsdp_and_tensor", "own_shards batches", "zero skips")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in DEEPER])
@@ -37,6 +37,15 @@ def test_a_collective_of_the_backward_pass_has_its_forward_line(lab):
     assert "not checked: replicas (no parameter is known to be whole on two ranks)" in outcome.output
 
 
+def test_tensor_parallelism_compares_no_shards_and_names_the_forward_pass(lab):
+    outcome = check(lab, "own_shards batches", *WARM)
+    assert "gain" not in outcome.result["findings"][0]["message"]
+    issues = read_evidence(RunFolder(outcome.path)).ranks[0].journal.all(Issue)
+    own = [issue for issue in issues if issue.step == 1 and (issue.module or "").startswith("`layers.3.")]
+    assert [(issue.module, issue.backward) for issue in own] == [("`layers.3.2`", False), ("`layers.3.0`", True)]
+    assert own[0].where == own[1].where
+
+
 def test_a_healthy_mesh_is_covered(lab):
     coverage = check(lab, "fsdp_and_tensor", *WARM).passed().result["coverage"]
     assert coverage["checked"] == ["collectives", "non_finite", "replicas", "duplicate_data", "stragglers"]
@@ -45,7 +54,10 @@ def test_a_healthy_mesh_is_covered(lab):
 @pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the extra deepspeed")
 def test_deepspeed_has_one_step_an_update_and_replicas_below_stage_3(lab):
     outcome = check(lab, "zero skips", *WARM)
-    digests = read_evidence(RunFolder(outcome.path)).ranks[0].journal.all(Digest)
+    journal = read_evidence(RunFolder(outcome.path)).ranks[0].journal
+    (line,) = {issue.where for issue in journal.all(Issue) if issue.role == "gradient"}
+    assert "= engine(" in (FIXTURES / "scripts" / "split.py").read_text().splitlines()[int(line.split(":")[-1]) - 1]
+    digests = journal.all(Digest)
     assert len(outcome.steps()) == 11 and digests and all(digest.step < 8 for digest in digests)
 
 

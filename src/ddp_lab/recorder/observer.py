@@ -75,8 +75,9 @@ class Observer:
 
     def retire(self, adapter: Adapter) -> None:
         """Go on without it, and leave nothing open that it has begun."""
-        self.adapters.remove(adapter)
-        self.waits, self._stepping, self._sees_inputs = Waits(self.device), None, False
+        if adapter in self.adapters:
+            self.adapters.remove(adapter)
+            self.waits, self._stepping, self._sees_inputs = Waits(self.device), None, False
 
     def poll(self) -> None:
         self.collectives.poll()

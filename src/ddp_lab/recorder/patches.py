@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.python_groups import Method, methods_of
 
+_QUESTIONS = ("purpose", "models", "shard_of", "model_ranks", "replicas")  # for which an adapter reads its framework
 _observer: Observer | None = None
 _installed: ExitStack | None = None  # undoes the patches
 _frameworks: list[tuple[Any, str]] = []  # each adapter's class, with its modules that are imported
@@ -163,9 +165,30 @@ def _framework_imported(kind: Any, module: str) -> None:
 
 def _adapter_of(observer: Observer, kind: Any) -> Adapter:
     if kind not in _adapters:
-        _adapters[kind] = kind(observer)
-        observer.adapters.append(_adapters[kind])
+        _adapters[kind] = Adapter()  # which stands in, as if retired, if the other cannot be made
+        if adapter := _or_retire(observer, _adapters[kind], kind, observer):
+            _adapters[kind] = adapter
+            observer.adapters.append(adapter)
+            for name in _QUESTIONS:
+                setattr(adapter, name, functools.partial(_answer, observer, adapter, name))
     return _adapters[kind]
+
+
+def _or_retire(observer: Observer, adapter: Adapter, action: Callable[..., Any], *arguments: Any) -> Any:
+    """A framework's private names may be others in another version. The recording then goes on without its adapter."""
+    try:
+        result = action(*arguments)
+        return list(result) if type(result) is GeneratorType else result
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        if raised_by_signal(error):
+            raise
+        observer.retire(adapter)
+        return None
+
+
+def _answer(observer: Observer, adapter: Adapter, name: str, *arguments: Any) -> Any:
+    answer = _or_retire(observer, adapter, getattr(type(adapter), name), adapter, *arguments)
+    return answer if adapter in observer.adapters else getattr(Adapter(), name)(*arguments)
 
 
 def _patch_framework(kind: Any, module: str) -> None:
@@ -173,13 +196,7 @@ def _patch_framework(kind: Any, module: str) -> None:
         @functools.wraps(action)
         def act(observer: Observer, *arguments: Any) -> Any:
             adapter = _adapter_of(observer, kind)
-            try:
-                return action(adapter, *arguments) if adapter in observer.adapters else None
-            except (AttributeError, LookupError, TypeError, ValueError) as error:  # as in another version
-                if raised_by_signal(error):
-                    raise
-                observer.retire(adapter)
-                return None
+            return _or_retire(observer, adapter, action, adapter, *arguments) if adapter in observer.adapters else None
 
         return act
 

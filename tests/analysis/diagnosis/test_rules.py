@@ -387,6 +387,11 @@ def training(steps, late, **fields):
         (training(2, lambda _: 50, input_elements=100), None),
         (training(20, lambda _: 5), None),
         (training(20, lambda step: 50 * (step > 14), input_elements=640), None),  # a few long batches by chance
+        (training(20, lambda _: 50, input_elements=96), "heavier_batch"),
+        (training(8, lambda _: 1000, input_elements=96), "compute"),  # half as much again is not ten times the work
+        (training(20, lambda _: 1000, input_elements=96), "compute"),
+        (training(8, lambda step: 300 * (step not in (0, 5))), "compute"),  # noise hid one step
+        (training(8, lambda step: 300 * (step not in (0, 1, 5))), None),
     ],
 )
 def test_a_straggler_and_its_cause(evidence, cause):
@@ -399,6 +404,15 @@ def test_a_heavier_batch_shows_on_a_host_where_every_rank_waits_for_a_core():
             rank.trains(50 * (rank.rank == 1), 150, cpu_wait_ms=60, input_elements=640 if rank.rank == 1 else 64)
 
     assert said(job(story)) == [("straggler", [1])]
+
+
+def test_a_rank_that_is_as_late_with_a_light_batch_is_slow():
+    def story(rank):
+        for step in range(16):
+            rank.trains(50 * (rank.rank == 1), 150, input_elements=256 if rank.rank == 1 and step % 2 else 64)
+
+    (finding,) = diagnose(job(story))
+    assert (finding.ranks, finding.cause) == ([1], "compute") and "same amount" not in finding.message
 
 
 def test_a_straggler_costs_the_time_that_the_others_waited():
@@ -581,6 +595,22 @@ def test_a_presumed_replica_that_began_unequal_is_a_shard(later_norms, expected)
     assert said(job(story, size=2)) == expected
 
 
+@pytest.mark.parametrize(
+    ("shape", "steps", "are_shards"), [("4x8", range(4), True), ("1", range(4), False), ("4x8", [0], False)]
+)
+def test_no_replicas_are_presumed_where_the_script_exchanges_activations(shape, steps, are_shards):
+    def story(rank):
+        rank.add(events.Layout(7, ["weight"], [], True, "dtensor", ["weight"]))
+        rank.add(events.Digest(rank.now, -1, "0", 0, 0, 7, "a" * 8, [], False, None))
+        for step in range(4):
+            (rank.calls(shape=shape) if step in steps else rank).trains()
+            rank.add(events.Digest(rank.now, step, "0", 0, step + 1, 7, str(rank.rank) * 8, [], False, None))
+
+    evidence = job(story, size=2)
+    assert said(evidence) == [("replica_divergence", [])] * (not are_shards)
+    assert ("replicas" in coverage(evidence).not_checked) == are_shards
+
+
 @pytest.mark.parametrize(("op", "expected"), [("all_to_all_single", []), ("all_reduce", [("duplicate_data", [0, 1])])])
 def test_ranks_that_divide_a_sequence_share_their_batch(op, expected):
     def story(rank):
@@ -588,6 +618,7 @@ def test_ranks_that_divide_a_sequence_share_their_batch(op, expected):
             (rank.calls(op, group="1") if rank.rank < 2 else rank).trains(input_hash=100 * max(rank.rank, 1) + step)
 
     assert said(job(story)) == expected
+    assert ("duplicate_data" in coverage(job(story)).checked) == bool(expected)  # they may be experts' ranks
 
 
 def test_all_to_alls_of_all_ranks_excuse_no_duplicates():

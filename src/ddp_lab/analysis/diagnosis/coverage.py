@@ -6,7 +6,7 @@ from ddp_lab.analysis.diagnosis.divergence import why_not_compared
 from ddp_lab.analysis.diagnosis.frameworks import NOT_FOLLOWED, framework
 from ddp_lab.analysis.diagnosis.straggler import LEAST_STEPS
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
-from ddp_lab.analysis.diagnosis.waste import DISTINCT_BATCHES
+from ddp_lab.analysis.diagnosis.waste import DISTINCT_BATCHES, why_not_judged
 from ddp_lab.core.phrases import ranks_phrase
 from ddp_lab.core.runs.events import Done, Issue, Screening, StepEnd
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
@@ -27,7 +27,7 @@ def coverage(evidence: Evidence) -> Coverage:
         "collectives": alone or (None if has_collectives else "none was seen on two ranks"),
         "non_finite": untrained or (None if is_screened else "no loss or gradient was seen"),
         "replicas": uncompared or why_not_compared(WaitGraph(evidence)),
-        "duplicate_data": uncompared or _why_no_batches(steps),
+        "duplicate_data": uncompared or _why_no_batches(steps) or why_not_judged(evidence),
         "stragglers": uncompared or _why_no_times(ranks),
         "gradient_sync": alone or (None if is_followed else untrained or NOT_FOLLOWED),
     }

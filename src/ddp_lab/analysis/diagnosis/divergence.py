@@ -48,18 +48,30 @@ def _series(graph: WaitGraph) -> Iterator[tuple[Layout, list[_Sample]]]:
     for rank in graph.ranks:
         for digest in rank.journal.all(Digest):
             series[digest.group, digest.layout][digest.reduced, digest.updates_since][rank.rank] = digest
-    for (_, layout_id), moments in series.items():
+    for (group, layout_id), moments in series.items():
         samples = [sample for _, sample in sorted(moments.items()) if _is_comparable(sample)]
         if samples and (layout := layouts.get(layout_id)):
-            yield layout, _without_shards(layout, samples)
+            shards = _possible_shards(graph, group, layout, samples) if layout.presumed else set()
+            if len(shards) < len(layout.names):
+                yield layout, _without(shards, layout, samples) if shards else samples
 
 
-def _without_shards(layout: Layout, samples: list[_Sample]) -> list[_Sample]:
-    """Of the presumed replicas, those that began unequal while others began equal were split by hand."""
-    shards = set(layout.presumed).intersection(_differing(samples[0], layout) if layout.presumed else ())
-    if not 0 < len(shards) < len(layout.presumed):
-        return samples
+def _possible_shards(graph: WaitGraph, group: str, layout: Layout, samples: list[_Sample]) -> set[str]:
+    """Of the presumed replicas: all, if the script itself exchanges activations among these ranks in most steps.
+    Else those that began unequal while others began equal.
+    """
+    rank, members = min(samples[-1]), graph.members(group)
+    issues = (issue for issue in graph.ranks[rank].journal.all(Issue) if not issue.is_frameworks)
+    exchanges = {(issue.group, issue.step) for issue in issues if _may_carry_activations(issue)}
+    among = {name for name in {name for name, _ in exchanges} if set(graph.members(name)) <= set(members)}
+    steps = {sample[rank].step for sample in samples if rank in sample} - {-1}
+    if 2 * len(steps & {step for name, step in exchanges if name in among}) > len(steps):
+        return set(layout.presumed)
+    unequal = set(layout.presumed).intersection(_differing(samples[0], layout))
+    return unequal if len(unequal) < len(layout.presumed) else set()
 
+
+def _without(shards: set[str], layout: Layout, samples: list[_Sample]) -> list[_Sample]:
     def blank(sums: str) -> str:
         return "".join("0" * 8 if name in shards else sums[8 * i : 8 * i + 8] for i, name in enumerate(layout.names))
 

@@ -22,6 +22,7 @@ LEAST_STEPS = 4
 _LEAST_MS = 3.0
 _LEAST_SHARE = 0.2  # of the step's time
 _HEAVIER = 1.3
+_MOSTLY = 0.75
 _LEAST_LOST_MS = 1000.0  # in a stretch that is short beside the job
 _CAUSES = {
     "garbage_collection": (
@@ -67,6 +68,14 @@ class _Lag:
         """The two run the same layers, so their amounts of data can be compared."""
         return self.own.stage == self.typical.stage
 
+    @property
+    def follows_from_batch(self) -> bool:
+        """Its batch is large enough for half the delay, if the work grows with the square of that, as attention's."""
+        if not (self.is_like_typical and self.typical.input_elements):
+            return False
+        usual_ms, ratio = _busy_ms(self.own) - self.late_ms, self.own.input_elements / self.typical.input_elements
+        return usual_ms * (ratio**2 - 1) >= self.late_ms / 2
+
     def excess(self, measure: Callable[[StepEnd], float]) -> float:
         return measure(self.own) - measure(self.typical)
 
@@ -84,7 +93,11 @@ def straggler(evidence: Evidence) -> Finding | None:
     words, advice = _CAUSES[cause]
     if cause == "compute" and not late[0].is_like_typical:
         words, advice = _SLOW_STAGE
-    elif cause == "compute" and all(lag.own.input_elements and lag.typical.input_elements for lag in late):
+    elif (
+        cause == "compute"
+        and all(lag.own.input_elements and lag.typical.input_elements for lag in late)
+        and not _has_more_data(late)
+    ):
         words += " on the same amount of data"
     return Finding(
         "straggler",
@@ -182,7 +195,7 @@ def _steadily_late(lags: list[_Lag]) -> list[_Lag]:
     count, start = 0, len(lags)
     for index in reversed(range(len(lags))):
         count += lags[index].is_late
-        if lags[index].is_late and count >= 0.75 * (len(lags) - index):
+        if lags[index].is_late and count >= _MOSTLY * (len(lags) - index):
             start = index
     return lags[start:]
 
@@ -195,7 +208,11 @@ def _is_beyond_chance(cause: str, late: list[_Lag], span: int, steps: int) -> bo
         return len(late) >= 12 or always_double
     # A shared machine slows one core for a few steps now and then, and a long job meets many such bursts.
     lasts = 3 * span >= steps or sum(lag.late_ms for lag in late) >= _LEAST_LOST_MS
-    return lasts and (len(late) >= 8 or len(late) == span >= LEAST_STEPS)
+    return lasts and len(late) >= min(8, LEAST_STEPS + 2 * (span - len(late)))
+
+
+def _has_more_data(late: list[_Lag]) -> bool:
+    return sum(lag.own.input_elements for lag in late) >= _HEAVIER * sum(lag.typical.input_elements for lag in late)
 
 
 def _cause(late: list[_Lag]) -> str:
@@ -206,7 +223,6 @@ def _cause(late: list[_Lag]) -> str:
         return "garbage_collection"
     if explains(lambda step: step.input_ms):
         return "input"
-    alike = [lag for lag in late if lag.is_like_typical]
-    if sum(lag.own.input_elements for lag in alike) >= _HEAVIER * sum(lag.typical.input_elements for lag in alike) > 0:
+    if _has_more_data(late) and sum(lag.follows_from_batch for lag in late) >= _MOSTLY * len(late):
         return "heavier_batch"
     return "between_steps" if explains(lambda step: step.between_ms) else "compute"

@@ -18,25 +18,36 @@ def duplicate_data(evidence: Evidence) -> Finding | None:
     return _same_batches(evidence) or _same_order(evidence)
 
 
-def _same_batches(evidence: Evidence) -> Finding | None:
+def why_not_judged(evidence: Evidence) -> str | None:
+    """A mixture of experts has such all-to-alls too, and there the same batches would be a fault."""
+    if any(_share_sequences(evidence, ranks) for ranks in _twins(evidence)):
+        return "ranks that exchange all-to-alls have the same batches, which is right only if they divide them"
+    return None
+
+
+def _twins(evidence: Evidence) -> dict[tuple[int, ...], dict[int, int]]:
+    """The ranks that have the same batches, and the batch of each such step."""
     holders: dict[tuple[int, str | None, int], list[int]] = defaultdict(list)
     for rank in evidence.ranks:
         for step in rank.journal.all(StepEnd):
             if step.input_hash is not None and step.input_elements >= _LEAST_ELEMENTS:
                 holders[step.step, step.group, step.input_hash].append(rank.rank)
-    shared: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)  # the ranks, and the batch of each such step
+    shared: dict[tuple[int, ...], dict[int, int]] = defaultdict(dict)
     for (index, _, batch), ranks in holders.items():
         if len(ranks) > 1:
             shared[tuple(ranks)][index] = batch
     # With few distinct batches, ranks meet by chance. So it must hold in nearly every step since it began.
     hashed = sorted({index for index, _, _ in holders})
-    twins = {
+    return {
         ranks: batches
         for ranks, batches in shared.items()
         if len(set(batches.values())) >= DISTINCT_BATCHES
-        and not _share_sequences(evidence, ranks)
         and len(batches) >= 0.8 * (bisect_left(hashed, _reached(evidence, ranks)) - bisect_left(hashed, min(batches)))
     }
+
+
+def _same_batches(evidence: Evidence) -> Finding | None:
+    twins = {ranks: batches for ranks, batches in _twins(evidence).items() if not _share_sequences(evidence, ranks)}
     if not twins:
         return None
     ranks, first = sorted({rank for group in twins for rank in group}), min(min(batches) for batches in twins.values())

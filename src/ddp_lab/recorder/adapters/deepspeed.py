@@ -19,7 +19,7 @@ from ddp_lab.recorder.weights import is_trained
 _ENGINE, _STAGE_3 = "deepspeed.runtime.engine", "deepspeed.runtime.zero.stage3"
 _COORDINATOR = "deepspeed.runtime.zero.partitioned_param_coordinator"
 _SCALER = "deepspeed.runtime.fp16.loss_scaler"
-_UPKEEP, _GRADIENT = Purpose("deepspeed", "deepspeed"), Purpose("gradient", "deepspeed")
+_UPKEEP = Purpose("deepspeed", "deepspeed")
 _Scope = tuple[Purpose | None, Instant | None]
 
 
@@ -33,6 +33,7 @@ class DeepSpeed(Adapter):
         self._engines: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()  # and its data's group
         self._lines: weakref.WeakKeyDictionary[torch.nn.Module, str | None] = weakref.WeakKeyDictionary()
         self._updated: weakref.ref[Any] | None = None
+        self._forward_line: str | None = None  # of the last training pass; a bucket of gradients has no one module
 
     @classmethod
     def patches(cls, module: ModuleType) -> Iterable[Patch]:
@@ -55,7 +56,7 @@ class DeepSpeed(Adapter):
 
     def purpose(self, signature: Signature, arguments: Sequence[Any]) -> Purpose | None:
         purpose = super().purpose(signature, arguments)
-        if purpose is _GRADIENT and "reduce" in signature.op:
+        if purpose and purpose.role == "gradient" and "reduce" in signature.op:
             self._observer.finiteness.look_at("gradient", signature.contribution_in(arguments))
         return purpose
 
@@ -84,6 +85,8 @@ class DeepSpeed(Adapter):
             observer.waits.is_on = True
 
     def _forward_begins(self, args: Any, kwargs: Any) -> None:
+        if torch.is_grad_enabled() and not self._observer.in_backward:
+            self._forward_line = calling_line(PATCH_FRAMES)
         self._observer.forward_begins((*args[1:], kwargs), self._engines.get(args[0]), id(args[0]))
 
     def _fetching(self, args: Any, _kwargs: Any) -> _Scope:
@@ -96,7 +99,7 @@ class DeepSpeed(Adapter):
         )
 
     def _reducing(self, _args: Any, _kwargs: Any) -> _Scope:
-        return self._begin(_GRADIENT)
+        return self._begin(Purpose("gradient", "deepspeed", where=self._forward_line))
 
     def _backward_begins(self, _args: Any, _kwargs: Any) -> None:
         self._has_divided = True
@@ -117,6 +120,7 @@ class DeepSpeed(Adapter):
             elif not self._has_divided:  # after the script's own loss.backward(), a hook divides
                 figures.gradients_divided(engine.gradient_accumulation_steps())
         self._has_scaled = self._has_divided = False
+        self._forward_line = None
         return self._begin(_UPKEEP)
 
     def _update_ended(self, args: Any, scope: _Scope, result: Any) -> None:

@@ -37,14 +37,14 @@ class Fsdp(Adapter):
 
     @classmethod
     def patches(cls, module: ModuleType) -> Iterable[Patch]:
-        unit = module.FSDPParamGroup
+        state, unit = module.FSDPState, module.FSDPParamGroup
         return (
-            Patch(module.FSDPState, "_root_pre_forward", after=cls._forward_begins),
+            Patch(state, "_root_pre_forward", after=cls._forward_begins),
             Patch(unit, "unshard", cls._gathering, cls.leave),
             Patch(unit, "post_backward", cls._reducing, cls._reduced),
             # On a GPU the collectives have streams of their own, and these are where the computation waits for them.
             Patch(unit, "wait_for_unshard", cls._may_wait, cls._has_waited),
-            Patch(unit, "finalize_backward", cls._may_wait, cls._has_waited),
+            Patch(state, "_root_post_backward_final_callback", cls._will_wait, cls._has_waited),
         )
 
     def purpose(self, signature: Signature, arguments: Sequence[Any]) -> Purpose | None:
@@ -100,9 +100,10 @@ class Fsdp(Adapter):
         self.leave(args, value[0], result)
 
     def _may_wait(self, args: Any, _kwargs: Any) -> Instant | None:
-        unit = args[0]
-        is_pending = unit._all_gather_result is not None or unit._post_reduce_event is not None
-        return self._observer.waits.begin() if is_pending else None
+        return None if args[0]._all_gather_result is None else self._observer.waits.begin()
+
+    def _will_wait(self, _args: Any, _kwargs: Any) -> Instant | None:
+        return self._observer.waits.begin()
 
     def _has_waited(self, _args: Any, began: Instant | None, _result: Any) -> None:
         self._observer.waits.end(began)

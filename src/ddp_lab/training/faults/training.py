@@ -115,7 +115,11 @@ class _Delay(Fault):
     lasting = True
 
     def delay(self, step: Step) -> None:
+        import torch
+
         if self.strikes(step):
+            if self.ctx.device.type == "cuda":  # else the GPU would work off its queue meanwhile, and lose no time
+                torch.cuda.current_stream(self.ctx.device).synchronize()
             time.sleep(self.delay_ms / 1e3)
 
 
