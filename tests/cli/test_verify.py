@@ -3,10 +3,13 @@ import runpy
 
 import pytest
 
+from ddp_lab.core.runs.folder import RunFolder
 from harness import FIXTURES, WARM, call
 
 PLAIN, FRAMEWORKS = FIXTURES / "verify" / "plain.py", FIXTURES / "verify" / "frameworks.py"
 FAULTS = runpy.run_path(FIXTURES / "verify" / "cases.py")["FAULTS"]
+ONE_OF_EACH = """divided_twice shard_clip one_unreduced stale_optimizer no_broadcast warm_up step_schedule weight_decay
+averaged_weights"""
 
 
 @pytest.fixture
@@ -18,9 +21,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize(
-    "word", [word for word in FAULTS if word not in ("early_clip", "gather", "masked_mean", "schedule")]
-)
+@pytest.mark.parametrize("word", ONE_OF_EACH.split())
 def test_a_fault_is_found_with_its_cause_and_pattern(verify, word):
     run = verify(f"{word} faulty")
     assert (run.code, *run.first_finding("kind", "cause", "pattern")) == (1, "differs_from_reference", *FAULTS[word])
@@ -39,7 +40,8 @@ def test_diagnose_and_report_read_a_verification(verify):
     ("words", "keys"),
     [
         ("masked_mean augment workers=1 batch_norm unseeded two_optimizers epochs", ["steps=4"]),
-        ("accumulation_by_world fp16", []),
+        ("accumulation_by_world fp16 step_schedule", []),
+        ("fsdp1_flat", []),
         ("averaged_weights bf16", []),  # Adam turns one rounded sign into a whole step
         ("tensor_parallel bf16_weights warm_up scaled_rate", []),
         ("stream", ["reference.args=[stream,batch=8]"]),
@@ -114,8 +116,10 @@ def test_tune_leaves_a_checkpoint_as_it_was(lab, tmp_path, monkeypatch):
     (work := tmp_path / "work").mkdir()
     (work / "checkpoint.pt").write_text("mine")
     monkeypatch.chdir(work)
-    lab("tune", *WARM, "--repeats", "0", "--", PLAIN, "save").passed()
+    run = lab("tune", *WARM, "--repeats", "0", "--", PLAIN, "save").passed()
     assert contents(work) == {work / "checkpoint.pt": b"mine"}
+    RunFolder(run.path / "probe").add_unguarded_host("node7")
+    assert "node7" in call("tune", run.path)[1]
 
 
 def test_trainer_resumes_saves_and_rotates_and_the_checkpoints_stay(lab, tmp_path, monkeypatch):

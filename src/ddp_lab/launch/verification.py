@@ -11,13 +11,11 @@ from ddp_lab.core.phrases import counted
 from ddp_lab.core.runs.folder import RunFolder
 from ddp_lab.core.runs.records import Exit, Finding, Result
 from ddp_lab.core.runs.sketches import CONTROLS, REFERENCE, Replay
-from ddp_lab.recorder.sandbox import landlock
 
 # Runs the script as the reference, in a new folder of that name inside the job's, and returns the ordinary result.
 RunReference = Callable[[str, Replay], Result]
 _LEAST_PERTURBATION = 1e-6  # a few of float32's last bits
 _SHARE_OF_EPS = 1 / 8  # when such a weight is cast, it changes by as much as its rounding does, on average
-_NO_LANDLOCK = "This kernel has no Landlock, so only what the script writes through Python and torch was redirected."
 
 
 class _NoVerdict(Exception):
@@ -32,6 +30,12 @@ class Verification:
 
     def conclude(self, result: Result) -> Result:
         """From the ordinary result of the job, which has run. One that hung or crashed keeps that."""
+        result = self._with_verdict(result)
+        result = replace(result, notes=[*result.notes, *self._folder.sandbox_notes()])
+        self._folder.write_result(result)
+        return result
+
+    def _with_verdict(self, result: Result) -> Result:
         job = read_side(self._folder, result.world_size)
         if not _has_run(self._folder, result) or (result.status == "failed" and not job.updates):
             return result
@@ -46,8 +50,6 @@ class Verification:
             elif stop.result:
                 errors = [_of_reference(each) for each in stop.result.findings if each.severity == "error"]
                 result = replace(result, findings=[*result.findings, *errors])
-        result = result if landlock.is_available() else replace(result, notes=[*result.notes, _NO_LANDLOCK])
-        self._folder.write_result(result)
         return result
 
     def _compare(self, job: Side) -> Verdict:

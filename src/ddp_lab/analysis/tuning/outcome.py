@@ -80,7 +80,7 @@ def conclude_tuning(path: Path, world_sizes: Sequence[int] = (), links_gbit_s: S
     if not (probe / JOB_FILE).exists():
         raise InvalidInput(f"{path} holds no probe. Give a folder of tune, or of a run with probe_buckets=true.")
     predictor = Predictor(read_measurements(RunFolder(probe)))
-    notes: list[str] = []
+    notes = RunFolder(path).sandbox_notes()
     runs = _confirmed(path / CONFIRM_FOLDER, notes)
     sizes = judge([predictor.predict(size) for size in dict.fromkeys([*predictor.sizes(), *runs])], runs)
     if runs and (race := compare(Question([path / CONFIRM_FOLDER]), read_losses=False).race):

@@ -18,6 +18,7 @@ def plan_replay(job: Side, world_size: int, micro_batches: int | None = None) ->
     theirs = micro_batches_of(job)
     ours = micro_batches or theirs
     replay = Replay([[] for _ in range(world_size)], rates=[update.rates for update in job.updates])
+    replay.forecast_at = next((step.update for step in job.all_steps() if step.turns is not None), None)
     everyones = [job.passes(rank) for rank in range(job.world_size)]
     most: dict[str, int] = {}
     for key in dict.fromkeys(key for passes in everyones for key in passes):

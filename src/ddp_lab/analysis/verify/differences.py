@@ -40,6 +40,16 @@ class Difference:
         has_value = (name for name, scale in self.scales.items() if norm(self.reference[name][0]) >= scale > 1e-30)
         return [name for name in has_value if self.limits[name] < 1]
 
+    def above(self, share: float, sizes: dict[str, int]) -> list[str]:
+        """The parameters whose elements are, on either side, more than this share of a typical one and not floored."""
+        norms = {name: norm(sketches[0]) for name, sketches in self.reference.items()}
+        typical = math.hypot(*norms.values()) / math.sqrt(max(1, sum(sizes[name] for name in norms)))
+        return [
+            name
+            for name, own in norms.items()
+            if max(own, norm(self.job[name])) >= max(self.scales[name], share * typical * math.sqrt(sizes[name]))
+        ]
+
     def is_explained_by(self, factor: float, names: Sequence[str]) -> bool:
         return all(
             norm(self.job[name] / factor - self.reference[name][0]) <= self.limits[name] * self.scales[name]

@@ -1,11 +1,14 @@
 """Tells a learning rate that follows the world size on purpose from one that does so by mistake."""
 
 import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from ddp_lab.analysis.verify.patterns import Pattern
 from ddp_lab.analysis.verify.sides import Side
 from ddp_lab.core.phrases import number
+from ddp_lab.core.runs.sketches import OptimizerStep
 
 _Pairs = list[tuple[int, str, float, float]]  # the update, the parameter, the job's rate and the reference's
 _ROUNDED_LENGTH = 0.25  # of the way that a rate has moved: what rounding a short schedule's length can change
@@ -22,6 +25,35 @@ class Rates(NamedTuple):
 
 def compare_rates(job: Side, reference: Side, is_chosen: bool) -> Rates:
     """`is_chosen`: the user has said how the reference is to run."""
+    so_far = _so_far(job, reference, is_chosen)
+    if so_far.update is not None:
+        return so_far
+    places = range(len(job.updates[0].steps[0]))
+    coming = (_to_come(job.of_optimizer(place), reference.of_optimizer(place)) for place in places)
+    return next(filter(None, coming), so_far)
+
+
+def _to_come(job: Sequence[OptimizerStep], reference: Sequence[OptimizerStep]) -> Rates | None:
+    """A scheduler that takes more steps for an update than the reference's must have a longer schedule."""
+    count = min(len(job), len(reference))
+    paces = _pace(job[:count]), _pace(reference[:count])
+    if not paces[0] > paces[1] > 0:
+        return None
+    how = f"takes {number(paces[0] / paces[1])} steps for each of the reference's"
+    index = next(now.update for then, now in pairwise(job) if now.scheduler_steps > then.scheduler_steps)
+    theirs, ours = (next((s.turns for s in side if s.turns is not None), None) for side in (job, reference))
+    if theirs is None or ours is None:
+        advice = "Check that its lengths or its patience allow for that, or step it once for each update."
+        return Rates(index, f"The job's scheduler {how}, and what that does later cannot be foreseen. {advice}")
+    for turn in (turn for turn in theirs if turn in ours):
+        due = turn * paces[1] / paces[0]  # where the reference's should turn
+        if all(abs(due - own) > _ROUNDED_LENGTH * own + 1 for own in ours):
+            fact = f"The schedule turns at its step {turn} on both sides, and the job gets there sooner."
+            return Rates(index, f"{fact} So far the learning rates agree.", _schedule_ahead(how))
+    return None
+
+
+def _so_far(job: Side, reference: Side, is_chosen: bool) -> Rates:
     pairs = [
         (index, name, rate, ours.rates[name])
         for index, (theirs, ours) in enumerate(zip(job.updates, reference.updates, strict=False))
@@ -30,7 +62,7 @@ def compare_rates(job: Side, reference: Side, is_chosen: bool) -> Rates:
     ]
     if not (unequal := [pair for pair in pairs if not _is_close(pair[2], pair[3])]):
         return Rates()
-    ratio, paces = job.world_size / reference.world_size, (_pace(job), _pace(reference))
+    ratio, paces = job.world_size / reference.world_size, (_pace(job.of_optimizer(0)), _pace(reference.of_optimizer(0)))
     bases = job.updates[0].first.base_rate, reference.updates[0].first.base_rate
     is_unscaled = bases[0] is not None and bases[0] == bases[1]  # then one factor is that of a shorter warm-up
     if paces[0] == paces[1] and not is_unscaled and (factor := _scaling(pairs, ratio, is_chosen)):
@@ -45,7 +77,13 @@ def compare_rates(job: Side, reference: Side, is_chosen: bool) -> Rates:
         )
     if ratio > 1 and ratio.is_integer() and not paces[0] and is_chosen and _runs_ahead(pairs, int(ratio)):
         return Rates(index, fact, _schedule_ahead(f"runs {ratio:g} times as fast as the reference's"))
-    return Rates(index, fact, Pattern(None) if is_chosen or ratio == 1 else None)
+    if is_chosen or ratio == 1:
+        return Rates(index, fact, Pattern(None))
+    return Rates(
+        index,
+        f"{fact} The script derives its rates from the world size, which is right if it counts samples. The gradients "
+        "agree. Give reference.args that make the reference take the whole global batch, so that it derives the same.",
+    )
 
 
 def _scaling(pairs: _Pairs, ratio: float, is_chosen: bool) -> float | None:
@@ -88,7 +126,6 @@ def _runs_ahead(pairs: _Pairs, ratio: int) -> bool:
     return bool(ahead) and all(_is_close(*pair) for pair in ahead)
 
 
-def _pace(side: Side) -> float:
+def _pace(steps: Sequence[OptimizerStep]) -> float:
     """The scheduler's steps for each update."""
-    first, last = side.updates[0].first, side.updates[-1].first
-    return (last.scheduler_steps - first.scheduler_steps) / max(1, len(side.updates) - 1)
+    return (steps[-1].scheduler_steps - steps[0].scheduler_steps) / (len(steps) - 1) if steps[1:] else 0.0

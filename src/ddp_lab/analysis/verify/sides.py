@@ -85,7 +85,9 @@ class Update:
         parts = defaultdict(list)
         for rank, shards in enumerate(self.shards):
             if name in shards and (found := getattr(shards[name], quantity)):
-                parts[found[0]].append((rank, numpy.array(decode(found[1]) or [0.0] * PROJECTIONS)))
+                values = numpy.array(decode(found[1]) or [0.0] * PROJECTIONS)
+                values[numpy.isinf(values)] = numpy.nan  # with which NumPy computes without a warning
+                parts[found[0]].append((rank, values))
         return list(parts.values())
 
 
@@ -105,6 +107,10 @@ class Side:
     @property
     def obstacle(self) -> str | None:
         return next((step.obstacle for step in self.all_steps() if step.obstacle), None)
+
+    def of_optimizer(self, place: int) -> list[OptimizerStep]:
+        """Rank 0's steps that have this place in their updates."""
+        return [update.steps[0][place] for update in self.updates if place < len(update.steps[0])]
 
     def all_steps(self) -> Iterator[OptimizerStep]:
         return (step for steps in self.ranks for step in steps)

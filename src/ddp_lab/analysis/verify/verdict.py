@@ -10,7 +10,7 @@ from ddp_lab.analysis.verify.differences import FEW_ROUNDINGS, Difference, media
 from ddp_lab.analysis.verify.patterns import Pattern
 from ddp_lab.analysis.verify.rates import compare_rates
 from ddp_lab.analysis.verify.sides import Quantity, Side
-from ddp_lab.core.agreement import describe, percent
+from ddp_lab.core.agreement import LEAST_LIMIT, describe, percent
 from ddp_lab.core.phrases import counted, name_some, ranks_phrase
 from ddp_lab.core.runs.records import Finding
 
@@ -66,12 +66,16 @@ class _Judge:
         self._before = differences.of_weights(job, reference, controls)
         self._gradients = differences.of_gradients(job, reference, controls)
         self._changes = differences.of_changes(job, reference, controls, self._gradients)
+        self._close = max(LEAST_LIMIT, FEW_ROUNDINGS * max(job.eps, reference.eps))  # an error that needs no control
         self._rates = compare_rates(job, reference, is_chosen)
         self._verdict = Verdict(notes=[self._rates.note] if self._rates.note else [], gradients=self._gradients)
 
     def verdict(self) -> Verdict:
         verdict = self._verdict
         for index, gradients in enumerate(self._gradients):
+            if broken := self._not_finite(index):
+                verdict.obstacle = broken
+                return verdict
             if noise := self._noise(index):
                 verdict.notes += [f"Only {counted(index, 'update')} could be compared. {noise}"] if index else []
                 verdict.obstacle = None if index else noise
@@ -82,24 +86,54 @@ class _Judge:
             verdict.updates += 1
             if gradients.weighty and not verdict.agreement:
                 verdict.agreement = describe(index, "gradients", gradients.errors, gradients.limits, self._whose)
-        if self._rates.update is not None:
-            verdict.obstacle = (
-                f"{self._rates.fact} The script derives its rates from the world size, which is right if it counts "
-                f"samples. The gradients agree. {_SAME_BATCH}, so that it derives the same."
-            )
-        elif not verdict.agreement and not verdict.obstacle:
+        if self._rates.update is not None and self._rates.pattern:  # at an update whose gradients are too noisy
+            self._find(self._rates.update, "learning_rate", self._rates.fact, self._rates.pattern)
+            verdict.obstacle = None
+        elif obstacle := verdict.obstacle or self._other_counts() or self._rates.fact or self._unseen():
+            verdict.obstacle = obstacle
+        elif not verdict.agreement:
             self._without_gradients()
         elif suspect := patterns.unequal_terms(self._job.updates[0], self._reference.updates[0]):
             verdict.notes.append(f"{suspect.fact} Here that changes the gradients by less than rounding could.")
         return verdict
 
+    def _not_finite(self, index: int) -> str | None:
+        aspects = ("weights", self._before), ("gradients", self._gradients), ("new weights", self._changes)
+        for what, each in aspects:
+            if not all(math.isfinite(norm(sketches)) for sketches in each[index].reference.values()):
+                return f"At update {index}, the reference's own {what} are not finite. Mend that first."
+        return None
+
+    def _other_counts(self) -> str | None:
+        theirs, ours = (max(step.update for step in side.all_steps()) + 1 for side in (self._job, self._reference))
+        if len(self._gradients) == theirs == ours:
+            return None
+        return (
+            f"The job made {counted(theirs, 'update')} and the reference {ours}, and only {len(self._gradients)} in "
+            f"every run and on every rank. Those agree. {_SAME_BATCH}, or give fewer steps."
+        )
+
+    def _unseen(self) -> str | None:
+        """Parameters in which rounding would have hidden a fault, at every update."""
+        hidden, seen = dict[str, float](), set[str]()
+        for update, gradients in zip(self._reference.updates, self._gradients[: self._verdict.updates], strict=False):
+            for name in gradients.above(self._close, update.sizes):
+                if gradients.limits[name] <= _TOO_NOISY or gradients.errors[name] <= self._close:
+                    seen.add(name)
+                else:
+                    hidden.setdefault(name, gradients.limits[name])
+        if not (names := [name for name in hidden if name not in seen]):
+            return None
+        return (
+            f"Two runs of the reference differ too much in the gradients of {name_some(names)}: the limit would be "
+            f"{percent(hidden[names[0]])}. The others agree. Give the script fixed seeds, or verify it in fp32."
+        )
+
     def _noise(self, index: int) -> str | None:
         before, gradients = self._before[index], self._gradients[index]
-        if not all(math.isfinite(norm(each)) for each in gradients.reference.values()):
-            return f"At update {index}, the reference's own gradients are not finite."
         if index == 0 and (unsteady := [name for name, limit in before.limits.items() if limit > _TOO_NOISY]):
             return f"Two runs of the reference start with other weights in {name_some(unsteady)}. Give it a fixed seed."
-        is_close = median_of(gradients.errors) <= FEW_ROUNDINGS * max(self._job.eps, self._reference.eps)
+        is_close = median_of(gradients.errors) <= self._close
         if (limit := median_of(gradients.limits)) > _TOO_NOISY and not is_close:
             return self._chance(index, on_any_side=True) or (
                 f"At update {index}, two runs of the reference differ too much for a comparison: the limit would be "

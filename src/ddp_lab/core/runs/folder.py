@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ddp_lab.core.errors import InvalidInput
-from ddp_lab.core.phrases import warn
+from ddp_lab.core.phrases import name_some, warn
 from ddp_lab.core.runs.events import Heartbeat
 from ddp_lab.core.runs.files import (
     Tail,
@@ -47,6 +47,7 @@ T = TypeVar("T")
 JOB_FILE = "job.json"
 SWEEP_FILE = "multirun.yaml"
 WORLD_FILE = "world.json"
+_UNGUARDED = "no_landlock_on_"
 _RANK_RECORDS: dict[type, str] = {Report: "report", Firing: "fault", Exit: "exit", Exiting: "exiting"}
 
 
@@ -245,6 +246,16 @@ class RunFolder:
 
     def read_sightings(self) -> list[Sighting]:
         return self.follow_sightings()()
+
+    def add_unguarded_host(self, host: str) -> None:
+        """The script's sandbox there lacks the kernel's help."""
+        (self.path / f"{_UNGUARDED}{host}").touch()
+
+    def sandbox_notes(self) -> list[str]:
+        """Of this run and those inside its folder."""
+        hosts = sorted({path.name.removeprefix(_UNGUARDED) for path in self.path.rglob(f"{_UNGUARDED}*")})
+        note = "has no Landlock, so the script's shell commands and native libraries could really change your files."
+        return [f"The kernel of {name_some(hosts)} {note}"] if hosts else []
 
     def write_result(self, result: Result) -> None:
         write_json(self.path / "result.json", {"format_version": FORMAT_VERSION, **dataclasses.asdict(result)})

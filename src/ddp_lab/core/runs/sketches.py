@@ -62,6 +62,7 @@ class OptimizerStep:
     drew_shards: bool = False  # a DTensor was filled with random numbers
     base_rate: float | None = None  # of the optimizer's first group, before any schedule
     scheduler_steps: int = 0  # so far, of this optimizer's scheduler
+    turns: list[int] | None = None  # the scheduler's coming steps at which the rate's trend changes, if looked for
     overflows: int = 0  # so far: updates that loss scaling skipped
     backwards: int = 0
     divisors: list[dict[str, float]] = field(default_factory=list)  # what each backward's loss was divided by
@@ -82,6 +83,7 @@ class Replay:
     passes: list[list[Pass]] = field(default_factory=list)  # for each rank of the reference
     lengths: dict[str, int] = field(default_factory=dict)  # by dataset: what len(loader) is to give
     rates: list[dict[str, float]] = field(default_factory=list)  # for each update, by parameter
+    forecast_at: int | None = None  # the update at which the job has looked for its schedule's turns
     perturbation: float = 0.0  # a control moves each starting weight by up to this share, in its sign's direction
 
 

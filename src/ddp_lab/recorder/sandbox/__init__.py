@@ -2,6 +2,7 @@
 
     overlay     what Python writes, moves or removes happens in the run folder, and only the script sees it
     landlock    the kernel refuses any other write, such as a native library's or a shell command's
+    caches      the few folders that are really filled
     trackers    experiment trackers are turned off, and uploads are refused
 
 It needs no torch, and starts before the script's first line.
@@ -10,16 +11,19 @@ It needs no torch, and starts before the script's first line.
 import hashlib
 import os
 import shutil
+import socket
 import tempfile
 from pathlib import Path
 
-from ddp_lab.recorder.sandbox import landlock, trackers
+from ddp_lab.core.runs.folder import RunFolder
+from ddp_lab.recorder.sandbox import caches, landlock, trackers
+from ddp_lab.recorder.sandbox.commands import guard_commands
 from ddp_lab.recorder.sandbox.overlay import Overlay
 from ddp_lab.recorder.sandbox.redirect import redirect
 
 _FOLDER = "sandbox"
 _OUTER_TMP_VARIABLE = "DDP_LAB_OUTER_TMPDIR"
-_SYSTEM = ("/dev", "/proc", "/sys")
+_KERNELS = ("/proc", "/sys")
 
 
 def enter(run_folder: Path) -> None:
@@ -30,9 +34,15 @@ def enter(run_folder: Path) -> None:
     if own_tmp.lstat().st_uid != os.getuid():
         raise PermissionError(f"{own_tmp} belongs to another user")
     os.environ["TMPDIR"], tempfile.tempdir = str(own_tmp), None
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{outer_tmp}/torchinductor_{os.environ.get('USER', os.getuid())}")
-    overlay = Overlay(os.path.realpath(run_folder / _FOLDER), [*_SYSTEM, *_writable(run_folder, own_tmp)])
-    landlock.allow_writes_only_in(overlay.free)
+    real = [*_KERNELS, *map(os.path.realpath, (run_folder, own_tmp)), *caches.move_code_caches(outer_tmp)]
+    hub = caches.open_hub_cache()
+    starts = [*(f"{folder}/" for folder in real), *(start for own in hub.values() for start in own)]
+    overlay = Overlay(os.path.realpath(run_folder / _FOLDER), starts)
+    if landlock.is_available():
+        landlock.allow_writes_only_in([*real, *hub, "/dev"])
+        guard_commands(real)
+    else:
+        RunFolder(run_folder).add_unguarded_host(socket.gethostname())
     redirect(overlay)
     trackers.turn_off(own_tmp)
 
@@ -50,25 +60,3 @@ def _outer_tmp() -> str:
 def _own_tmp(run_folder: Path, outer_tmp: str) -> Path:
     """Not in the run folder: the path of a socket must be short, and its file system local."""
     return Path(outer_tmp, f"ddp_lab-{hashlib.sha256(os.fsencode(run_folder.resolve())).hexdigest()[:12]}")
-
-
-def _writable(run_folder: Path, own_tmp: Path) -> list[str]:
-    """Beside the lab's own folders, the caches of downloads and of compiled code."""
-    setting, home = os.environ.get, os.path.expanduser("~")
-    cache = setting("XDG_CACHE_HOME") or f"{home}/.cache"
-    hub = setting("HF_HOME") or f"{cache}/huggingface"
-    caches = [
-        setting("HF_HUB_CACHE") or f"{hub}/hub",
-        setting("HF_DATASETS_CACHE") or f"{hub}/datasets",
-        setting("HF_MODULES_CACHE") or f"{hub}/modules",
-        setting("HF_XET_CACHE") or f"{hub}/xet",
-        f"{setting('TORCH_HOME') or f'{cache}/torch'}/hub",
-        f"{cache}/torch/kernels",
-        setting("TORCH_EXTENSIONS_DIR") or f"{cache}/torch_extensions",
-        setting("TRITON_CACHE_DIR") or f"{home}/.triton",
-        setting("CUDA_CACHE_PATH") or f"{home}/.nv",
-        os.environ["TORCHINDUCTOR_CACHE_DIR"],
-    ]
-    # A variable that names the user's whole workspace must not open it.
-    apart = [path for path in map(os.path.realpath, caches) if not Path.cwd().is_relative_to(path)]
-    return [*map(os.path.realpath, (run_folder, own_tmp)), *apart]

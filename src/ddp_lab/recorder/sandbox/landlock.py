@@ -24,17 +24,15 @@ def is_available() -> bool:
     return version() >= 2
 
 
-def allow_writes_only_in(folders: Iterable[str]) -> None:
-    """For this thread, and all threads and processes that it starts. Does nothing without Landlock."""
-    if not is_available():
-        return
+def allow_writes_only_in(paths: Iterable[str]) -> None:
+    """For this thread, and all threads and processes that it starts."""
     rights = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER | (_TRUNCATE if version() >= 3 else 0)
     rules = _checked(_libc.syscall(_CREATE_RULESET, struct.pack("Q", rights), ctypes.c_size_t(8), 0))
-    for folder in folders:
+    for path in paths:
         with suppress(OSError):  # then it stays closed
-            os.makedirs(folder, exist_ok=True)
-            handle = os.open(folder, os.O_PATH)
-            _libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", rights, handle), 0)
+            handle = os.open(path, os.O_PATH)
+            own = rights if os.path.isdir(path) else rights & (_WRITE_FILE | _TRUNCATE)
+            _libc.syscall(_ADD_RULE, rules, _PATH_BENEATH, struct.pack("=Qi", own, handle), 0)
             os.close(handle)
     _checked(_libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0))))
     _checked(_libc.syscall(_RESTRICT_SELF, rules, 0))

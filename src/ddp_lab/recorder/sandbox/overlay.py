@@ -17,9 +17,8 @@ _MOST_LINKS = 40
 
 class Overlay:
     def __init__(self, root: str, free: Sequence[str]) -> None:
-        """What is in the `free` folders is really written. `root` must be in one of them."""
-        self._new, self._gone, self.free = f"{root}/new", f"{root}/gone", free
-        self._free_prefixes = tuple(f"{folder}/" for folder in free)
+        """A path that begins with one of `free` is really written. `root` must be such a path."""
+        self._new, self._gone, self._free = f"{root}/new", f"{root}/gone", tuple(free)
         for folder in (self._new, self._gone):
             os.makedirs(folder, exist_ok=True)
 
@@ -65,11 +64,11 @@ class Overlay:
             raise _error(errno.ENOENT, name)
         self._make_folders(name if stat.S_ISDIR(mode) else parent)
         if mode and place != own and not stat.S_ISDIR(mode):
-            _copy(place, own, contents=keep)
+            _copy(place, own, contents=keep, replaces=False)
         return own
 
     def is_free(self, name: str) -> bool:
-        return f"{name}/".startswith(self._free_prefixes)
+        return f"{name}/".startswith(self._free)
 
     def listdir(self, name: str) -> list[str]:
         names = posix.listdir(place := self.place_of(name))
@@ -114,7 +113,7 @@ class Overlay:
             for name in self.listdir(source):
                 self.rename(f"{source}/{name}", f"{target}/{name}")
         else:
-            _copy(place, destination, contents=True)
+            _copy(place, destination, contents=True, replaces=True)
         self.remove(source, folder=is_folder)
 
     def _unmapped(self, path: str) -> str:
@@ -141,8 +140,8 @@ def _mode(place: str) -> int:
         return 0
 
 
-def _copy(source: str, target: str, *, contents: bool) -> None:
-    """The copy appears whole, since another rank may be reading."""
+def _copy(source: str, target: str, *, contents: bool, replaces: bool) -> None:
+    """The copy appears whole, since another rank may be reading. It may also hold a lock on a copy of its own."""
     draft, mode = f"{target}.{os.getpid()}.ddp_lab", _mode(source)
     if stat.S_ISLNK(mode):
         posix.symlink(posix.readlink(source), draft)
@@ -156,7 +155,13 @@ def _copy(source: str, target: str, *, contents: bool) -> None:
                 posix.close(reading)
         finally:
             posix.close(writing)
-    posix.rename(draft, target)
+    if not replaces:
+        with suppress(OSError):  # another rank was first, or the file system has no hard links
+            posix.link(draft, target, follow_symlinks=False)
+    if replaces or not _mode(target):
+        posix.rename(draft, target)
+    else:
+        posix.unlink(draft)
 
 
 def _error(number: int, path: str) -> OSError:

@@ -8,6 +8,7 @@ import os
 import posix
 import shutil
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import ModuleType
@@ -28,7 +29,8 @@ _NATIVE: dict[str, list[tuple[str, int, str, bool | None]]] = {
     "safetensors": [("serialize_file", 1, "filename", True), ("safe_open", 0, "filename", False)],
     "sqlite3.dbapi2": [("connect", 0, "database", True)],
     "tokenizers": [("Tokenizer.save", 1, "path", True), ("Tokenizer.from_file", 0, "path", False)],
-    "pyarrow": [("memory_map", 0, "path", False)],
+    "pyarrow": [("memory_map", 0, "path", False), ("input_stream", 0, "source", False)],
+    "pyarrow.parquet": [("read_table", 0, "source", False), ("ParquetWriter.__init__", 1, "where", True)],
     "h5py": [("File.__init__", 1, "name", None)],  # None: by the mode that follows
 }
 
@@ -58,6 +60,7 @@ def redirect(overlay: Overlay) -> None:
             if getattr(os, name) in able:
                 able.add(patch)
         setattr(os, name, patch)
+    sys.path_hooks.insert(0, files.finder_of_new_folder)
     for module, functions in _NATIVE.items():
         patch_module(module, functools.partial(files.patch_native, functions))
 
@@ -134,6 +137,14 @@ class _Files:
             posix.link(source, target)
         except OSError:
             shutil.copyfile(source, target)
+
+    def finder_of_new_folder(self, path: str) -> Any:
+        """Code that the script has downloaded, as torch.hub does, can be imported."""
+        with suppress(OSError):
+            name = self._name(path or ".", follow=True)
+            if not posix.access(name, os.F_OK) and os.path.isdir(name):
+                return sys.path_hooks[-1](self._overlay.place_to_write(name, keep=True))
+        raise ImportError("a folder for the ordinary finders")
 
     def patch_native(self, functions: list[tuple[str, int, str, bool | None]], module: ModuleType) -> None:
         for dotted, position, keyword, writes in functions:

@@ -35,8 +35,9 @@ def turn_off(scratch: Path) -> None:
     )
     patch_module("http.client", lambda module: _wrap(module.HTTPConnection, "putrequest", _by_method))
     patch_module("aiohttp.client", lambda module: _wrap(module.ClientSession, "_request", _by_method))
-    patch_module("httpx", lambda module: _wrap(module.Client, "send", _by_request))
-    patch_module("httpx", lambda module: _wrap(module.AsyncClient, "send", _by_request))
+    for name in ("httpx", "httpx2"):
+        patch_module(name, lambda module: _wrap(module.Client, "send", _by_request))
+        patch_module(name, lambda module: _wrap(module.AsyncClient, "send", _by_request))
 
 
 def _wrap(owner: Any, name: str, handler: Callable[..., Any]) -> None:

@@ -23,6 +23,7 @@ from ddp_lab.recorder.verify.chance import Draws, random_state, remove_chance
 from ddp_lab.recorder.verify.hashes import hash_of, hash_rows
 from ddp_lab.recorder.verify.loaders import Loaders
 from ddp_lab.recorder.verify.parameters import Parameters, Slot, instances, perturb
+from ddp_lab.recorder.verify.schedule import turns_of
 
 _SMALL_OUTPUT = 2**20  # elements
 
@@ -47,6 +48,7 @@ class Updates:
         self._pending: list[tuple[Shard, Slot, Tensor]] = []
         self._own_rates: list[tuple[dict[str, Any], Any]] = []
         self._schedulers: dict[int, list[LRScheduler]] = {}
+        self._scheduler_steps: dict[int, int] = {}
         self._has_input = self._in_backward = self._has_begun = False
 
     def follow(self, files: RankFiles, updates: int, stop: Callable[[], object]) -> None:
@@ -206,13 +208,13 @@ class Updates:
         self._stepped |= set(map(id, trained))
         self._steps_in_update[1] += 1
         with self._safely():
+            self._see_schedule(optimizer)
             self._parameters.learn(trained)
             for group in optimizer.param_groups:
                 self._sketch_group(group, getattr(optimizer, "grad_scale", None))
             for tensor in self._parameters.others(trained) if self._update == 0 == self._steps_in_update[1] - 1 else ():
                 self._step.shards += [_shard(slot, tensor) for slot in self._parameters.slots_in(tensor)]
             self._step.base_rate = float(optimizer.param_groups[0].get("initial_lr", 0)) or None
-            self._step.scheduler_steps = self._scheduler_steps(optimizer)
 
     def _sketch_group(self, group: dict[str, Any], loss_scale: Tensor | None) -> None:
         rate, first = group.get("lr"), len(self._pending)
@@ -234,10 +236,16 @@ class Updates:
             self._own_rates.append((group, rate))
             group["lr"] = torch.full_like(rate, rates[0]) if isinstance(rate, Tensor) else rates[0]
 
-    def _scheduler_steps(self, optimizer: Optimizer) -> int:
+    def _see_schedule(self, optimizer: Optimizer) -> None:
         if self._update == 0:
             self._schedulers[id(optimizer)] = [each for each in instances(LRScheduler) if _drives(each, optimizer)]
-        return max((getattr(each, "last_epoch", 0) for each in self._schedulers.get(id(optimizer), ())), default=0)
+        schedulers = self._schedulers.get(id(optimizer), [])
+        steps = self._step.scheduler_steps = max((getattr(each, "last_epoch", 0) for each in schedulers), default=0)
+        earlier, self._scheduler_steps[id(optimizer)] = self._scheduler_steps.get(id(optimizer), steps), steps
+        if not self._is_reference and self._replay.forecast_at is None and steps > earlier + 1:
+            self._replay.forecast_at = self._update
+        if self._update == self._replay.forecast_at and not self._replay.perturbation:
+            self._step.turns = turns_of(schedulers, optimizer, steps)
 
     def _ended(self, optimizer: Optimizer) -> None:
         if optimizer is not self._stepping:
