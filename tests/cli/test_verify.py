@@ -125,7 +125,7 @@ def test_tune_leaves_a_checkpoint_as_it_was(lab, tmp_path, monkeypatch):
 def test_trainer_resumes_saves_and_rotates_and_the_checkpoints_stay(lab, tmp_path, monkeypatch):
     (work := tmp_path / "work").mkdir()
     monkeypatch.chdir(work)
-    lab("watch", "world_size=1", "--", FRAMEWORKS, "trainer", "fp32", "save", "briefly").passed()
+    lab("watch", "world_size=1", "--", FRAMEWORKS, "trainer", "fp32", "save", "max_steps=2").passed()
     before = contents(work)
     assert work / "trained" / "checkpoint-2" / "model.safetensors" in before
     run = lab("verify", "steps=4", "--", FRAMEWORKS, "trainer", "fp32", "save", "resume").passed()
