@@ -44,6 +44,29 @@ if os.environ["RANK"] == "1":
     time.sleep(100)
 work.wait()
 """
+# As Lightning does it: the first rank starts the script again. It also has a helper, and each rank a worker.
+LIGHTNING = """
+import os, subprocess, sys, time
+if "LOCAL_RANK" not in os.environ:
+    os.environ.update(NODE_RANK="1", WORLD_SIZE="6", LOCAL_RANK="0", MASTER_ADDR="localhost", MASTER_PORT="1")
+    for local in sys.argv[1:]:
+        subprocess.Popen([sys.executable, "-S", os.path.abspath(__file__)], env=os.environ | {"LOCAL_RANK": local})
+    subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(100)"], env=os.environ | {"LOCAL_RANK": "5"})
+if os.fork():
+    os.write(1, b"up\\n")
+time.sleep(100)
+"""
+# In a file of torch's name. Each rank forks a worker, which has the same stack.
+SPAWN = """
+import os, time
+def _wrap(i):
+    if os.fork():
+        os.write(1, b"up\\n")
+    time.sleep(100)
+for number in range(2):
+    os.fork() or _wrap(number)
+time.sleep(100)
+"""
 
 
 def finding_of(reading):
@@ -130,6 +153,31 @@ def test_a_step_beside_the_job_finds_it_by_slurms_number(launch, start):
     code = "import os, ddp_lab.launch.live.ranks as r; print(r.find_job(os.getpid()).name)"
     beside = start("-c", code, env=os.environ | number | step | {"SLURM_STEP_ID": "1"}, stdout=subprocess.PIPE)
     assert beside.stdout.read().decode().strip() == job.name
+
+
+def test_the_ranks_that_lightning_starts_are_found_from_any_of_its_processes(start, tmp_path):
+    (tmp_path / "train.py").write_text(LIGHTNING)
+    first = start("-S", "train.py", 2, stdout=subprocess.PIPE)
+    assert [first.stdout.readline() for _ in range(2)] == [b"up\n"] * 2
+    job = find_job(first.pid)
+    assert (list(job.ranks), job.world_size, job.exited) == ([3, 5], 6, [4])
+    assert (job.ranks[3].pid, job.ranks[5].environ()["LOCAL_RANK"]) == (first.pid, "2")
+    assert all(find_job(each.pid) == job for each in psutil.Process(first.pid).children(recursive=True))
+
+
+@pytest.mark.parametrize(("node", "expected"), [(None, ([0, 1], 2)), ("1", ([2, 3], 4))])
+def test_the_ranks_of_a_spawn_are_found_also_below_a_task_of_srun(start, tmp_path, node, expected):
+    (script := tmp_path / "torch" / "multiprocessing" / "spawn.py").parent.mkdir(parents=True)
+    script.write_text(SPAWN)
+    task = {"SLURM_STEP_ID": "0", "SLURM_STEP_TASKS_PER_NODE": "1(x2)", "SLURM_LOCALID": "0"}
+    told = task | {"SLURM_PROCID": node, "SLURM_NODEID": node} if node else {}
+    code = f"import os, subprocess, sys; subprocess.run([sys.executable, '-S', '{script}'], env=os.environ | {told})"
+    wrapper = start("-Sc", code, stdout=subprocess.PIPE)
+    assert [wrapper.stdout.readline() for _ in range(2)] == [b"up\n"] * 2
+    job = find_job(wrapper.pid)
+    assert (list(job.ranks), job.world_size) == expected
+    assert all(rank.parent().ppid() == wrapper.pid for rank in job.ranks.values())
+    assert all(find_job(each.pid) == job for each in psutil.Process(wrapper.pid).children(recursive=True))
 
 
 def test_a_process_that_is_no_job_is_refused(start):
