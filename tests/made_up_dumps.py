@@ -3,6 +3,7 @@
 import json
 import pickle
 import random
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -24,18 +25,27 @@ class Job:
     programs: list[list[Op | None]]  # None: the host waits for its GPU
     sleeps: dict[int, int] = field(default_factory=dict)  # rank: how far its host gets
     start_ns: int = START_NS
+    is_lazy: bool = False  # a host stands in the first call of a group or a pair until all have come, unrecorded
 
     def run(self) -> tuple[list[list[Op]], list[int]]:
         """What each host has queued when nothing moves any more, and how many of those have completed."""
         world = range(len(self.programs))
         queues, done, at = [[] for _ in world], [0 for _ in world], [0 for _ in world]
-        has_moved = True
+        has_moved, arrived = True, defaultdict(set)
         while has_moved:
             has_moved = False
             for rank, program in enumerate(self.programs):
                 while at[rank] < self.sleeps.get(rank, len(program)):
                     if (op := program[at[rank]]) is None and done[rank] < len(queues[rank]):
                         break
+                    if self.is_lazy and op:
+                        members = self.groups[op.group]
+                        needed = frozenset(members if op.peer is None else (rank, members[op.peer]))
+                        have_come = arrived[op.group, op.peer is None, needed]
+                        has_moved |= rank not in have_come
+                        have_come.add(rank)
+                        if have_come != needed:
+                            break
                     queues[rank] += [op] if op else []
                     at[rank], has_moved = at[rank] + 1, True
             for rank in world:

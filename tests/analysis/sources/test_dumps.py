@@ -50,22 +50,46 @@ def test_the_ranks_that_sleep_are_blamed_and_no_others(tmp_path, form):
         job = random_job(rng)
         world = range(len(job.programs))
         assert verdict(write(tmp_path / f"{seed}ok", job.dumps(**form))) is None, seed
-        # Each sleeps in the first step, once its GPU has caught up.
+        # Each sleeps in the third round of its program, once its GPU has caught up.
         for rank in rng.sample(world, rng.choice([1, 1, 2])):
             waits = [at + 1 for at, op in enumerate(job.programs[rank][:-2]) if op is None]
-            job.sleeps[rank] = rng.choice(waits)
+            job.sleeps[rank] = 2 * len(job.programs[rank]) + rng.choice(waits)
+        job.programs = [program * 3 for program in job.programs]
         queues, done = job.run()
         culprits = sorted(rank for rank in job.sleeps if done[rank] == len(queues[rank]))
         kind, blamed = verdict(write(tmp_path / str(seed), job.dumps(**form), as_json=seed % 2 == 0))
-        assert (kind, blamed) == ("stall", culprits), seed
+        # Without their earlier calls, the dumps do not show that the job is past its first step.
+        assert (kind, blamed) == ("stall", culprits) or (form and len(job.sleeps) > 1 and not blamed), seed
         lost = tuple(rng.sample(world, rng.choice([1, 2])))
         found = verdict(write(tmp_path / f"{seed}lost", job.dumps(**form), without=lost))
         assert found is None or set(found[1]) <= set(culprits), seed
 
 
 @pytest.mark.usefixtures("trusting")
-def test_a_rank_without_a_dump_is_blamed_only_if_it_is_the_one_unknown(tmp_path):
-    assert verdict(write(tmp_path / "culprit", stalled().dumps(), without=(2,))) == ("stall", [2])
+@pytest.mark.parametrize("form", [{}, {"only_open": True}])
+def test_a_rank_that_waits_to_create_a_communicator_is_not_blamed(tmp_path, form):
+    # Two by two. Rank 1 sleeps, rank 3 waits for it in their first call, and rank 2 for rank 3.
+    groups = {"0": [0, 1, 2, 3], "a": [0, 1], "b": [2, 3], "c": [0, 2], "d": [1, 3]}
+    steps = [[Op("all_reduce", "ab"[rank // 2])] * 4 + [Op("all_reduce", "cd"[rank % 2]), None] for rank in range(4)]
+    programs = [step * 4 for step in steps]
+    [first] = read_dumps(write(tmp_path / "first", Job(groups, programs, {1: 4}, is_lazy=True).dumps(**form)))
+    assert finding_of(first).ranks == []
+    assert "ranks 1, 3" in first.notes[0] and "communicator" in first.notes[0]
+    assert verdict(write(tmp_path / "later", Job(groups, programs, {1: 16}, is_lazy=True).dumps(**form)))[1] == [1]
+
+
+@pytest.mark.usefixtures("trusting")
+def test_a_first_checkpoint_may_create_a_communicator_late_in_a_job(tmp_path):
+    job = data_parallel(steps=20)
+    job.groups["new"], job.is_lazy, job.sleeps = [2, 3], True, {3: 60}
+    for rank, program in enumerate(job.programs):
+        program += [Op("all_reduce", "new")] * (rank > 1) + [Op("barrier", "0"), None]
+    assert verdict(write(tmp_path, job.dumps())) == ("stall", [])
+
+
+@pytest.mark.usefixtures("trusting")
+def test_a_rank_is_not_blamed_for_a_dump_that_may_only_not_have_been_copied(tmp_path):
+    assert verdict(write(tmp_path / "culprit", stalled().dumps(), without=(2,))) == ("stall", [])
     assert verdict(write(tmp_path / "victim", stalled().dumps(), without=(0,))) == ("stall", [2])
     assert verdict(write(tmp_path / "both", stalled().dumps(), without=(0, 2))) == ("stall", [])
     assert verdict(write(tmp_path / "pair", stalled(1, 2).dumps(), without=(1,))) == ("stall", [])
@@ -141,9 +165,9 @@ def test_dumps_of_other_jobs_are_told_apart(tmp_path):
     newer.start_ns += 60 * 10**9
     write(tmp_path / "left", stalled(rank=3, world_size=6).dumps())
     write(tmp_path / "left", stalled(rank=2).dumps())
-    write(tmp_path / "left", newer.dumps(), without=(1,))
-    assert verdicts("left")[-1] == ([0, 2, 3], [1])
-    assert sorted(ranks for ranks, _ in verdicts("left")[:-1]) == [[1], [4, 5]]
+    write(tmp_path / "left", newer.dumps(), without=(2,))
+    assert verdicts("left")[-1] == ([0, 1, 3], [1])
+    assert sorted(ranks for ranks, _ in verdicts("left")[:-1]) == [[2], [4, 5]]
     write(tmp_path / "one", stalled(rank=0).dumps())
     write(tmp_path / "two", stalled(rank=3).dumps())
     assert verdicts("one", "two") == [([0, 1, 2, 3], [0]), ([0, 1, 2, 3], [3])]
@@ -170,7 +194,7 @@ def test_the_rank_comes_from_the_path(tmp_path, name):
         ("nccl_2.11/tour", None),  # healthy, with every operator, uneven sizes and batches
         ("nccl_2.11/tour_active", None),  # the same, dumped with onlyActive
         ("nccl_2.11/size", ("collective_mismatch", [1])),
-        ("nccl_2.11/oom", ("stall", [1])),  # it died, and wrote no dump
+        ("nccl_2.11/oom", ("stall", [])),  # rank 1 died and wrote no dump, which only its log can tell
         ("nccl_2.11/pipe", ("stall", [2])),
         ("nccl_2.11/ring", ("stall", [2])),  # batch_isend_irecv, in a ring of 7 entries
         ("nccl_2.11/order", ("collective_mismatch", [])),  # two of four ranks swap two groups

@@ -38,6 +38,7 @@ REAL = {  # the first finding's kind, cause and ranks, and something that it say
     "mpirun_stall": ("stall", None, [1], "Timed out"),
     "nccl_device_assert": ("crash", "exception", [1], "srcIndex < srcSelectDimSize"),
     "nccl_stall": ("stall", None, [2], "Last enqueued NCCL work: 9"),
+    "lightning_kill": ("crash", None, [1], "disappeared"),
     # Rank 1 was at fault in these too, and the log cannot show it.
     "torchrun_wrong_shape": ("collective_mismatch", None, [], "ddp-lab watch"),
     "torchrun_extra_barrier": ("stall", None, [], "rank 1: failed in a collective at /srv/job/train.py:74"),
@@ -111,6 +112,12 @@ def called(rank, shape):
     return traceback(rank, f"RuntimeError: Detected mismatch between collectives on ranks. Rank {rank} is running collective: {call}")  # fmt: skip  # noqa: E501
 
 
+def lacks_id(rank, group=""):
+    said = f"[{rank}] is setting up NCCL communicator and retrieving ncclUniqueId from [0] via c10d key-value store"
+    error = f"store->get('0') got error: wait timeout after 600000ms, keys: /default_pg/0//{group}cuda//0"
+    return traceback(rank, f"torch.distributed.DistBackendError: {said} by key '0', but {error}")
+
+
 def prefixed(text, prefix):
     return "".join(prefix + line for line in text.splitlines(keepends=True))
 
@@ -118,10 +125,88 @@ def prefixed(text, prefix):
 CAUGHT = traceback(None, "ImportError: No module named 'apex'") + PROGRESS
 ASSERT = "Indexing.cu:1553: indexSelect: block: [0,0,0], thread: [5,0,0] Assertion `srcIndex < size` failed.\n"
 XID = "[81.5] NVRM: Xid (PCI:0000:3b:00): {}, pid={}, name=python, GPU has fallen off the bus.\n"
+DEEPSPEED = "[ERROR] [launch.py:325:sigkill_handler] ['python', 'train.py'] exits with return code = -9\n"
+RAY_WORKERS = "".join(
+    f"(TrainController pid=9) - (ip=10.0.0.{rank}, pid=1{rank}) world_rank={rank}, local_rank=0, node_rank={rank}\n"
+    for rank in range(3)
+)
+RAY_ERRORS = f"[Rank 0,2 Error Snippet]:\n{lost(None)}\n[Rank 1 Error Snippet]:\n{traceback(None, 'KeyError: 1')}"
 MADE_UP = {
-    "two ranks are behind": (
+    "two ranks are behind, and one may be creating a communicator with the other": (
         timeout(0) + timeout(3) + signalled(1, 8) + signalled(2, 8),
-        ("stall", None, [1, 2], "SeqNum=9"),
+        ("stall", None, [], "rank 2 is behind"),
+    ),
+    "one is behind, and may be creating a communicator with one that is silent": (
+        timeout(0) + timeout(3) + signalled(1, 8),
+        ("stall", None, [], "rank 1 is behind"),
+    ),
+    "two are behind, and one says that it was creating a communicator": (
+        timeout(0) + timeout(3) + signalled(1, 8) + signalled(2, 8) + lacks_id(2, group="5//"),
+        ("stall", None, [1], "rank 2: "),
+    ),
+    "all wait for rank 0 to create the first communicator": (
+        lacks_id(1) + lacks_id(2),
+        ("stall", None, [0], "ncclUniqueId"),
+    ),
+    "the first rank of another group is not named": (
+        lacks_id(1, group="5//") + lacks_id(2, group="5//"),
+        ("stall", None, [], "does not single out"),
+    ),
+    "srun ends the step after a task has failed": (
+        cancelled("DUE TO TASK FAILURE ").replace("JOB 7", "STEP 7.0")
+        + "srun: error: n1: task 1: Segmentation fault\nsrun: error: n1: tasks 0,2: Terminated\n",
+        ("crash", "signal", [1], "SIGSEGV"),
+    ),
+    "Lightning on the second node": (
+        "".join(f"Initializing distributed: GLOBAL_RANK: {rank}, MEMBER: {rank + 1}/4\n" for rank in (3, 2))
+        + PROGRESS * 200
+        + "[rank: 1] Child process with PID 77 terminated with code -9. Forcefully terminating all other processes\n"
+        + "Killed\n",
+        ("crash", "signal", [3], "SIGKILL"),
+    ),
+    "DeepSpeed on several hosts": (
+        prefixed(lost(0), "worker-0: ") + prefixed(traceback(1, "ValueError: bad"), "10.0.0.2: ") + DEEPSPEED,
+        ("crash", "exception", [1], '"hosts": ["10.0.0.2"]'),
+    ),
+    "DeepSpeed tells of a kill, and a rank of its lost connection": (
+        lost(0) + DEEPSPEED,
+        ("unexplained_failure", None, [], "return code = -9"),
+    ),
+    "DeepSpeed on one host, where all ranks but one lost their connection": (
+        "[INFO] [launch.py:158:main] nnodes=1, num_local_procs=3, node_rank=0\n" + lost(0, 1) + DEEPSPEED,
+        ("crash", None, [2], "return code = -9"),
+    ),
+    "Ray Train": (
+        RAY_WORKERS
+        + prefixed("Error in training function:\n" + traceback(None, "KeyError: 1"), "(RayTrainWorker pid=11) ")
+        + prefixed(RAY_ERRORS, "\x1b[36m(TrainController pid=9)\x1b[0m ")
+        + traceback(None, "ray.train.WorkerGroupError: Training failed due to worker errors:", "/srv/job/driver.py")
+        + RAY_ERRORS,
+        ("crash", "exception", [1], "train.py:7: KeyError: 1"),
+    ),
+    "a worker of Ray Train dies": (
+        RAY_WORKERS
+        + "[Rank 1 Error Snippet]:\nA worker health check failed.\n"
+        + traceback(None, "ray.train.WorkerGroupError: Training failed due to worker errors:", "/srv/job/driver.py"),
+        ("unexplained_failure", None, [], "Rank 1 Error Snippet"),
+    ),
+    "Ray has left out a rank's lines as repeats": (
+        prefixed(timeout(0, group="1"), "(Worker pid=10) ")
+        + prefixed(timeout(2, group="1").replace("\n", " [repeated 2x across cluster]\n"), "(Worker pid=12, ip=n2) "),
+        ("stall", None, [], "does not single out"),
+    ),
+    "only some lines end with a carriage return": (
+        PROGRESS + (traceback(1, "ValueError: bad") + lost(0)).replace("\n", "\r"),
+        ("crash", "exception", [1], "job.log:9: ValueError"),
+    ),
+    "only the word Killed tells": (PROGRESS * 200 + "Killed\n", ("crash", "exception", [], "job.log:1001: Killed")),
+    "only MPICH tells": (
+        PROGRESS * 200 + "=   BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES\n",
+        ("crash", "exception", [], "BAD TERMINATION"),
+    ),
+    "only the watchdog's monitor tells": (
+        nccl(1, "ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress"),
+        ("crash", "exception", [], "got stuck"),
     ),
     "a rank waits and has not timed out yet": (
         timeout(0) + timeout(2) + signalled(1, 9),
@@ -265,7 +350,7 @@ MADE_UP = {
         ("crash", "exception", [], "Bus error"),
     ),
     "only DeepSpeed's launcher tells": (
-        PROGRESS + "[ERROR] [launch.py:325:sigkill_handler] ['python', 'train.py'] exits with return code = -9\n",
+        PROGRESS + DEEPSPEED,
         ("crash", "exception", [], "return code = -9"),
     ),
     "torchrun is told to stop": (
@@ -300,6 +385,10 @@ def test_the_first_real_failure_is_found(name, read):
         PROGRESS + "job.sh: line 9:  123 Killed                  nvidia-smi -l 5\n",
         "step 1 loss 0.4\ndone\n",
         "rank 0 of 4 is ready\n",
+        "{'loss': '2.431', 'epoch': '0.2'}\n",
+        "100%|####| 9/9 [00:01<00:00, 8.1it/s]\n",
+        PROGRESS + "Killed\n" + PROGRESS,
+        PROGRESS + "Killed\n" + "one more shard is done\n" * 400,
     ],
     ids=lambda text: text.splitlines()[-1][:24],
 )
@@ -321,6 +410,10 @@ FORMS = {
     "gzip": lambda text: gzip.compress(text.encode()),
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "carriage returns": lambda text: ("start\n" + text).replace("\n", "\r"),
+    "carriage returns in UTF-16": lambda text: ("\n" + text).replace("\n", "\r").encode("utf-16"),
+    "timestamps": lambda text: prefixed(text, "[2026-01-02 03:04:05] "),
+    "containerd": lambda text: prefixed(text, "2026-01-02T03:04:05.123456789+01:00 stderr F "),
+    "docker compose": lambda text: prefixed(text, "trainer-1  | "),
     "kubectl": lambda text: prefixed(text, "[pod/job-0/main] 2026-01-02T03:04:05.123456789Z "),
     "colours": lambda text: re.sub(r"(?m)(\w+Error|Traceback|failed)", "\x1b[1;31m\\1\x1b[0m", text),
     "long": lambda text: "step 1 loss 0.5\n" * 70_000 + text + "bye\n" * 1000,
@@ -404,6 +497,29 @@ def test_dumps_join_only_the_log_of_their_job(tmp_path, read):
     for other in (timeout(0, stuck + 99), timeout(0, stuck, day="0301"), traceback(1, "ValueError")):
         apart = read(other, folder)["attempts"]
         assert [2 in verdict(each)[2] for each in apart] == [False, True]
+
+
+def test_the_log_tells_what_the_dumps_leave_open(tmp_path, read):
+    job = made_up_dumps.data_parallel()
+    job.sleeps = {2: 4}
+    made_up_dumps.write(tmp_path / "three", job.dumps(), without=(2,))
+    [alone] = diagnosed(tmp_path / "three")["findings"]
+    assert (alone["ranks"], "no record of rank 2" in alone["message"]) == ([], True)
+    assert verdict(read("".join(timeout(rank, 4) for rank in (0, 1, 3)), tmp_path / "three")) == ("stall", None, [2])
+
+    job.sleeps = {1: 0, 2: 0}
+    made_up_dumps.write(tmp_path / "young", job.dumps())
+    log = timeout(0, 1) + timeout(3, 1) + signalled(1, 0, 0) + signalled(2, 0, 0)
+    assert verdict(read(log, tmp_path / "young")) == ("stall", None, [])
+    assert verdict(read(log + lacks_id(2, group="5//"), tmp_path / "young")) == ("stall", None, [1])
+
+
+def test_a_json_dump_may_be_in_utf_16(tmp_path):
+    job = made_up_dumps.data_parallel()
+    job.sleeps = {2: 4}
+    for path in made_up_dumps.write(tmp_path, job.dumps(), as_json=True):
+        path.write_bytes(path.read_text().encode("utf-16"))
+    assert verdict(diagnosed(tmp_path)) == ("stall", None, [2])
 
 
 def test_a_run_folder_is_read_alone():

@@ -241,7 +241,10 @@ def _queued_crosswise(graph: WaitGraph) -> bool:
 
 
 def _unheard(graph: WaitGraph) -> Finding | None:
-    """All ranks but one are known to wait, and for nobody else. Of that one there is no record at all."""
+    """All ranks but one are known to wait, and for nobody else. That one is blamed only if it is known to be behind.
+
+    Otherwise it may have waited like the rest, and its record may only not have been given.
+    """
     unknown = [rank for rank in graph.ranks if not rank.is_recorded]
     if len(unknown) != 1 or len(graph.ranks) < 3 or unknown[0].journal.records or _outside(graph):
         return None
@@ -251,9 +254,16 @@ def _unheard(graph: WaitGraph) -> Finding | None:
     issue = next((wait.issue for wait in waits if rank in graph.members(wait.issue.group)), None)
     if issue is None:
         return None
-    message = f"Rank {rank} left no record, and all other ranks wait, as in the {collective(issue)} that needs it."
-    advice = "A rank that is killed or frozen leaves none. See the end of its output, and its host's logs."
-    return Finding("stall", "error", message, advice, [rank], evidence=_everyone(graph))
+    if graph.issued[rank].get(issue.group, issue.seq) < issue.seq:
+        message = f"Rank {rank} has not entered the {collective(issue)}, and all other ranks wait."
+        advice = "Look at that rank's stack on its host."
+        return Finding("stall", "error", message, advice, [rank], evidence=_everyone(graph))
+    message = f"There is no record of rank {rank}. All other ranks wait, as in the {collective(issue)} that needs it."
+    advice = (
+        "Give that rank's dump or output too. If it wrote no dump, it was probably killed or frozen: see the end of "
+        "its output, and its host's logs."
+    )
+    return Finding("stall", "error", message, advice, evidence=_everyone(graph))
 
 
 def _idle(graph: WaitGraph) -> Finding | None:

@@ -22,6 +22,7 @@ __all__ = ["is_dump", "read_dumps"]
 
 _NEED_ALL = ("all_", "reduce_scatter", "barrier")  # no member completes one of these before all have entered it
 _MOST_REFUSALS = 5
+_MOST_CALLS_A_STEP = 1000  # in one group
 _AT_WORK_S = 1.0  # a rank that dumps this soon after a call was not tired of waiting
 
 
@@ -53,9 +54,17 @@ class _Rank:
     completed: dict[str, int] = field(default_factory=dict)
     is_torn: bool = False
 
+    @property
+    def is_idle(self) -> bool:
+        return self.issued == self.completed
+
+    @functools.cached_property
+    def habits(self) -> set[tuple[str, str]]:
+        return set(map(_habit, self.issues))
+
     def pending(self) -> list[tuple[Issue, int]]:
         """What was not seen to complete, with its state."""
-        if self.issued == self.completed:
+        if self.is_idle:
             return []
         start = len(self.states) - len(self.states.lstrip(bytes([State.COMPLETED])))
         pairs = zip(self.issues[start:], self.states[start:], strict=True)
@@ -77,8 +86,10 @@ class _Job:
             self._notes.append(f"The dumps do not show whether {ranks_phrase(torn)} waited in a send or a receive.")
         was_moving = self._was_moving(self._set_aside_outdated())
         self._settle_retired()
+        idle = {number for number, rank in self._ranks.items() if rank.is_idle and rank.source.dump.on_gpu}
         self._doubt_devices()
-        is_hung = not was_moving and any(rank.issued != rank.completed for rank in self._ranks.values())
+        self._doubt_the_idle(idle)
+        is_hung = not was_moving and not all(rank.is_idle for rank in self._ranks.values())
         sources = [rank.source for rank in self._ranks.values()]
         time = max(each.dump.active_until for each in sources) or None
         if missing := set(range(self._world_size or 0)) - self._ranks.keys():
@@ -203,6 +214,51 @@ class _Job:
                 self._stop_at(self._ranks[number], own[0][0].time - 1e-6)
                 self._notes.append(f"Rank {number}'s GPU never started a collective that its peers' GPUs did.")
 
+    def _doubt_the_idle(self, idle: set[int]) -> None:
+        """NCCL makes a communicator in the first call of a group or a pair, which is recorded only once all have come.
+
+        So a rank with nothing open may wait there, if there is another rank that does not wait in a recorded call.
+        """
+        suspects = [number for number, rank in self._ranks.items() if rank.is_idle or rank.is_torn]
+        missing = max((self._world_size or 0) - len(self._ranks), 0)
+        if not idle or len(suspects) + missing < 2 or len(suspects) == len(self._ranks):
+            return
+        if self._is_young() or self._awaits_a_new_call(idle):
+            for number in idle:
+                self._ranks[number].is_torn = True
+            self._notes.append(
+                f"The dumps list no open call of {ranks_phrase(idle)}. But the job was making calls for the first "
+                "time, and a rank that waits to create an NCCL communicator lists none either. The log or "
+                "`ddp-lab diagnose --pid` may tell the two apart."
+            )
+        elif len(idle) > 1:
+            self._notes.append(
+                f"The dumps list no open call of {ranks_phrase(idle)}. If these were about to use a group or exchange "
+                "a message for the first time, one may only wait for another to create its NCCL communicator."
+            )
+
+    def _is_young(self) -> bool:
+        """Whether some rank began to use a group or a pair in the later half of what it completed."""
+        ranks = self._ranks.values()
+        if not any(State.COMPLETED in rank.states or State.RETIRED in rank.states for rank in ranks):
+            return max(seq for rank in ranks for seq in (0, *rank.issued.values())) < _MOST_CALLS_A_STEP
+        halves = (rank.issues[(len(rank.issues) - len(rank.pending())) // 2 :] for rank in ranks)
+        return any(issue.seq == 1 and self._is_counted(issue.group) for half in halves for issue in half)
+
+    def _awaits_a_new_call(self, idle: set[int]) -> bool:
+        """Whether one of these is awaited in a call that it has never made, as at the first checkpoint."""
+        awaited = {(_habit(issue), issue.seq) for rank in self._ranks.values() for issue, _ in rank.pending()}
+        last = dict(sorted(awaited))
+        return any(
+            peer.source.rank in idle and peer.issues and peer.issued.get(habit[0], 0) < seq and habit not in peer.habits
+            for habit, seq in last.items()
+            if self._is_counted(habit[0])
+            for peer in self._peers(habit[0])
+        )
+
+    def _is_counted(self, group: str) -> bool:
+        return self._is_whole or "/" not in group  # else a channel's earlier messages are not known
+
     @staticmethod
     def _stop_at(rank: _Rank, time: float) -> None:
         for issue, _ in reversed(rank.pending()):
@@ -232,6 +288,10 @@ class _Job:
         return RankEvidence(
             rank.source.rank, Journal(records, heartbeat, whole=rank.source.dump.is_whole, torn=rank.is_torn)
         )
+
+
+def _habit(issue: Issue) -> tuple[str, str]:
+    return issue.group, "" if "/" in issue.group else issue.op  # a send and its receive are one
 
 
 def _issue(call: Call, group: str, seq: int, time: float) -> Issue:

@@ -127,6 +127,10 @@ class _Reader:
         is_gzipped = file.peek(2).startswith(GZIP)
         blocks = self._blocks(name, gzip.GzipFile(fileobj=file) if is_gzipped else file)
         head = next(blocks, b"")
+        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes
+            texts = codecs.iterdecode(itertools.chain([head], blocks), "utf-16", "replace")
+            blocks = (text.encode() for text in texts)
+            head = next(blocks, b"")
         if is_dump(head[:_HEAD_BYTES]):
             if not path.is_file():
                 raise InvalidInput(f"{name} is a flight-recorder dump. Give it as a file named for its rank.")
@@ -139,11 +143,9 @@ class _Reader:
         of_a_rank = _OF_A_RANK.fullmatch(os.path.abspath(path))
         if of_a_rank and not head:  # that a rank wrote nothing is worth knowing
             blocks = iter([b"\n"])
-        elif head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # as PowerShell's `>` writes
-            blocks = (text.encode() for text in codecs.iterdecode(blocks, "utf-16", "replace"))
         elif not _is_text(head[:_HEAD_BYTES]):
             raise _Foreign(f"{name} is {'neither a log nor a flight-recorder dump' if head else 'empty'}.")
-        elif b"\n" not in head.rstrip() and head.find(b"\r") > 0:  # a progress bar would begin with it
+        elif _ends_lines_with_returns(head):
             blocks = (block.replace(b"\r", b"\n") for block in blocks)
         scanner = Scanner(name, Origin(of_a_rank[1], local=int(of_a_rank[3])) if of_a_rank else Origin(name))
         parser = Parser(self._logs, name, int(of_a_rank[2]) if of_a_rank else None)
@@ -171,6 +173,13 @@ def _is_text(head: bytes) -> bool:
     """A log may hold stray bytes, and runs of zeros where a file system lost a write."""
     text = head.replace(b"\0" * 16, b"")
     return bool(text.strip(b"\0")) and len(text.translate(None, _NO_TEXT + b"\0")) > 0.95 * len(text)
+
+
+def _ends_lines_with_returns(head: bytes) -> bool:
+    """Unless a progress bar, which begins with one, fills the whole head."""
+    is_a_bar = head.startswith(b"\r") and len(head) >= _BLOCK_BYTES // 2
+    has_no_other = b"\n" not in head.rstrip() and b"\r" in head.rstrip() and not is_a_bar
+    return has_no_other or re.search(rb'call last\):\r[^\r\n]{0,300}File "', head) is not None
 
 
 def _recorded_error(head: bytes) -> Iterable[bytes] | None:

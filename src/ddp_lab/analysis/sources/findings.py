@@ -138,8 +138,8 @@ def _with_sources(finding: Finding, readings: Sequence[Reading], evidence: Evide
     )
     if finding.kind == "stall" and finding.ranks and finding.where is None:
         return replace(finding, advice=_NO_LINE)
-    is_everyone = finding.message.startswith(("Every rank", "No rank")) or finding.cause == "scheduler"
-    if finding.ranks or is_everyone or finding.severity != "error":
+    is_told = finding.message.startswith(("Every rank", "No rank", "There is no record"))
+    if finding.ranks or is_told or finding.cause == "scheduler" or finding.severity != "error":
         return finding
     return replace(finding, advice=f"{finding.advice} {_NEXT_TIME[_lacking(finding, readings, evidence)]}".lstrip())
 

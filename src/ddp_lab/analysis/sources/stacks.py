@@ -70,6 +70,10 @@ def reading_of(snapshots: Sequence[Snapshot]) -> Reading:
             journal.records[Process] = [Process(time, host, rank.pid if rank else 0, True)]
             journal.records[Group] = [] if reading.ranks else [Group("0", None), *nccl.groups]
             reading.ranks[number] = RankEvidence(number, journal, exit=Exit(time, 0) if number in exited else None)
+    for number in nccl.issued.keys() - reading.ranks.keys() if issues else ():  # only their counts are known
+        heartbeat = Heartbeat(time, 0, 0.0, -1, "setup", False, nccl.issued[number], False)
+        journal = Journal(heartbeat=heartbeat, whole=False)
+        reading.ranks[number] = RankEvidence(number, journal, env={"host": nccl.hosts[number]})
     return reading
 
 

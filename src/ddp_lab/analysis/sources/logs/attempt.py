@@ -66,6 +66,7 @@ class Attempt:
     xids: dict[tuple[int, int | None], Line] = field(default_factory=dict)  # by their code and the process id
     asserts: dict[Origin, Line] = field(default_factory=dict)  # of a GPU's kernel
     last_words: list[Line] = field(default_factory=list)  # they show that a process died, and not which rank
+    hides_repeats: bool = False  # Ray prints only some of the lines that differ in nothing but numbers
     went_on: bool = False  # training was seen after it had failed
 
     @property
@@ -84,3 +85,4 @@ class Attempt:
             elif isinstance(mine, dict | set):
                 mine.update(theirs)
         self.went_on |= other.went_on
+        self.hides_repeats |= other.hides_repeats

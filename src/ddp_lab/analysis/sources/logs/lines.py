@@ -26,9 +26,14 @@ _NEEDLES = (
     b"kill event",
     b" exited ",
     b"NVRM: Xid",
-    b"Killed process",
+    b"Killed",
+    b"Segmentation",
     b": line ",
     b"with return code",
+    b"GLOBAL_RANK",
+    b"with PID",
+    b"BAD TERMINATION",
+    b"Error Snippet",
 )
 # These tell of a process's end, unlike a traceback that may have been caught.
 _FAILURES = (
@@ -43,6 +48,10 @@ _FAILURES = (
     b"CANCELLED AT",
     b"noticed that process",
     b"Process name: ",
+    b"with return code",
+    b"kill event",
+    b"BAD TERMINATION",
+    b"Error Snippet",
 )
 _UNCAUGHT = re.compile(rb"\[rank\d{1,6}\]: Traceback")
 _FOLLOWING, _OPENING = 40, 400  # lines that are read after a needle, and at the start
@@ -53,10 +62,20 @@ _HEAD_BYTES, _TAIL_BYTES = 6000, 2000  # what is kept of a long line
 _MOST_WRITERS = 4  # of one line
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]{0,40}[A-Za-z]|[\0\ufeff]")
 _OUTER = re.compile(
-    r"(?:\[pod/(?P<pod>[^/\s]{1,253})/[^\]\s]{1,63}\] ?)?"  # kubectl logs --prefix
-    r"(?:\d{4}-\d\d-\d\dT[\d:.]{8,18}Z )?"  # --timestamps
+    r"(?:\[pod/(?P<pod>[^/\s]{1,253})/[^\]\s]{1,63}\] ?"  # kubectl logs --prefix
+    r"|(?P<service>[a-z][\w.-]{0,80}[-_]\d{1,4}) {1,80}\|(?: |$))?"  # docker compose
+    # kubectl logs --timestamps, the container runtime's own file, and most tools that collect logs
+    r"(?:\[?\d{4}-\d\d-\d\d[T ][\d:.,]{8,18}(?:Z|[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP])?(?: |$))?"
     r"(?: {0,6}(?P<label>\d{1,6}):(?: |$))?"  # srun --label
+    r"(?P<ray>\((?:[^()]{1,200} )?pid=\d{1,9}(?:, ip=[^()\s]{1,253})?\)(?: |$))?"
 )
+# pdsh, as under DeepSpeed's launcher. A word counts as a host once it has come before a line of torch or a launcher.
+_HOST = re.compile(
+    r"(localhost|(?=[\w.]{0,60}[-.\d])(?!\d+:)[a-z\d][a-z\d._-]{0,252}): "
+    r"(?:\[rank\d+\]:|Traceback \(most|\[?[IWEF]\d{3,4} \d\d:|\[[\d :,-]{23}\] \[[A-Z]+\] \[)"
+)
+_MOST_HOSTS = 2**14
+_REPEATED = re.compile(r" \[repeated \d+x across cluster\].*")  # Ray
 # mpirun --tag-output marks each write, so a line may have several. Open MPI 5 adds a space.
 _TAG = re.compile(r"\[[\w.@-]{1,80},(\d{1,6})\]<std(?:out|err)>:(?: (?=\S|  \S|    \S))?")
 # torch marks an uncaught exception and its C++ messages. These may land in the midst of another rank's line.
@@ -94,7 +113,8 @@ class Scanner:
         self.file, self.origin = file, origin
         self.skipped: range | None = None  # the lines that it had no time for
         self.length = self._lines = self._bytes = 0  # the first counts all lines, also those that were not read
-        self._following = _OPENING
+        self.has_ray_prefix = False
+        self._following, self._hosts = _OPENING, set[str]()
 
     def scan(self, blocks: Iterable[bytes]) -> Iterator[Line]:
         last: deque[tuple[int, bytes]] = deque()
@@ -151,33 +171,40 @@ class Scanner:
             end = block.index(b"\n", position)
             raw = _shortened(block[position:end])
             self._lines, self._bytes = self._lines + 1, self._bytes + len(raw)
-            for origin, text in unwrap(raw.decode(errors="replace"), self.origin):
+            for origin, text in self._unwrap(raw.decode(errors="replace")):
                 yield Line(self.file, number, origin, text)
             number, position = number + 1, end + 1
 
-
-def unwrap(text: str, origin: Origin) -> Iterator[tuple[Origin, str]]:
-    """A line's writers, each with its text without prefixes, colours and the progress bars that it overwrote."""
-    text = _ESCAPE.sub("", text).rstrip()
-    outer = _OUTER.match(text)
-    assert outer is not None
-    task, local = outer["label"], origin.local
-    text = text[outer.end() :]
-    if "]<std" in text and len(parts := _TAG.split(text)) > 1:
-        task = parts[-2]
-        text = "".join(part for tag, part in zip(parts[1::2], parts[2::2], strict=True) if tag == task)
-    if (tee := _TEE.match(text)) and not _RANK.match(text):
-        local, text = int(tee[1]), text[tee.end() :]
-    origin = Origin(origin.output, outer["pod"] or "", int(task) if task else None, local)
-    *overwritten, shown = text.split("\r")
-    # Another rank's progress bar may also have overwritten an error.
-    errors = [part for part in overwritten[:1] if _ERROR.match(part) or _RANK.match(part)]
-    for part in (*errors, shown):
-        unmarked, *marked = _RANK.split(part, maxsplit=_MOST_WRITERS)
-        if not marked or _ERROR.match(unmarked):
-            yield origin, unmarked
-        for rank, own in zip(marked[::2], marked[1::2], strict=True):
-            yield origin._replace(rank=int(rank)), own
+    def _unwrap(self, text: str) -> Iterator[tuple[Origin, str]]:
+        """A line's writers, each with its text without prefixes, colours and the progress bars that it overwrote."""
+        text = _ESCAPE.sub("", text).rstrip()
+        if len(self._hosts) < _MOST_HOSTS and (named := _HOST.match(text)):
+            self._hosts.add(named[1])
+        host, _, rest = text.partition(":")
+        host, text = (host, rest[1:]) if host in self._hosts else ("", text)
+        outer = _OUTER.match(text)
+        assert outer is not None
+        task, local = outer["label"], self.origin.local
+        text = text[outer.end() :]
+        if outer["ray"]:
+            self.has_ray_prefix, text = True, _REPEATED.sub("", text)
+        if "]<std" in text and len(parts := _TAG.split(text)) > 1:
+            task = parts[-2]
+            text = "".join(part for tag, part in zip(parts[1::2], parts[2::2], strict=True) if tag == task)
+        if (tee := _TEE.match(text)) and not _RANK.match(text):
+            local, text = int(tee[1]), text[tee.end() :]
+        origin = Origin(
+            self.origin.output, outer["pod"] or outer["service"] or host, int(task) if task else None, local
+        )
+        *overwritten, shown = text.split("\r")
+        # Another rank's progress bar may also have overwritten an error.
+        errors = [part for part in overwritten[:1] if _ERROR.match(part) or _RANK.match(part)]
+        for part in (*errors, shown):
+            unmarked, *marked = _RANK.split(part, maxsplit=_MOST_WRITERS)
+            if not marked or _ERROR.match(unmarked):
+                yield origin, unmarked
+            for rank, own in zip(marked[::2], marked[1::2], strict=True):
+                yield origin._replace(rank=int(rank)), own
 
 
 def too_large(file: str) -> InvalidInput:

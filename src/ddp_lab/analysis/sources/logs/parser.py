@@ -9,13 +9,13 @@ import itertools
 import re
 import signal
 from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
 from ddp_lab.analysis.sources.logs.attempt import Attempt, Collective, Death, Stop
 from ddp_lab.analysis.sources.logs.lines import Line, Origin, Scanner
-from ddp_lab.analysis.sources.logs.tracebacks import Traceback, Tracebacks
+from ddp_lab.analysis.sources.logs.tracebacks import RAY_ERROR, Traceback, Tracebacks
 from ddp_lab.analysis.sources.reading import MOST_RANKS
 
 MOST_ATTEMPTS = 20  # the newest are kept
@@ -23,11 +23,16 @@ _QUIET_LINES = 300  # so many lines with no sign of a failure mean that the job 
 _MOST_KEPT = 64  # of the tracebacks, aborts and stacks that no rank has marked
 _PROGRESS = re.compile(r"(?i)(?<![a-z])(?:loss|step|epoch|iter(?:ation)?)['\"]?[ :=\[]{1,4}\d|\d ?(?:it/s|s/it)\b")
 _OF_A_JOB = re.compile(r"^\[Gloo\] Rank |NCCL (?:INFO|WARN|version)|-packages/torch/|^\[?[IWEF]\d{3,4} \d\d:\d\d:")
-_OF_TRAINING = re.compile(r"(?i)(?<![a-z])(?:loss['\"]?[ :=]{1,4}\d+\.\d|rank[ :=]{1,2}0\b|world.size[ :=]{1,4}\d)")
+_OF_TRAINING = re.compile(
+    r"(?i)(?<![a-z])(?:loss['\"]?[ :='\"]{1,4}\d+\.\d|rank[ :=]{1,2}0\b|world.size[ :=]{1,4}\d)|\d ?(?:it/s|s/it)\b"
+)
+_OF_THE_SHELL = r"Killed|Aborted|Segmentation fault|Bus error|Illegal instr|Floating point"
+_ONLY_KILLED = re.compile(r"^(?:Killed|Segmentation fault(?: \(core dumped\))?)$")  # of any command
 _STAMP = re.compile(r"\[?[WEF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
 _SLURM_FILE = re.compile(r"slurm-(\d+(?:_\d+)?)\.")
 _GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID (\w{1,64})|(0)\b)[^\]]{0,100}?Rank (\d{1,6})\]")
 _SIGNALS = {signal.strsignal(number): number for number in signal.Signals} | {"Out Of Memory": signal.SIGKILL}
+_OF_RAY = ("WorkerGroupError", "TrainingFailedError")  # these only wrap a worker's error
 _Handler = Callable[["Parser", Line, re.Match[str]], None]
 _HANDLERS: list[tuple[str, re.Pattern[str], _Handler]] = []
 
@@ -96,6 +101,7 @@ class Parser:
         """Whether they are a job's output."""
         for line in scanner.scan(blocks):
             self._read(line)
+            self._piece.hides_repeats |= scanner.has_ray_prefix
         if self._signs < 3:
             return False
         for output in self._outputs.values():
@@ -103,6 +109,7 @@ class Parser:
             if not self._piece.has_failed and len(self._outputs) == 1:
                 for traceback in self._piece.tracebacks:
                     traceback.is_survived |= traceback.line.number + _QUIET_LINES < scanner.length
+            self._forget_kills(before=scanner.length - _QUIET_LINES)
             self._cut()
         return True
 
@@ -162,6 +169,7 @@ class Parser:
         output = self._output
         for traceback in self._piece.tracebacks[-_MOST_KEPT:]:
             traceback.is_survived |= traceback.order > output.ended_at
+        self._forget_kills(before=self._last_number + 1)
         output.progress += lines
         if output.ending and output.progress > 1:
             self._piece.went_on = output.ending == "over" or output.has_agent_ended
@@ -169,6 +177,11 @@ class Parser:
             output.ending = ""
         elif lines == _QUIET_LINES and not self._piece.has_failed:  # those that no rank marked were caught
             self._piece.tracebacks = [each for each in self._piece.tracebacks if each.line.origin.rank is not None]
+
+    def _forget_kills(self, before: int) -> None:
+        """If the output went on, the command that the shell spoke of was not the job."""
+        said = self._piece.last_words
+        self._piece.last_words = [each for each in said if each.number >= before or not _ONLY_KILLED.match(each.text)]
 
     def _end(self, ending: str) -> None:
         self._output.ending, self._output.progress = max(self._output.ending, ending), 0
@@ -184,8 +197,11 @@ class Parser:
     def _abort(self, line: Line) -> None:
         self._piece.aborts = [*self._piece.aborts[-_MOST_KEPT:], (line, next(self._logs.order))]
 
-    @_on(": line ", r": line \d+: +\d+ (?:Killed|Aborted|Segmentation fault|Bus error|Illegal instr|Floating point)"
-         r".{0,200}\b(?:python[\d.]*|torchrun) ")  # fmt: skip
+    @_on(": line ", rf": line \d+: +\d+ (?:{_OF_THE_SHELL}).{{0,200}}\b(?:python[\d.]*|torchrun|accelerate|deepspeed) ")
+    @_on("Killed", _ONLY_KILLED.pattern)
+    @_on("Segmentation", _ONLY_KILLED.pattern)
+    @_on("BAD TERMINATION", r"^= +BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES")  # MPICH
+    @_on("watchdog got stuck", r"ProcessGroupNCCL's watchdog got stuck for \d+ ?seconds")
     @_on("with return code", r"exits with return code = -?[1-9]")  # DeepSpeed's launcher
     def _last_word(self, line: Line, _: re.Match[str]) -> None:
         self._piece.last_words = [*self._piece.last_words[:_MOST_KEPT], line]
@@ -197,6 +213,8 @@ class Parser:
         origin, traceback.order = traceback.line.origin, next(self._logs.order)
         if self._output.has_agent_ended and not traceback.is_of_a_launcher:
             self._cut()
+        if traceback.error.startswith(_OF_RAY):
+            return
         if traceback.is_chained:
             kept = self._piece.tracebacks
             outer = next((each for each in reversed(kept[-_MOST_KEPT:]) if each.line.origin == origin), None)
@@ -209,6 +227,9 @@ class Parser:
         elif len(self._piece.tracebacks) > MOST_RANKS // 8:
             del self._piece.tracebacks[0]
         self._piece.tracebacks.append(traceback)
+        for task in traceback.tasks[1:]:
+            line = traceback.line._replace(origin=origin._replace(task=task))
+            self._piece.tracebacks.append(replace(traceback, line=line))
 
     @_on("Fatal Python error", r"^Fatal Python error: ")
     def _fatal_error(self, line: Line, match: re.Match[str]) -> None:
@@ -359,11 +380,47 @@ class Parser:
         self._piece.stops.setdefault(line.origin.node, stop)
         self._end("failed")
 
+    # DeepSpeed's launcher, Lightning and Ray Train
+
+    @_on("num_local_procs", r"\] nnodes=1, num_local_procs=(\d\d?), node_rank=0")
+    def _only_node(self, line: Line, match: re.Match[str]) -> None:
+        self._piece.sizes.add(int(match[1]))
+        for rank in range(int(match[1])):
+            self._note_speaker(line.origin._replace(rank=rank))
+
+    @_on("GLOBAL_RANK", r"Initializing distributed: GLOBAL_RANK: (\d{1,6}), MEMBER: \d+/(\d{1,6})")
+    def _member(self, line: Line, match: re.Match[str]) -> None:
+        rank, node = int(match[1]), line.origin.node
+        self._piece.sizes.add(int(match[2]))
+        self._note_speaker(line.origin._replace(rank=rank))
+        self._pending["first", node] = min(rank, self._pending.get(("first", node), rank))
+
+    @_on("Child process", r"\[rank: (\d{1,4})\] Child process with PID (\d{1,9}) terminated with code (-?\d{1,3})\.")
+    def _child_exit(self, line: Line, match: re.Match[str]) -> None:
+        """It gives the local rank, and then kills all others."""
+        node, local = line.origin.node, int(match[1])
+        if (first := self._pending.get(("first", node))) is not None:
+            self._note_speaker(node._replace(local=local, rank=first + local))
+        self._die(line, node._replace(local=local), int(match[3]), int(match[2]))
+        self._piece.stops.setdefault(node, Stop(line, next(self._logs.order), "signal"))
+
+    @_on("world_rank=", r"^- \((?:node_id=\w+, )?ip=([^\s,]{1,253}), pid=\d+\) world_rank=(\d{1,6}),")
+    def _worker(self, line: Line, match: re.Match[str]) -> None:
+        self._piece.sizes.add(int(match[2]) + 1)
+        self._pending["host", line.origin._replace(task=int(match[2]))] = match[1]
+
+    @_on("Error Snippet", RAY_ERROR.pattern)
+    def _worker_error(self, line: Line, match: re.Match[str]) -> None:
+        for task in map(int, match[1].split(",")):
+            who = line.origin._replace(task=task)
+            self._die(line, who, 1, host=self._pending.get(("host", who)))
+
     # Slurm
 
     @_on("CANCELLED AT", r"\*\*\* (JOB|STEP) (\S{1,40}) (?:ON \S+ )?CANCELLED AT \S+ (?:DUE TO ([A-Z ]{0,40}[A-Z]))?")
     def _cancelled(self, line: Line, match: re.Match[str]) -> None:
-        everyone, is_job = Origin(line.origin.output, line.origin.pod), match[1] == "JOB" or bool(match[3])
+        everyone = Origin(line.origin.output, line.origin.pod)
+        is_job = match[1] == "JOB" or match[3] not in (None, "TASK FAILURE")  # that one is srun --kill-on-bad-exit
         stop = Stop(line, next(self._logs.order), "scheduler" if is_job else "srun", match[3] or "")
         before = self._piece.stops.setdefault(everyone, stop)
         if is_job and not before.reason:

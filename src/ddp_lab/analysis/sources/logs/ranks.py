@@ -22,8 +22,10 @@ from ddp_lab.core.runs.records import Ending, Exit
 # A log's order stands in for time. It counts from after any real time, since it tells of a job's end.
 _END = 1e10
 _STEP = -1  # not known
+_MOST_BEHIND = 8
 _TIMEOUT = re.compile(r"timed? ?out", re.IGNORECASE)
 _MISSING_ADDRESS = re.compile(r"wait timeout after \d+ms, keys: /(?:\S+/)?default_pg/0//cpu//0/(\d{1,6})$")
+_LACKS_THE_ID = re.compile(r"retrieving ncclUniqueId from \[0\].*keys: /(?:\S+/)?default_pg/0//cuda//0$", re.MULTILINE)
 _UNREDUCED = re.compile(r"(Parameters|Parameter indices) which did not receive grad for rank \d+: (.+)")
 _FINGERPRINT = re.compile(
     r"Rank (\d{1,6}) is running collective: CollectiveFingerPrint\(SequenceNumber=(\d{1,18}),? ?OpType=(\w+)"
@@ -75,6 +77,8 @@ def _write_down(processes: Processes, name: str) -> Reading:
     reading.ending = _ending(processes, reading)
     if reading.ending is None and attempt.last_words:
         _add_last_words(attempt.last_words, reading)
+    elif not any(fate.has_own_error or fate.has_died for fate in fates.values()):
+        reading.remarks += map(str, attempt.last_words[:1])
     return reading
 
 
@@ -186,6 +190,12 @@ def _add_counts(processes: Processes, reading: Reading) -> bool:
     if min(each.seq for each in stuck.values()) <= max((completed for _, _, completed in counts.values()), default=0):
         return False
     known = [rank for rank in counts if rank in reading.ranks and not fates[rank].has_own_error]
+    behind = {rank for rank in known if not fates[rank].is_victim and counts[rank][1] <= counts[rank][2]}
+    waiting = {rank for rank, fate in fates.items() if fate.is_victim}.union(known) - behind
+    # One that is behind may wait, without a word, to create a communicator with any other that is not known to wait.
+    if behind and len(waiting) < processes.world_size - 1:
+        reading.remarks += [f"rank {rank} is behind, in {counts[rank][0]}" for rank in sorted(behind)[:_MOST_BEHIND]]
+        known = [rank for rank in known if rank not in behind]
     for number in known:
         rank, (line, enqueued, completed) = reading.ranks[number], counts[number]
         if number not in stuck and enqueued > completed:  # it waits too, and its own timeout had not come
@@ -219,17 +229,23 @@ def _add_joinings(processes: Processes, reading: Reading) -> bool:
 
 def _add_the_silent_rank(processes: Processes, reading: Reading) -> None:
     """If every rank but one failed in a collective, they waited for that one. Two may only be slow to say so."""
-    fates, ranks = processes.fates, reading.ranks
+    attempt, fates, ranks = processes.attempt, processes.fates, reading.ranks
     victims = [number for number, rank in ranks.items() if rank.journal.all(Issue)]
     if not victims or len(victims) != processes.world_size - 1 or processes.stray_errors or reading.unplaced:
+        return
+    if attempt.hides_repeats:  # it may have said what the others did
         return
     (number,) = set(range(processes.world_size)) - set(victims)
     fate = fates.get(number, Fate())
     before, after = (fates.get(number + step, Fate()).files for step in (-1, 1))
-    has_hung = any(_has_timed_out(ranks[each]) for each in victims)
+    waiting = [ranks[each] for each in victims]
+    has_hung = any(map(_has_timed_out, waiting))
     # Its output may as well be in a log that was not given.
     is_listed = fate.death or fate.is_kept_apart or _would_be_reported(processes, number)
-    is_shown = is_listed or (has_hung and (fate.files or before & after))
+    is_named = number == 0 and all(_LACKS_THE_ID.search(each.journal.all(Crash)[0].error) for each in waiting)
+    # The whole world is known, and all others lost their connection. No launcher reports how this one ended.
+    is_gone = processes.world_size in attempt.sizes and not (attempt.agents or attempt.deaths or attempt.stops)
+    is_shown = is_listed or (has_hung and (fate.files or before & after or is_named)) or (is_gone and fate.files)
     if not is_shown or fate.traceback or fate.is_unexplained or fate.collectives:
         return
     if fate.is_stopped and not has_hung:  # they lost one that is gone

@@ -14,6 +14,7 @@ _ERROR_NAME = re.compile(r"Error|Exception|Interrupt|Exit|Iteration")
 _CHAINED = re.compile(r"During handling of the above exception|The above exception was the direct cause")
 _IGNORED = re.compile(r"Exception ignored|Exception in thread|--- Logging error")
 _SPAWNED = re.compile(r"-- Process (\d{1,4}) terminated with the following error")
+RAY_ERROR = re.compile(r"^\[Rank (\d{1,6}(?:,\d{1,6}){0,1023}) Error Snippet\]:$")  # of all ranks that had that one
 _LAUNCHERS = ("distributed/launcher/api.py", "accelerate/commands/")
 _MOST_LINES, _MOST_MESSAGE_LINES, _MOST_OPEN = 200, 6, 2**14
 # The backends' own words. A script's own lost connection or timeout, as in a download, matches none of them.
@@ -37,6 +38,7 @@ class Traceback:
     stack: frames.Stack = field(default_factory=list)
     text: list[str] = field(default_factory=list)
     order: int = 0
+    tasks: list[int] = field(default_factory=list)  # the ranks that Ray says it is of
     is_chained: bool = False
     is_survived: bool = False  # the job's output went on
 
@@ -70,6 +72,7 @@ class Tracebacks:
         self._open: dict[Origin, Traceback] = {}
         self._closed: dict[Origin, Traceback] = {}  # their messages may go on
         self._before: dict[Origin, str] = {}  # the line that introduces the next one
+        self._of_ray: tuple[int, list[int]] = 0, []  # the number of the last such line of Ray's, and its ranks
 
     def read(self, line: Line) -> Traceback | None:
         """The traceback that this line completes."""
@@ -77,6 +80,9 @@ class Tracebacks:
         if _CHAINED.match(text) or _IGNORED.match(text) or _SPAWNED.match(text):
             self._before[origin] = text
             self._closed.pop(origin, None)
+        elif ranks := RAY_ERROR.match(text):
+            self._of_ray = line.number, list(map(int, ranks[1].split(",")))
+            self._open.pop(origin, None)
         elif opener := _OPENER.search(text):
             self._begin(line, f"{opener[0]}:")
         elif ", line " in text and (frame := _FRAME.search(text)):
@@ -101,6 +107,8 @@ class Tracebacks:
         # As for an error in a DataLoader's worker, whose message holds that worker's traceback.
         is_inner = outer is not None and "Original Traceback" in line.text
         traceback = self._open[line.origin] = Traceback(line, text=[opener], is_chained=is_inner)
+        number, ranks = self._of_ray
+        traceback.tasks = ranks if line.number == number + 1 else []
         return traceback
 
     def _go_on(self, line: Line, traceback: Traceback) -> Traceback | None:
@@ -118,6 +126,8 @@ class Tracebacks:
         self._closed[line.origin] = traceback
         if spawned := _SPAWNED.match(before):
             line = line._replace(origin=line.origin._replace(local=int(spawned[1])))
+        elif traceback.tasks:
+            line = line._replace(origin=line.origin._replace(task=traceback.tasks[0]))
         traceback.line, traceback.error = line, error[1] + (error[2] or "")
         traceback.is_chained |= bool(_CHAINED.match(before))
         return traceback
