@@ -19,7 +19,7 @@ def test_a_sweep_follows_hydras_layout_with_repeats_outermost(lab):
     assert yaml.safe_load((hydra / "config.yaml").read_text())["bucket_cap_mb"] == 2
     assert "bucket_cap_mb=2" in yaml.safe_load((hydra / "overrides.yaml").read_text())
     assert yaml.safe_load((hydra / "hydra.yaml").read_text())["hydra"]["job"]["num"] == 1
-    assert "step_time_ms_median" in sweep.output.rpartition("Run folder")[2]  # it ends with the comparison
+    assert "time_per_sample_ms" in sweep.output.rpartition("Run folder")[2]  # it ends with the comparison
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,11 @@ class Collectives(Workload):
         "all_reduce", "all_reduce, all_gather, reduce_scatter, all_to_all, broadcast or send_recv; a list, or all."
     )
     dtype: Dtype | list[Dtype] | None = setting(None, "Such as bfloat16, or a list; null for the precision's.")
-    min_bytes: int | str = setting("1K", "The first size. K, M and G are powers of 1024.", at_most=MAX_BYTES)
+    min_bytes: int | str = setting(
+        "1K", "The first size. K, M and G are powers of 1024.", at_least=1, at_most=MAX_BYTES
+    )
     max_bytes: int | str | None = setting(
-        None, "The last size, and each link's; null is 16M, or 256M on a GPU.", at_most=MAX_BYTES
+        None, "The last size, and each link's; null is 16M, or 256M on a GPU.", at_least=1, at_most=MAX_BYTES
     )
     step_factor: int = setting(4, "From one size to the next.", at_least=2, at_most=2**20)
     redop: Literal["sum", "prod", "min", "max"] = setting("sum", "Of all_reduce and reduce_scatter.")
