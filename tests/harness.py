@@ -13,6 +13,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 from ddp_lab.cli.main import main
 
 ROOT = Path(__file__).parent.parent
@@ -115,6 +117,13 @@ def start(*arguments, prefix=(), **options):
     command = [*prefix, sys.executable, "-m", "ddp_lab", *map(str, arguments)]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
     return subprocess.Popen(command, **options)
+
+
+def usable(transformers_class):
+    """Older transformers releases have only a placeholder for some image processors, unless torchvision is there."""
+    if getattr(transformers_class, "is_dummy", False):
+        pytest.skip("this release of transformers needs torchvision for it")
+    return transformers_class
 
 
 def shared_memory_files():

@@ -16,6 +16,7 @@ from ddp_lab.workloads.vlm.models import choose_attention, choose_what_trains
 from ddp_lab.workloads.vlm.processors import load_config, load_processor, patch_counter, patches_in
 from ddp_lab.workloads.vlm.settings import VlmSettings
 from ddp_lab.workloads.vlm.share import judge_counts
+from harness import usable
 
 ROWS = drawn_charts(3, seed=0)  # of 2, 3 and 7 patches
 
@@ -45,7 +46,7 @@ def build(name="tiny"):
 @given(width=st.integers(30, 1000), height=st.integers(30, 1000))
 @example(width=384, height=385)
 def test_the_header_gives_the_processors_own_patch_count(name, options, width, height):
-    image_processor = getattr(transformers, f"{name}ImageProcessorPil")(**options)
+    image_processor = usable(getattr(transformers, f"{name}ImageProcessorPil"))(**options)
     made = image_processor(Image.new("RGB", (width, height)), return_tensors="pt")["pixel_values"]
     assert patch_counter(image_processor)(width, height) == patches_in(made)
 

@@ -11,6 +11,7 @@ from ddp_lab.workloads.vlm.chunk_check import chunking_error
 from ddp_lab.workloads.vlm.chunks import Chunked, encode
 from ddp_lab.workloads.vlm.processors import load_config, load_processor, without_video
 from ddp_lab.workloads.vlm.settings import VlmSettings
+from harness import usable
 
 DECODER = {"layers": 1, "width": 32, "mlp": 32, "heads": 2, "kv_heads": 2, "vocabulary": 320}
 
@@ -24,7 +25,9 @@ def template(image):
 
 
 def idefics3():
-    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 32})
+    images = usable(transformers.Idefics3ImageProcessorPil)(
+        size={"longest_edge": 96}, max_image_size={"longest_edge": 32}
+    )
     processor = transformers.Idefics3Processor(images, byte_tokenizer(), 4, template("<image>"))
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     return processor, transformers.Idefics3Config(
