@@ -411,6 +411,7 @@ FORMS = {
     "Windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "carriage returns": lambda text: ("start\n" + text).replace("\n", "\r"),
     "carriage returns in UTF-16": lambda text: ("\n" + text).replace("\n", "\r").encode("utf-16"),
+    "no-break spaces": lambda text: text.replace("  ", "\xa0 ").replace(": ", ":\xa0"),
     "timestamps": lambda text: prefixed(text, "[2026-01-02 03:04:05] "),
     "containerd": lambda text: prefixed(text, "2026-01-02T03:04:05.123456789+01:00 stderr F "),
     "docker compose": lambda text: prefixed(text, "trainer-1  | "),
@@ -506,6 +507,8 @@ def test_the_log_tells_what_the_dumps_leave_open(tmp_path, read):
     [alone] = diagnosed(tmp_path / "three")["findings"]
     assert (alone["ranks"], "no record of rank 2" in alone["message"]) == ([], True)
     assert verdict(read("".join(timeout(rank, 4) for rank in (0, 1, 3)), tmp_path / "three")) == ("stall", None, [2])
+    log = "".join(timeout(rank, 4) for rank in (0, 1, 3)) + signalled(2, 3, 3)
+    assert verdict(read(log, tmp_path / "three")) == ("stall", None, [2])
 
     job.sleeps = {1: 0, 2: 0}
     made_up_dumps.write(tmp_path / "young", job.dumps())

@@ -70,6 +70,12 @@ def _findings_of(readings: Sequence[Reading], scrub: Callable[[str], str]) -> li
     findings = [finding for finding in assess(evidence)[0] if _holds(finding, evidence)]
     if not any(finding.severity == "error" for finding in findings) and (failure := _unexplained(evidence, readings)):
         findings.insert(0, failure)
+    # The dumps tell of the collectives in the log's place. Where one is missing, the log may know more.
+    is_partial = len(readings) > 1 and len(readings[0].ranks) < len(evidence.ranks) and readings[-1].ending
+    if is_partial and not any(finding.ranks or finding.cause for finding in findings):
+        alone = _findings_of(readings[-1:], scrub)
+        if alone and alone[0].ranks:
+            return alone
     if findings:
         findings[0] = _with_sources(findings[0], readings, evidence)
     return [_reworded(finding, scrub) for finding in findings]

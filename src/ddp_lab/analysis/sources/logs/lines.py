@@ -177,7 +177,7 @@ class Scanner:
 
     def _unwrap(self, text: str) -> Iterator[tuple[Origin, str]]:
         """A line's writers, each with its text without prefixes, colours and the progress bars that it overwrote."""
-        text = _ESCAPE.sub("", text).rstrip()
+        text = _ESCAPE.sub("", text).replace("\xa0", " ").rstrip()  # as in a log that was copied from a web page
         if len(self._hosts) < _MOST_HOSTS and (named := _HOST.match(text)):
             self._hosts.add(named[1])
         host, _, rest = text.partition(":")
