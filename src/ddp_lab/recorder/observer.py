@@ -51,7 +51,7 @@ class Observer:
         self.collectives = Collectives(recorder, self.device)
         self.epochs = Epochs(recorder)
         self.adapters: list[Adapter] = []
-        self.waits = Waits(self.device)
+        self.waits = Waits(self.device, self._gauges.cpu_wait_ms)
         self.data_group: str | None = None  # the ranks that should each have other inputs, where a framework says so
         self.stage: int | None = None  # this rank's first in a pipeline
         self._offered: StepInputs | None = None  # the inputs of the next backward pass, where no framework shows them
@@ -77,7 +77,8 @@ class Observer:
         """Go on without it, and leave nothing open that it has begun."""
         if adapter in self.adapters:
             self.adapters.remove(adapter)
-            self.waits, self._stepping, self._sees_inputs = Waits(self.device), None, False
+            self.waits = Waits(self.device, self._gauges.cpu_wait_ms)
+            self._stepping, self._sees_inputs = None, False
 
     def poll(self) -> None:
         self.collectives.poll()
@@ -288,13 +289,15 @@ class Observer:
         if not step.backwards:  # some of a pipeline's schedules compute gradients without torch's backward()
             self._take_offer(step)
         self.finiteness.backward_ended(step.backwards - 1, self._backward_line)  # what was reduced after that pass
-        waits, following = self.waits.take(), self.begin_step("between steps")
+        waits, idle_cpu_wait_ms = self.waits.take(), self.waits.cpu_wait_ms
+        following = self.begin_step("between steps")
         self.waits.step_begins(index + 1)
         if not step.reduced:
             self.collectives.anchor = following.began
         now, where = time.time(), self._backward_line
         reductions = max([adapter.step_ended() for adapter in self.adapters], default=0)
         gauges = (following.gc_ms - step.gc_ms, following.cpu_wait_ms - step.cpu_wait_ms, self._gauges.resident_mib())
+        busy_cpu_wait_ms = None if waits is None or self.device.gpu else round(gauges[1] - idle_cpu_wait_ms, 3)
 
         group = self.data_group if self._sees_inputs else self.weights.group_reducing_by_hand
         counts_samples, stage = self._on_step is not None and self._counts_samples(group), self.stage
@@ -303,7 +306,9 @@ class Observer:
         def write() -> None:
             inputs, times = step.inputs, (following.began.ms_since(step.began), *step.host_ms.values(), *gauges)
             data = group, inputs.elements, inputs.hash if group else None
-            record = StepEnd._make((now, index, *times, reductions, *data, where, total_ms(waits), stage))
+            record = StepEnd._make(
+                (now, index, *times, reductions, *data, where, total_ms(waits), stage, busy_cpu_wait_ms)
+            )
             recorder.journal.step(record)
             if self._on_step and figures:
                 if not figures.phases_ms:  # there is no GPU, so the host's times are the true ones

@@ -636,6 +636,16 @@ def test_a_straggler_whose_data_was_not_seen_is_not_said_to_have_as_much():
     assert "data" not in finding.message and "elements" not in str(finding.evidence)
 
 
+@pytest.mark.parametrize(("own_ms", "expected"), [(100, [("straggler", [1])]), (350, [])])
+def test_under_sharding_only_a_longer_wait_for_a_core_excuses_a_rank(own_ms, expected):
+    def story(rank):
+        waited_ms, busy_cpu_wait_ms = (150, own_ms) if rank.rank == 1 else (450, 100)
+        for _ in range(8):
+            rank.trains(0, 600, waited_ms=waited_ms, cpu_wait_ms=380, busy_cpu_wait_ms=busy_cpu_wait_ms)
+
+    assert said(job(story)) == expected
+
+
 def test_a_rank_that_is_late_because_it_waited_is_no_straggler():
     def story(rank):
         for _ in range(8):

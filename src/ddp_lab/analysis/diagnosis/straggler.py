@@ -58,7 +58,10 @@ class _Lag:
     def is_late(self) -> bool:
         # Time spent waiting for a core is the machine's noise, and no trait of the rank.
         noise_ms, time_ms = self.own.cpu_wait_ms, self.own.time_ms
-        if self.is_like_typical and self.own.input_elements >= _HEAVIER * self.typical.input_elements > 0:
+        if self.own.busy_cpu_wait_ms is not None and self.typical.busy_cpu_wait_ms is not None:
+            # Their own work is compared, and a wait for a core lengthens the typical rank's too.
+            noise_ms = max(0.0, self.own.busy_cpu_wait_ms - self.typical.busy_cpu_wait_ms)
+        elif self.is_like_typical and self.own.input_elements >= _HEAVIER * self.typical.input_elements > 0:
             # More work also waits longer for a core, so compare the time that the two had on one.
             noise_ms, time_ms = max(0.0, self.excess(lambda step: step.cpu_wait_ms)), time_ms - noise_ms
         return self.late_ms - noise_ms >= max(_LEAST_MS, _LEAST_SHARE * time_ms)

@@ -170,6 +170,7 @@ class StepEnd(NamedTuple):
     where: str | None  # of the backward pass
     waited_ms: float | None = None  # for other ranks, on its device; measured only where the model is split
     stage: int | None = None  # its first in a pipeline
+    busy_cpu_wait_ms: float | None = None  # the part of cpu_wait_ms outside `waited_ms`; not known on a GPU
 
 
 class Digest(NamedTuple):

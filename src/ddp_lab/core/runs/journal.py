@@ -153,9 +153,9 @@ class JournalWriter:
             self._unwritten += form.done % (time.time_ns(), seq, arrival)
 
     def step(self, record: StepEnd) -> None:
-        group, elements, fingerprint, where, waited_ms, stage = record[11:]
+        group, elements, fingerprint, where, *last = record[11:]
         inputs = (_text(group), elements, b"%d" % fingerprint if fingerprint else b"null", _text(where))
-        split = b"" if waited_ms is None and stage is None else b"," + _encode([waited_ms, stage])[1:-1].encode()
+        split = b"" if last.count(None) == len(last) else b"," + _encode(last)[1:-1].encode()
         with self._lock:
             self._write_events(_STEP_END % (*record[:11], *inputs, split))
 
