@@ -120,6 +120,12 @@ HANGS = {
         lambda r: r.waits("recv", group="0/0>1", role="async") if r.rank == 1 else r.waits(),
         [("stall", [1])],
     ),
+    "a GPU synchronised with a collective open": (
+        lambda r: (
+            r.exits() if r.rank == 2 else r.waits(role="async").beats(stack=["torch/cuda/__init__.py:1 in synchronize"])
+        ),
+        [("missing_collective", [2])],
+    ),
     "a rank whose journal broke": (lambda r: r.idles(20, broken=True) if r.rank == 2 else r.waits(), [("stall", [])]),
 }
 
@@ -650,6 +656,14 @@ def test_a_rank_that_is_late_because_it_waited_is_no_straggler():
     def story(rank):
         for _ in range(8):
             rank.trains(50 * (rank.rank < 2), 150, waited_ms=5 if rank.rank == 1 else 55)
+
+    assert said(job(story)) == [("straggler", [1])]
+
+
+def test_a_straggler_is_named_though_the_others_waits_were_not_measured():
+    def story(rank):
+        for _ in range(8):
+            rank.trains(300 * (rank.rank == 1), 370, waited_ms=25)
 
     assert said(job(story)) == [("straggler", [1])]
 

@@ -163,7 +163,8 @@ def _lags(evidence: Evidence) -> dict[int, list[_Lag]]:
             own, other = ended[member][step], ended[typical][step]
             if own.waited_ms is not None and other.waited_ms is not None:
                 # Under HSDP a rank is late for its replicas after it has waited for a straggler in its own shard group.
-                late_ms = min(late_ms, max(0.0, _busy_ms(own) - _busy_ms(other)))
+                # The other's wait can have gone unmeasured, in a synchronisation of its GPU, and then looks like work.
+                late_ms = min(late_ms, max(0.0, _busy_ms(own) - _busy_ms(other), late_ms - own.waited_ms))
             lags[member].append(_Lag(own, other, late_ms))
     return lags
 

@@ -6,13 +6,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddp_lab.core.runs.events import Blocked, Done, Group, Held, Issue
+from ddp_lab.core.runs.events import Blocked, Done, Group, Heartbeat, Held, Issue
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
 _COMMUNICATION = re.compile(r"gloo|nccl|Dist(Backend|Network|Store)Error|timed out|monitoredBarrier", re.IGNORECASE)
 _REFUSED = re.compile(r"not support|unsupported|Cannot use ReduceOp|invalid (\w+ )?tensor", re.IGNORECASE)
 _IN_A_COLLECTIVE = re.compile(r"torch/distributed|ddp_lab/(distributed/ulysses|ops)/")  # format 1 has both
+_WAITS_FOR_ALL_STREAMS = re.compile(r"torch/(cuda|accelerator)/__init__\.py:\d+ in synchronize$")
 _CHANNEL = re.compile(r"(\d+)>(\d+)(:\d+)?")
 _WATCHDOG_IDLE_S = 2.0
 
@@ -148,7 +149,9 @@ class WaitGraph:
     def _apparent_waits(self, rank: RankEvidence) -> list[Wait]:
         """Good enough to say who is awaited, also of a rank that has died, but not to stop a job."""
         heartbeat, waits = rank.journal.heartbeat, []
-        in_torch = bool(heartbeat and heartbeat.blocked) or self.failed_to_communicate(rank)
+        in_torch = bool(heartbeat and (heartbeat.blocked or _synchronises(heartbeat))) or self.failed_to_communicate(
+            rank
+        )
         for issues in self.open[rank.rank].values():
             first = self._wait_in(issues, False).issue
             blocks = in_torch or any(
@@ -204,6 +207,11 @@ class WaitGraph:
 
 def _foremost(waits: list[Wait]) -> Wait:
     return min(waits, key=lambda wait: (not wait.blocks, not wait.absent, wait.issue.time))
+
+
+def _synchronises(heartbeat: Heartbeat) -> bool:
+    """Then it waits for its asynchronous collectives too, though it has called no `wait`."""
+    return bool(heartbeat.stack and _WAITS_FOR_ALL_STREAMS.search(heartbeat.stack[-1]))
 
 
 def _unconfirmed(rank: RankEvidence) -> set[tuple[str, int]]:
