@@ -79,7 +79,8 @@ class Display(Terminal):
             yield on_state
 
     def summary(self, result: Result, folder: RunFolder) -> None:
-        where = ", ".join(filter(None, (result.device, result.backend, result.precision, result.launcher)))
+        precision = None if result.workload == "script" else result.precision  # a script chooses its own
+        where = ", ".join(filter(None, (result.device, result.backend, precision, result.launcher)))
         status = Text(result.status.upper(), f"bold {COLOURS.get(result.status, 'yellow')}")
         self.print(Text.assemble(status, f"  {result.workload} on {counted(result.world_size, 'rank')} ({where})"))
         facts = [(name, str(value)) for name, value in result.info.items()]

@@ -58,8 +58,8 @@ class Stopper(Observer):
 
     def _finish(self) -> None:
         on_gpu = self.device.gpu is not None
-        if on_gpu:
-            torch.cuda.set_sync_debug_mode("default")  # the script may have forbidden waiting for the device
+        if on_gpu and torch.cuda.get_sync_debug_mode():  # the script has forbidden waiting for the device
+            torch.cuda.set_sync_debug_mode("default")
         if self._probe is not None:
             self._probe.finish()
         if on_gpu and dist.is_initialized():
