@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddp_lab.analysis.compare.comparison import Question, compare
 from ddp_lab.analysis.compare.matrix import Cell, Matrix, conformance_matrix
-from ddp_lab.analysis.runs import read_runs
+from ddp_lab.analysis.runs import Run, read_runs
 from ddp_lab.cli import compare_view
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.execution import exit_status
@@ -13,14 +13,16 @@ from ddp_lab.cli.terminal import short_path
 from ddp_lab.core.runs.records import Result
 
 _MOST_COLUMNS = 6  # a wider matrix is turned on its side
+_DRILLED_UNDER = ("workload", "strategy", "backend", "launcher", "world_size")
 
 
 def conclude_sweep(display: Display, path: Path, results: Sequence[Result]) -> int:
     """Returns the exit status."""
-    if any(result.drill for result in results):
-        _scorecard(display, results)
+    runs = read_runs([path])[0]
+    if any(run.result and run.result.drill for run in runs):
+        _scorecard(display, runs)
         return exit_status(results)
-    matrix = conformance_matrix(read_runs([path])[0])
+    matrix = conformance_matrix(runs)
     if matrix is None:
         compare_view.show(compare(Question([path])), terminal=display)
         return exit_status(results)
@@ -49,10 +51,12 @@ def _matrix(display: Display, matrix: Matrix) -> None:
     display.line(matrix.tally, "bold red" if matrix.has_failed else "bold")
 
 
-def _scorecard(display: Display, results: Sequence[Result]) -> None:
+def _scorecard(display: Display, runs: Sequence[Run]) -> None:
     words = {True: "yes", False: "NO", None: None}
+    swept = [key for key in _DRILLED_UNDER if len({run.config.get(key) for run in runs}) > 1]
     rows = [
         {
+            **{key: run.config.get(key) for key in swept},
             "fault": drill["fault"],
             "status": result.status,
             "expected": drill["expected"],
@@ -61,8 +65,8 @@ def _scorecard(display: Display, results: Sequence[Result]) -> None:
             "right rank": words[drill["right_rank"]],
             "seconds to verdict": drill["seconds_to_verdict"],
         }
-        for result in results
-        if (drill := result.drill)
+        for run in runs
+        if (result := run.result) and (drill := result.drill)
     ]
     columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
     display.table(columns, rows, numeric=["seconds to verdict"])

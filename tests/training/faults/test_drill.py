@@ -1,10 +1,11 @@
+import itertools
 import random
 import shutil
-from dataclasses import replace
 
 import pytest
 
 from ddp_lab.analysis.diagnosis.rules import diagnose
+from ddp_lab.analysis.runs import read_runs
 from ddp_lab.cli.display import Display
 from ddp_lab.cli.sweep_summary import _scorecard
 from ddp_lab.core.runs.evidence import read_evidence
@@ -29,11 +30,14 @@ def test_every_fault_is_caught_on_its_rank_and_step(drill):
     assert "14 of 14 faults caught." in drill.output
 
 
-def test_the_scorecard_has_no_empty_column(drill, capsys):
-    results = [RunFolder(job.path).read_result() for job in drill.jobs]
-    _scorecard(Display(), [replace(result, drill=result.drill | {"right_rank": None}) for result in results])
+def test_the_scorecard_has_no_empty_column_and_shows_what_else_was_swept(drill, capsys):
+    runs = read_runs([drill.path])[0]
+    for run, strategy in zip(runs, itertools.cycle(("ddp", "fsdp"))):
+        run.result.drill["right_rank"], run.config["strategy"] = None, strategy
+    _scorecard(Display(), runs)
     shown = capsys.readouterr().out
     assert "right rank" in drill.output and "right rank" not in shown and "seconds to verdict" in shown
+    assert "\nfsdp " in shown and "\nddp " not in drill.output
 
 
 def test_the_diagnosis_needs_nothing_of_the_fault_or_the_supervisor(drill, tmp_path):
