@@ -31,13 +31,14 @@ ON_CPU = {  # None: healthy
     **{f"plain {word} faulty": expected for word, expected in FAULTS.items()},
     **dict.fromkeys(f"plain {words}" for words in (*FAULTS, *PLAIN, *FSDP)),
     **dict.fromkeys(f"frameworks {each.format(p)}" for each in FRAMEWORKS for p in ("fp32", "bf16")),
-    **dict.fromkeys(f"frameworks {words}" for words in ("lightning fp16", "deepspeed fp16 2", "deepspeed fp16 3")),
+    **dict.fromkeys(f"frameworks {words}" for words in ("lightning fp16", "accelerate fp16", "trainer fp16")),
     "frameworks trainer fp32 faulty": ("gradient", "unequal_terms"),
 }
 ON_GPU = {
     "frameworks trainer bf16 cuda large faulty": ("gradient", "unequal_terms"),
     "frameworks trainer bf16 cuda large": None,
     **dict.fromkeys(f"frameworks {name} fp16 cuda" for name in ("trainer", "trl", "accelerate")),
+    **dict.fromkeys(f"frameworks deepspeed fp16 cuda {stage}" for stage in (2, 3)),
     **dict.fromkeys(f"plain cuda {words}" for words in ("fp16", "fsdp mixed", "fsdp1", "fsdp1_flat bf16")),
 }
 
@@ -70,4 +71,4 @@ if __name__ == "__main__":
     chosen = [case for case in cases if any(part in case for part in options.parts)]
     tally = Counter(run(case, cases[case]) for case in chosen)
     print(dict(tally))
-    sys.exit(any("WRONG" in outcome for outcome in tally))
+    sys.exit(any("WRONG" in outcome or outcome == "faulty undecided" for outcome in tally))

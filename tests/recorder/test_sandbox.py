@@ -102,7 +102,7 @@ def test_checkpoints_in_shared_memory_stay_and_shared_memory_works(in_sandbox):
 
 
 def test_only_the_hubs_downloads_are_kept_and_other_downloaded_code_can_be_imported(tmp_path, in_sandbox):
-    (hub := tmp_path / "hub").mkdir()
+    hub = tmp_path / "hub"
     code = """
 for name in ("models--a--b", "mine"):
     (folder := pathlib.Path(os.environ["HF_HUB_CACHE"], name)).mkdir()

@@ -1,6 +1,7 @@
 """Verdicts on written sketches. A script has the parameters a, b and c, and steps with plain SGD."""
 
 import math
+from dataclasses import replace
 
 import numpy
 import pytest
@@ -66,6 +67,17 @@ def test_a_rank_that_makes_fewer_updates_gives_no_verdict():
 
 def test_a_fault_stands_though_the_sides_make_unequal_numbers_of_updates():
     assert outcome(side(2, factors=dict.fromkeys("abc", 2)), side(updates=3)) == ("gradient", "scaled_by_world_size")
+
+
+@pytest.mark.parametrize(("micro_batches", "is_fault"), [(1, False), (2, True)])
+def test_one_divisor_on_both_sides_excuses_a_factor_only_if_the_references_batch_is_larger(micro_batches, is_fault):
+    job, reference = side(2, factors=dict.fromkeys("abc", 0.5)), side()
+    for rank, steps in enumerate(job.updates[0].steps):
+        steps[0] = replace(steps[0], rows=list(range(4 * rank, 4 * rank + 4)), divisors=[{"mean": 4}])
+    first = reference.updates[0].first
+    first.rows, first.backwards, first.divisors = list(range(8)), micro_batches, [{"mean": 4}] * micro_batches
+    found = outcome(job, reference)
+    assert found == ("gradient", "scaled_by_world_size") if is_fault else "a rank's batch size" in found
 
 
 def test_a_parameter_that_drowns_in_noise_gives_no_verdict_unless_it_agrees_closely():

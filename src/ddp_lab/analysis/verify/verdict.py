@@ -243,7 +243,9 @@ class _Judge:
 
     def _fixed_batch_size(self, index: int) -> float | None:
         job, reference = self._job.updates[index], self._reference.updates[index]
-        rows = len(job.first.rows) // max(1, job.first.backwards)
+        rows, own = (len(update.first.rows) // max(1, update.first.backwards) for update in (job, reference))
+        if rows == own:  # the reference accumulates more, and its micro-batch is a rank's
+            return None
         theirs, ours = (
             [counts[0][0] for counts in patterns.divisors_of(update).values()] for update in (job, reference)
         )

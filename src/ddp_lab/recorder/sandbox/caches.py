@@ -32,6 +32,7 @@ def open_hub_cache() -> dict[str, list[str]]:
     os.environ["HF_HUB_DISABLE_XET"] = "1"  # it writes outside Python, so it could download to no other folder
     hub = _folder("HF_HUB_CACHE", f"{_hf_home()}/hub")
     with suppress(OSError):
+        os.makedirs(hub, exist_ok=True)
         if all(f"{name}/".startswith(_OF_THE_HUB) or name in _OF_THE_HUB_TOO for name in os.listdir(hub)):
             return {hub: [f"{hub}/{start}" for start in _OF_THE_HUB]}
     return {}
