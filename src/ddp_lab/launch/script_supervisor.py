@@ -34,11 +34,11 @@ _QUIET_S = 3.0  # without a heartbeat, after which a rank that outlives its comm
 def supervise_script(launch: Launch, on_finding: Callable[[Finding], None]) -> Result:
     with noting_signals() as interrupts, launch.folder.pinned() as folder:
         started = time.monotonic()
+        folder.reserve_conclusion()  # first, since a new file would make a wrapper's `rm -r outputs` fail
         try:
             ranks = start_ranks(replace(launch, pinned_folder=folder))
         except (InvalidInput, Unsupported) as error:
             return refuse(launch, error)
-        folder.reserve_conclusion()
         supervisor = _Supervisor(launch, folder, interrupts, on_finding, started)
         with passing_signals_on(ranks.send_signal, interrupts), closing(ranks):
             if interrupts:  # before there was anybody to pass them on to
