@@ -31,7 +31,7 @@ ON_CPU = {  # None: healthy
     **{f"plain {word} faulty": expected for word, expected in FAULTS.items()},
     **dict.fromkeys(f"plain {words}" for words in (*FAULTS, *PLAIN, *FSDP)),
     **dict.fromkeys(f"frameworks {each.format(p)}" for each in FRAMEWORKS for p in ("fp32", "bf16")),
-    **dict.fromkeys(f"frameworks {words}" for words in ("lightning fp16", "accelerate fp16", "trainer fp16")),
+    "frameworks lightning fp16": None,  # on a CPU, the other frameworks refuse fp16 or ignore it
     "frameworks trainer fp32 faulty": ("gradient", "unequal_terms"),
 }
 ON_GPU = {

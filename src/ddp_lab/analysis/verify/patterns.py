@@ -58,7 +58,8 @@ def _scaled_by_world_size(difference: Difference, world_size: int, reference_siz
                 "scaled_by_world_size",
                 f"Every gradient is {ratio:g} times too large.",
                 "Divide summed gradients by the world size, or reduce with ReduceOp.AVG. If the loss is already a "
-                "mean on each rank, do not multiply it by the world size.",
+                "mean on each rank, do not multiply it by the world size. Trainer does that if the model's forward "
+                "takes **kwargs and ignores num_items_in_batch: then set model.accepts_loss_kwargs = False.",
             )
         if ratio != 1 and difference.is_explained_by(1 / ratio, difference.weighty):
             return Pattern(
