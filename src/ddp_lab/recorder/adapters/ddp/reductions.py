@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,7 +28,9 @@ class _Forward:
     def follow(self, nodes: list[Any]) -> None:
         self.used = not nodes
         for node in nodes:
-            node.register_prehook(self._mark)
+            # In torch 2.11 a custom Function's node dies with its output, and then no gradient can come.
+            with suppress(RuntimeError):
+                node.register_prehook(self._mark)
 
     def _mark(self, _gradients: object) -> None:
         self.used = True
