@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from ddp_lab.analysis.compare.intervals import variance
-from ddp_lab.analysis.curves import step_curves
+from ddp_lab.analysis.curves import loss_curve
 from ddp_lab.analysis.runs import Run
 
 Curves = dict[int, list[float]]  # at each step, the runs' losses; NaN for one that is not finite
@@ -32,7 +32,7 @@ class LossAgreement:
 def read_curves(runs: Sequence[Run]) -> Curves:
     curves = defaultdict(list)
     for run in runs:
-        for step, loss in step_curves(run, only=["loss"]).get("loss", {}).items():
+        for step, loss in loss_curve(run).items():
             curves[step].append(loss)
     return dict(curves)
 
