@@ -116,7 +116,7 @@ class DeepSpeed(_Sharded):
                 f"strategy.sharded_init=true needs strategy.stage=3: at stage {self.stage} each rank holds all weights."
             )
         if job.python is None and job.launcher.name != "kubeflow" and find_spec("deepspeed") is None:
-            raise InvalidInput("strategy=deepspeed needs DeepSpeed. Install it with pip install 'ddp-lab[deepspeed]'.")
+            raise InvalidInput("strategy=deepspeed needs DeepSpeed. Install it with `pip install deepspeed`.")
         if self.config is not None:
             own_settings(self.config, self.stage, job)
 
