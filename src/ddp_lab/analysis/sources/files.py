@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import IO
 
 from ddp_lab.analysis.sources.dumps import is_dump, read_dumps
+from ddp_lab.analysis.sources.logs.cutter import Logs
 from ddp_lab.analysis.sources.logs.lines import MOST_BYTES, Origin, Scanner, too_large
-from ddp_lab.analysis.sources.logs.parser import Logs, Parser
+from ddp_lab.analysis.sources.logs.parser import Parser
 from ddp_lab.analysis.sources.logs.ranks import readings_of
 from ddp_lab.analysis.sources.reading import Reading
 from ddp_lab.analysis.sources.sandbox import GZIP

@@ -1,35 +1,26 @@
-"""Knows what torch, launchers, Slurm and the kernel print, and sorts it into attempts.
-
-A log is cut wherever an attempt may have ended. A piece then joins the first attempt that it does not contradict,
-and so do the logs of a job's other nodes and ranks.
-"""
+"""Knows what torch, launchers, Slurm and the kernel print, and notes it in the attempt that is being read."""
 
 import calendar
 import itertools
 import re
 import signal
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field, replace
-from pathlib import PurePath
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
-from ddp_lab.analysis.sources.logs.attempt import Attempt, Collective, Death, Stop
+from ddp_lab.analysis.sources.logs.attempt import Collective, Stop
+from ddp_lab.analysis.sources.logs.cutter import MOST_KEPT, ONLY_KILLED, Cutter, Logs
 from ddp_lab.analysis.sources.logs.lines import Line, Origin, Scanner
 from ddp_lab.analysis.sources.logs.tracebacks import RAY_ERROR, Traceback, Tracebacks
 from ddp_lab.analysis.sources.reading import MOST_RANKS
 
-MOST_ATTEMPTS = 20  # the newest are kept
-_QUIET_LINES = 300  # so many lines with no sign of a failure mean that the job runs
-_MOST_KEPT = 64  # of the tracebacks, aborts and stacks that no rank has marked
 _PROGRESS = re.compile(r"(?i)(?<![a-z])(?:loss|step|epoch|iter(?:ation)?)['\"]?[ :=\[]{1,4}\d|\d ?(?:it/s|s/it)\b")
 _OF_A_JOB = re.compile(r"^\[Gloo\] Rank |NCCL (?:INFO|WARN|version)|-packages/torch/|^\[?[IWEF]\d{3,4} \d\d:\d\d:")
 _OF_TRAINING = re.compile(
     r"(?i)(?<![a-z])(?:loss['\"]?[ :='\"]{1,4}\d+\.\d|rank[ :=]{1,2}0\b|world.size[ :=]{1,4}\d)|\d ?(?:it/s|s/it)\b"
 )
 _OF_THE_SHELL = r"Killed|Aborted|Segmentation fault|Bus error|Illegal instr|Floating point"
-_ONLY_KILLED = re.compile(r"^(?:Killed|Segmentation fault(?: \(core dumped\))?)$")  # of any command
 _STAMP = re.compile(r"\[?[WEF](\d\d?)(\d\d) (\d\d):(\d\d):(\d\d)")
-_SLURM_FILE = re.compile(r"slurm-(\d+(?:_\d+)?)\.")
 _GROUP = re.compile(r"\[PG (?:ID \d+ PG GUID (\w{1,64})|(0)\b)[^\]]{0,100}?Rank (\d{1,6})\]")
 _SIGNALS = {signal.strsignal(number): number for number in signal.Signals} | {"Out Of Memory": signal.SIGKILL}
 _OF_RAY = ("WorkerGroupError", "TrainingFailedError")  # these only wrap a worker's error
@@ -47,55 +38,14 @@ def _on(word: str, pattern: str) -> Callable[[_Handler], _Handler]:
     return register
 
 
-@dataclass
-class _Output:
-    """How far one file, or one pod's part of it, has been read."""
-
-    pod: str = ""
-    piece: Attempt = field(default_factory=Attempt)
-    earliest: int = 0  # the first attempt that this piece may belong to
-    run: int = 0  # how often the job is known to have been started anew
-    ending: str = ""  # "failed": a launcher has reported a death. "over": nothing of this attempt runs any more
-    ended_at: int = 0  # the order of that report
-    progress: int = 0  # lines of it since then
-    has_agent_ended: bool = False
-
-
-class Logs:
-    """The attempts in all the logs that were read."""
-
-    def __init__(self) -> None:
-        self.attempts: list[Attempt] = []
-        self.dropped = 0
-        self.order = itertools.count(1)
-        self.first_ranks: dict[Origin, set[int]] = {}  # of each node, as far as a line gives both kinds of rank
-
-    def add(self, piece: Attempt, earliest: int) -> int:
-        """Returns the number of the attempt that it has become part of."""
-        for index in range(max(earliest - self.dropped, 0), len(self.attempts)):
-            if self.attempts[index].admits(piece):
-                self.attempts[index].absorb(piece)
-                return self.dropped + index
-        self.attempts.append(piece)
-        if len(self.attempts) > MOST_ATTEMPTS:
-            del self.attempts[0]
-            self.dropped += 1
-        return self.dropped + len(self.attempts) - 1
-
-
-class Parser:
+class Parser(Cutter):
     """Reads one file."""
 
     def __init__(self, logs: Logs, file: str, attempt: int | None = None) -> None:
-        self._logs, self._file, self._tracebacks = logs, file, Tracebacks()
-        job = _SLURM_FILE.match(PurePath(file).name)
-        self._marks: dict[Hashable, Hashable] = {
-            key: value for key, value in (("attempt", attempt), ("job", job and job[1])) if value is not None
-        }
-        self._outputs: dict[str, _Output] = {}
-        self._output = _Output()
+        super().__init__(logs, file, attempt)
+        self._tracebacks = Tracebacks()
         self._pending: dict[tuple[str, Origin], Any] = {}  # the start of what takes several lines to say
-        self._last_number = self._signs = self._tasks = 0
+        self._signs = self._tasks = 0
 
     def read(self, scanner: Scanner, blocks: Iterable[bytes]) -> bool:
         """Whether they are a job's output."""
@@ -104,30 +54,12 @@ class Parser:
             self._piece.hides_repeats |= scanner.has_ray_prefix
         if self._signs < 3:
             return False
-        for output in self._outputs.values():
-            self._output = output
-            if not self._piece.has_failed and len(self._outputs) == 1:
-                for traceback in self._piece.tracebacks:
-                    traceback.is_survived |= traceback.line.number + _QUIET_LINES < scanner.length
-            self._forget_kills(before=scanner.length - _QUIET_LINES)
-            self._cut()
+        self._finish(scanner.length)
         return True
-
-    @property
-    def _piece(self) -> Attempt:
-        return self._output.piece
 
     def _read(self, line: Line) -> None:
         origin, text = line.origin, line.text
-        if origin.pod not in self._outputs and len(self._outputs) < MOST_RANKS:
-            self._outputs[origin.pod] = _Output(origin.pod)
-        self._output = self._outputs.get(origin.pod, self._output)
-        if line.number > self._last_number + _QUIET_LINES:
-            self._progress(lines=_QUIET_LINES)
-        self._last_number = line.number
-        if self._output.has_agent_ended and origin.rank is not None:
-            self._cut()
-        self._note_speaker(origin)
+        self._turn_to(line)
         if traceback := self._tracebacks.read(line):
             self._traceback(traceback)
         for word, pattern, handler in _HANDLERS:
@@ -145,66 +77,14 @@ class Parser:
         if self._signs < 3 and (is_marked or _OF_A_JOB.search(text) or _OF_TRAINING.search(text)):
             self._signs += 3
 
-    def _note_speaker(self, origin: Origin) -> None:
-        if origin not in self._piece.speakers and len(self._piece.speakers) < MOST_RANKS:
-            self._piece.speakers[origin] = None
-            if origin.rank is not None and origin.local is not None:
-                self._logs.first_ranks.setdefault(origin.node, set()).add(origin.rank - origin.local)
-
-    def _cut(self, *, is_final: bool = False) -> None:
-        output = self._output
-        output.piece.files[self._file] = None
-        output.piece.marks = {**self._marks, **output.piece.marks, ("run", self._file, output.pod): output.run}
-        output.earliest = self._logs.add(output.piece, output.earliest)
-        output.piece, output.has_agent_ended = Attempt(), False
-        if is_final:
-            output.run, output.ending = output.run + 1, ""
-
-    def _mark(self, key: Hashable, value: Hashable) -> None:
-        if self._piece.marks.get(key, value) != value:
-            self._cut()
-        self._piece.marks[key] = value
-
-    def _progress(self, lines: int) -> None:
-        output = self._output
-        for traceback in self._piece.tracebacks[-_MOST_KEPT:]:
-            traceback.is_survived |= traceback.order > output.ended_at
-        self._forget_kills(before=self._last_number + 1)
-        output.progress += lines
-        if output.ending and output.progress > 1:
-            self._piece.went_on = output.ending == "over" or output.has_agent_ended
-            self._cut(is_final=output.ending == "over")
-            output.ending = ""
-        elif lines == _QUIET_LINES and not self._piece.has_failed:  # those that no rank marked were caught
-            self._piece.tracebacks = [each for each in self._piece.tracebacks if each.line.origin.rank is not None]
-
-    def _forget_kills(self, before: int) -> None:
-        """If the output went on, the command that the shell spoke of was not the job."""
-        said = self._piece.last_words
-        self._piece.last_words = [each for each in said if each.number >= before or not _ONLY_KILLED.match(each.text)]
-
-    def _end(self, ending: str) -> None:
-        self._output.ending, self._output.progress = max(self._output.ending, ending), 0
-        self._output.ended_at = next(self._logs.order)
-
-    def _die(self, line: Line, who: Origin, code: int, pid: int | None = None, **details: Any) -> None:
-        death = Death(line, who, next(self._logs.order), code, pid, **details)
-        key = (who.node, pid or who.local)
-        before = self._piece.deaths.get(key, death)  # torchrun's summary repeats it
-        self._piece.deaths[key] = death._replace(line=before.line, order=before.order)
-        self._end("failed")
-
-    def _abort(self, line: Line) -> None:
-        self._piece.aborts = [*self._piece.aborts[-_MOST_KEPT:], (line, next(self._logs.order))]
-
     @_on(": line ", rf": line \d+: +\d+ (?:{_OF_THE_SHELL}).{{0,200}}\b(?:python[\d.]*|torchrun|accelerate|deepspeed) ")
-    @_on("Killed", _ONLY_KILLED.pattern)
-    @_on("Segmentation", _ONLY_KILLED.pattern)
+    @_on("Killed", ONLY_KILLED.pattern)
+    @_on("Segmentation", ONLY_KILLED.pattern)
     @_on("BAD TERMINATION", r"^= +BAD TERMINATION OF ONE OF YOUR APPLICATION PROCESSES")  # MPICH
     @_on("watchdog got stuck", r"ProcessGroupNCCL's watchdog got stuck for \d+ ?seconds")
     @_on("with return code", r"exits with return code = -?[1-9]")  # DeepSpeed's launcher
     def _last_word(self, line: Line, _: re.Match[str]) -> None:
-        self._piece.last_words = [*self._piece.last_words[:_MOST_KEPT], line]
+        self._piece.last_words = [*self._piece.last_words[:MOST_KEPT], line]
 
     # Python
 
@@ -217,7 +97,7 @@ class Parser:
             return
         if traceback.is_chained:
             kept = self._piece.tracebacks
-            outer = next((each for each in reversed(kept[-_MOST_KEPT:]) if each.line.origin == origin), None)
+            outer = next((each for each in reversed(kept[-MOST_KEPT:]) if each.line.origin == origin), None)
             if outer and outer.is_of_a_victim:  # whatever it raised then, it was a victim first
                 return
             self._piece.tracebacks = [each for each in kept if each is not outer] if outer else kept
@@ -234,7 +114,7 @@ class Parser:
     @_on("Fatal Python error", r"^Fatal Python error: ")
     def _fatal_error(self, line: Line, match: re.Match[str]) -> None:
         self._pending["stack", line.origin] = stack = [line]
-        self._piece.fatal_stacks = [*self._piece.fatal_stacks[-_MOST_KEPT:], stack]
+        self._piece.fatal_stacks = [*self._piece.fatal_stacks[-MOST_KEPT:], stack]
         self._last_word(line, match)
 
     @_on("(most recent call first):", r"^(?:Current thread|Thread) 0x")

@@ -8,8 +8,8 @@ import re
 import signal
 
 from ddp_lab.analysis.sources.logs.attempt import Collective, Stop
+from ddp_lab.analysis.sources.logs.cutter import Logs
 from ddp_lab.analysis.sources.logs.lines import Line
-from ddp_lab.analysis.sources.logs.parser import Logs
 from ddp_lab.analysis.sources.logs.processes import Fate, Processes
 from ddp_lab.analysis.sources.logs.tracebacks import Traceback
 from ddp_lab.analysis.sources.reading import MOST_RANKS, UNNAMED, Reading
