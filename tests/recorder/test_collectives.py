@@ -15,8 +15,9 @@ from ddp_lab.core.runs.journal import JournalFiles, JournalWriter, read_journal
 from ddp_lab.core.runs.records import Ending
 from ddp_lab.distributed import torch_private
 from ddp_lab.recorder.blocking import Blocking
-from ddp_lab.recorder.collectives import OPERATORS, Collectives, Signature
+from ddp_lab.recorder.collectives import Collectives
 from ddp_lab.recorder.device import Device
+from ddp_lab.recorder.operators import OPERATORS, Signature
 
 SUCCESS, TIMEOUT = 0, 1
 GATHER = ("output_tensor", "input_tensor", "process_group", "root_rank", "async_op")

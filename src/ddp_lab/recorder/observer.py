@@ -15,13 +15,14 @@ from ddp_lab.distributed import torch_private
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.nested import tensors_in
 from ddp_lab.recorder.blocking import Blocking
-from ddp_lab.recorder.collectives import Call, Collectives, Purpose, Signature
+from ddp_lab.recorder.collectives import Call, Collectives, Purpose
 from ddp_lab.recorder.core import Recorder
 from ddp_lab.recorder.device import Device
 from ddp_lab.recorder.figures import Figures, StepFigures
 from ddp_lab.recorder.finiteness import Finiteness
 from ddp_lab.recorder.gauges import Gauges
 from ddp_lab.recorder.inputs import Epochs, StepInputs
+from ddp_lab.recorder.operators import Signature
 from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.threads import issuing_thread
 from ddp_lab.recorder.tracing import ScriptTrace

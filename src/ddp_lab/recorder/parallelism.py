@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ddp_lab.recorder.collectives import Call, Purpose, Signature
+from ddp_lab.recorder.collectives import Call, Purpose
+from ddp_lab.recorder.operators import Signature
 
 Named = dict[str, torch.Tensor]
 

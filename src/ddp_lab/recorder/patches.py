@@ -21,10 +21,11 @@ from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.torch_private import FAILED, hidden_from_compiler
 from ddp_lab.recorder import threads, user_metrics
 from ddp_lab.recorder.adapters import ADAPTERS
-from ddp_lab.recorder.collectives import Call, Signature
+from ddp_lab.recorder.collectives import Call
 from ddp_lab.recorder.imports import after_import
 from ddp_lab.recorder.logbook import write_logged
 from ddp_lab.recorder.observer import Observer
+from ddp_lab.recorder.operators import Signature
 from ddp_lab.recorder.parallelism import Adapter
 from ddp_lab.recorder.python_groups import Method, methods_of
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from ddp_lab.recorder.collectives import Signature
+from ddp_lab.recorder.operators import Signature
 
 _OPTIONS = {"reduce_op": "reduceOp", "root_rank": "rootRank", "async_op": "asyncOp"}
 _DEFAULTS = SimpleNamespace(reduceOp=dist.AllreduceOptions().reduceOp, rootRank=0, asyncOp=True)

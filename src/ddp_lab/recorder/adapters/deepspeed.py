@@ -11,8 +11,9 @@ from ddp_lab.core.frames import calling_line
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.torch_private import FAILED
 from ddp_lab.recorder.adapters.naming import ModuleNames
-from ddp_lab.recorder.collectives import Purpose, Signature
+from ddp_lab.recorder.collectives import Purpose
 from ddp_lab.recorder.observer import PATCH_FRAMES, Observer
+from ddp_lab.recorder.operators import Signature
 from ddp_lab.recorder.parallelism import Adapter, Named, Patch, Replicas
 from ddp_lab.recorder.weights import is_trained
 

@@ -17,8 +17,9 @@ import torch.distributed as dist
 from ddp_lab.core.frames import calling_line
 from ddp_lab.distributed.torch_private import is_fake
 from ddp_lab.recorder.adapters.naming import ModuleNames
-from ddp_lab.recorder.collectives import Purpose, Signature
+from ddp_lab.recorder.collectives import Purpose
 from ddp_lab.recorder.observer import PATCH_FRAMES, Observer
+from ddp_lab.recorder.operators import Signature
 from ddp_lab.recorder.parallelism import Adapter, Named, Patch, Replicas
 from ddp_lab.recorder.weights import is_readable
 

@@ -10,8 +10,9 @@ from ddp_lab.core.frames import calling_line
 from ddp_lab.distributed import torch_private
 from ddp_lab.recorder.adapters.ddp.buckets import Buckets
 from ddp_lab.recorder.adapters.ddp.reductions import Reductions
-from ddp_lab.recorder.collectives import Call, Purpose, Signature
+from ddp_lab.recorder.collectives import Call, Purpose
 from ddp_lab.recorder.observer import PATCH_FRAMES, Observer
+from ddp_lab.recorder.operators import Signature
 from ddp_lab.recorder.parallelism import Adapter, Named, Patch, Replicas
 from ddp_lab.recorder.weights import is_trained
 

@@ -10,8 +10,9 @@ from typing import Any
 from ddp_lab.core.frames import caller_in_backward
 from ddp_lab.core.runs.journal import Form
 from ddp_lab.recorder.adapters.ddp.reductions import Reductions
-from ddp_lab.recorder.collectives import Call, Collectives, Signature
+from ddp_lab.recorder.collectives import Call, Collectives
 from ddp_lab.recorder.finiteness import Finiteness, exponents_of
+from ddp_lab.recorder.operators import Signature
 
 _ATTRIBUTE = "_ddp_lab_bucket"  # on the tensor itself, so that this goes when DDP rebuilds or drops the bucket
 
