@@ -149,9 +149,8 @@ class WaitGraph:
     def _apparent_waits(self, rank: RankEvidence) -> list[Wait]:
         """Good enough to say who is awaited, also of a rank that has died, but not to stop a job."""
         heartbeat, waits = rank.journal.heartbeat, []
-        in_torch = bool(heartbeat and (heartbeat.blocked or _synchronises(heartbeat))) or self.failed_to_communicate(
-            rank
-        )
+        is_blocked = heartbeat is not None and (heartbeat.blocked or _synchronises(heartbeat))
+        in_torch = is_blocked or self.failed_to_communicate(rank)
         for issues in self.open[rank.rank].values():
             first = self._wait_in(issues, False).issue
             blocks = in_torch or any(

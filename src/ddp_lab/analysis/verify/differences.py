@@ -13,7 +13,7 @@ from ddp_lab.core.agreement import LEAST_LIMIT, differing, floored_scales, relat
 
 # Of the weights "before" a later update, only what has changed since the last one is compared.
 Aspect = Literal["before", "gradient", "change"]
-FEW_ROUNDINGS = 5
+_FEW_ROUNDINGS = 5
 _MARGIN = 3.0  # from a control's distance to the limit
 _FEW = 16  # elements, below which one control says little about a parameter
 _MOST_DRIFT = 10.0
@@ -67,13 +67,18 @@ def median_of(values: dict[str, float]) -> float:
     return statistics.median(values.values()) if values else 0.0
 
 
+def few_roundings(job: Side, reference: Side) -> float:
+    """A relative error so small that it needs no control."""
+    return max(LEAST_LIMIT, _FEW_ROUNDINGS * max(job.eps, reference.eps))
+
+
 def of_weights(job: Side, reference: Side, controls: Sequence[Side]) -> list[Difference]:
     """As the next two, one for each update that all have made."""
     return _differences(job, reference, controls, "before")
 
 
 def of_gradients(job: Side, reference: Side, controls: Sequence[Side]) -> list[Difference]:
-    found, smooth = [], max(LEAST_LIMIT, FEW_ROUNDINGS * max(job.eps, reference.eps))
+    found, smooth = [], few_roundings(job, reference)
     for index, each in enumerate(_differences(job, reference, controls, "gradient")):
         # Rounding may have taken the job's weights further from the reference's than it took a control's.
         theirs, *others = (_drift(side.updates[index], reference.updates[index]) for side in (job, *controls))

@@ -13,6 +13,7 @@ from ddp_lab.analysis.verify.sides import Update
 from ddp_lab.core.phrases import name_some, number
 from ddp_lab.core.runs.sketches import PROJECTIONS
 
+SAME_BATCH = "Give reference.args that make the reference take the whole global batch"
 _CLEARLY_LESS = 0.2
 
 

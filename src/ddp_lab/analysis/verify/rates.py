@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from ddp_lab.analysis.verify.patterns import Pattern
+from ddp_lab.analysis.verify.patterns import SAME_BATCH, Pattern
 from ddp_lab.analysis.verify.sides import Side
 from ddp_lab.core.phrases import number
 from ddp_lab.core.runs.sketches import OptimizerStep
@@ -82,7 +82,7 @@ def _so_far(job: Side, reference: Side, is_chosen: bool) -> Rates:
     return Rates(
         index,
         f"{fact} The script derives its rates from the world size, which is right if it counts samples. The gradients "
-        "agree. Give reference.args that make the reference take the whole global batch, so that it derives the same.",
+        f"agree. {SAME_BATCH}, so that it derives the same.",
     )
 
 

@@ -6,18 +6,17 @@ from dataclasses import dataclass, field
 
 from ddp_lab.analysis.verify import differences, patterns
 from ddp_lab.analysis.verify.batches import is_replayed, rows_of
-from ddp_lab.analysis.verify.differences import FEW_ROUNDINGS, Difference, median_of, norm
-from ddp_lab.analysis.verify.patterns import Pattern
+from ddp_lab.analysis.verify.differences import Difference, median_of, norm
+from ddp_lab.analysis.verify.patterns import SAME_BATCH, Pattern
 from ddp_lab.analysis.verify.rates import compare_rates
 from ddp_lab.analysis.verify.sides import Quantity, Side
-from ddp_lab.core.agreement import LEAST_LIMIT, describe, percent
+from ddp_lab.core.agreement import describe, percent
 from ddp_lab.core.phrases import counted, name_some, ranks_phrase
 from ddp_lab.core.runs.records import Finding
 
 KIND = "differs_from_reference"
 _TOO_NOISY = 0.5  # a limit beyond which agreement would say nothing
 _SLIGHT = 0.03  # an error that a kink, such as a ReLU's, can make of one rounding
-_SAME_BATCH = "Give reference.args that make the reference take the whole global batch"
 
 
 @dataclass
@@ -66,7 +65,7 @@ class _Judge:
         self._before = differences.of_weights(job, reference, controls)
         self._gradients = differences.of_gradients(job, reference, controls)
         self._changes = differences.of_changes(job, reference, controls, self._gradients)
-        self._close = max(LEAST_LIMIT, FEW_ROUNDINGS * max(job.eps, reference.eps))  # an error that needs no control
+        self._close = differences.few_roundings(job, reference)
         self._rates = compare_rates(job, reference, is_chosen)
         self._verdict = Verdict(notes=[self._rates.note] if self._rates.note else [], gradients=self._gradients)
 
@@ -110,7 +109,7 @@ class _Judge:
             return None
         return (
             f"The job made {counted(theirs, 'update')} and the reference {ours}, and only {len(self._gradients)} in "
-            f"every run and on every rank. Those agree. {_SAME_BATCH}, or give fewer steps."
+            f"every run and on every rank. Those agree. {SAME_BATCH}, or give fewer steps."
         )
 
     def _unseen(self) -> str | None:
@@ -207,7 +206,7 @@ class _Judge:
             verdict.obstacle = (
                 f"At update {index}, the job and the reference had other batches{counts}. verify can hand on only "
                 "what a DataLoader draws from a data set that is the same on all ranks, and no stream or hand-made "
-                f"batch. {_SAME_BATCH}."
+                f"batch. {SAME_BATCH}."
             )
         return True
 
@@ -235,7 +234,7 @@ class _Judge:
         if pattern.name == "scaled_by_world_size" and not self._is_chosen and (size := self._fixed_batch_size(index)):
             self._verdict.obstacle = (
                 f"The loss at {job.first.where} is divided by {size:g} on both sides, which looks like a rank's batch "
-                f"size, though the reference's batch is larger. {_SAME_BATCH}."
+                f"size, though the reference's batch is larger. {SAME_BATCH}."
             )
             return
         same = "The weights, the batch and the learning rate are the same."
