@@ -4,6 +4,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -128,7 +129,8 @@ def test_trackers_are_off_whatever_the_script_asks_for(tmp_path, in_sandbox):
     assert done.stdout.split() == ["disabled", "disabled"]
 
 
-def test_downloads_pass_and_uploads_do_not(in_sandbox):
+@pytest.mark.parametrize("client", ["http.client", *filter(find_spec, ("httpx", "httpx2"))])
+def test_downloads_pass_and_uploads_do_not(in_sandbox, client):
     methods = []
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -141,9 +143,10 @@ def test_downloads_pass_and_uploads_do_not(in_sandbox):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        connect = f"http.client.HTTPConnection('127.0.0.1', {server.server_port})"
-        done = in_sandbox(
-            f"import http.client\nfor m in ('GET', 'POST'): c = {connect}; c.request(m, '/runs'); c.getresponse()"
-        )
+        port = server.server_port
+        request = f"{client}.request(m, 'http://127.0.0.1:{port}/runs', trust_env=False)"
+        if client == "http.client":
+            request = f"c = http.client.HTTPConnection('127.0.0.1', {port}); c.request(m, '/runs'); c.getresponse()"
+        done = in_sandbox(f"import {client}\nfor m in ('GET', 'POST'): {request}")
         server.shutdown()
     assert methods == ["GET"] and "sends no HTTP POST" in done.stderr
