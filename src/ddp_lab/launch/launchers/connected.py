@@ -116,8 +116,13 @@ class ConnectedRanks(Ranks):
         elif len(agents) < self._server.world_size and not self._runs_without_some():
             # Scripts that have come and gone will form no group with those that are yet to come.
             is_alone = self._is_program and not self._starters and bool(agents)
-            return is_alone and all(agent.has_exited and agent.has_hung_up for agent in agents)
+            if not (is_alone and self._is_late()):
+                return is_alone and all(agent.has_exited and agent.has_hung_up for agent in agents)
         return all(agent.has_exited or (agent.has_hung_up and self._is_gone(agent)) for agent in agents)
+
+    def _is_late(self) -> bool:
+        """For a rank to start."""
+        return time.monotonic() - self._started_at >= self._start_limit_s
 
     def _is_gone(self, agent: Client) -> bool:
         """A script outlives its sidecar. Then only its starter, or its own last record, says that it has ended."""
@@ -147,7 +152,7 @@ class ConnectedRanks(Ranks):
         if failed:
             absent &= {rank for starter in failed for rank in starter.ranks}
             detail = [line for starter in failed[:3] for line in (starter.program.error() or "").splitlines()]
-        elif time.monotonic() - self._started_at >= self._start_limit_s:
+        elif self._is_late():
             detail = [f"nothing was heard of them for {self._start_limit_s:g} s"]
         else:
             return self._contact
