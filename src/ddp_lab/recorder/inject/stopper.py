@@ -8,6 +8,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from datetime import timedelta
 from typing import NoReturn
 
 import torch
@@ -62,11 +63,13 @@ class Stopper(Observer):
             torch.cuda.set_sync_debug_mode("default")
         if self._probe is not None:
             self._probe.finish()
-        if on_gpu and dist.is_initialized():
+        if on_gpu and (world := dist.group.WORLD) is not None:
             # A rank that leaves without this hangs NCCL peers that are still in the last collective.
             with torch.cuda.device(self.device.gpu):
                 dist.barrier()
                 torch.cuda.synchronize()
+            if "nccl" in dist.get_backend_config():
+                await_all(world.get_group_store(), world.rank(), world.size())
         self.drain()
         self.recorder.left()
         self.recorder.close()
@@ -92,6 +95,13 @@ class Stopper(Observer):
         else:
             _wait_until(lambda: folder.has_ended_early(size) or spawning.has_left(watched.watch), folder)
             spawning.dismiss(watched.watch)
+
+
+def await_all(store: dist.Store, rank: int, world_size: int) -> None:
+    """Over a network, NCCL's kernel can end before its thread has sent the data. An exit then aborts the peer."""
+    with suppress(dist.DistError):  # the store's host may be the first to leave, once all have come
+        store.set(f"ddp_lab/stopped/{rank}", "")
+        store.wait([f"ddp_lab/stopped/{each}" for each in range(world_size)], timedelta(seconds=_PATIENCE_S))
 
 
 def _wait_until(condition: Callable[[], bool], folder: RunFolder) -> None:
