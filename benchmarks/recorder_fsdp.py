@@ -5,8 +5,9 @@
 
 Steps take turns in random order between the recorder and torch as it was before the recorder came. Two ranks that
 share a GPU talk through sockets, whose time and noise drown the answer. With --fake-peer the process is one rank of
-two whose collectives take no time, so the step is as short as it can be. The recorder's work is the host's, so it
-shows only as far as the GPU waits for the host, which it does with a small batch.
+two, and gives only its own shards to an NCCL group of one. So the host does all that it would do with a real peer,
+and the step is as short as it can be. The recorder's work is the host's, so it shows only as far as the GPU waits for
+the host, which it does with a small batch.
 """
 
 import argparse
@@ -17,8 +18,8 @@ from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
+import torch.testing._internal.distributed.fake_pg  # registers the backend
 from torch.distributed.fsdp import fully_shard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers import Qwen2Config, Qwen2ForCausalLM
 
 from ddp_lab.recorder import patches
@@ -27,14 +28,29 @@ SHAPE = {"hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28
 HEADS = {"num_attention_heads": 12, "num_key_value_heads": 2}
 WARM_UP_STEPS = 12  # in which the recorder times every wait
 
+
+class WithoutPeer:
+    """In the place of FSDP's all-gather and reduce-scatter."""
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, async_op=False, op=None):
+        if op is None:
+            own, peers = output_tensor.chunk(2)
+            peers.copy_(input_tensor)  # left unwritten, it may hold NaN, which the recorder would investigate
+            return dist.all_gather_into_tensor(own, input_tensor, alone, async_op)
+        return dist.reduce_scatter_tensor(output_tensor, input_tensor[: len(output_tensor)], op, alone, async_op)
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=30, help="steps of each kind")
-parser.add_argument("--rows", type=int, nargs="+", default=[8, 12], help="of 1,024 tokens, in a rank's batch")
+parser.add_argument("--rows", type=int, nargs="+", default=[1, 8, 12], help="of 1,024 tokens, in a rank's batch")
 parser.add_argument("--fake-peer", action="store_true")
 options = parser.parse_args()
 if options.fake_peer:
-    del torch._C._distributed_c10d.FakeWork.wait  # the inherited one shows the recorder that a work has ended
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=2)
+    alone = dist.new_group([0], backend="nccl")
 else:
     dist.init_process_group("nccl")
 torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
@@ -44,6 +60,9 @@ with torch.device("cuda"):
 mesh = dist.init_device_mesh("cuda", (dist.get_world_size(),))
 for module in (*model.model.layers, model):
     fully_shard(module, mesh=mesh)
+    if options.fake_peer:
+        module.set_custom_all_gather(WithoutPeer())
+        module.set_custom_reduce_scatter(WithoutPeer())
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
 torch.manual_seed(dist.get_rank())
 
@@ -52,8 +71,6 @@ def step_ms(rows: int) -> float:
     started = time.perf_counter()
     tokens = torch.randint(SHAPE["vocab_size"], (rows, 1024), device="cuda")
     model(input_ids=tokens, labels=tokens).loss.backward()
-    if options.fake_peer:  # its reduce-scatters leave their results unwritten
-        optimizer.zero_grad(set_to_none=False)
     optimizer.step()
     optimizer.zero_grad()
     torch.cuda.synchronize()

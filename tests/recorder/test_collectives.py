@@ -15,9 +15,11 @@ from ddp_lab.core.runs.journal import JournalFiles, JournalWriter, read_journal
 from ddp_lab.core.runs.records import Ending
 from ddp_lab.distributed import torch_private
 from ddp_lab.recorder.blocking import Blocking
-from ddp_lab.recorder.collectives import Collectives
+from ddp_lab.recorder.collectives import Collectives, Purpose
 from ddp_lab.recorder.device import Device
+from ddp_lab.recorder.observer import Observer
 from ddp_lab.recorder.operators import OPERATORS, Signature
+from ddp_lab.recorder.parallelism import Adapter
 
 SUCCESS, TIMEOUT = 0, 1
 GATHER = ("output_tensor", "input_tensor", "process_group", "root_rank", "async_op")
@@ -187,3 +189,26 @@ def test_each_backend_of_a_group_has_its_own_order(tmp_path, monkeypatch, config
     rank.reduces(None, on_gpu=True)
     assert [group.name for group in rank.journal().all(Group)] == names
     assert [issue.seq for issue in rank.journal().all(Issue)] == [1, 3 - len(names)]
+
+
+def test_a_modules_repeated_collective_shows_whatever_has_changed(tmp_path):
+    rank, adapter, forms = Rank(tmp_path), Adapter(), {}
+    observer = Observer(SimpleNamespace(journal=rank.writer, progress=0, step=0))
+    observer.adapters.append(adapter)
+    signature = Signature("_allgather_base_", ("output", "input", "process_group"))
+
+    def gather(where="a.py:1", backward=False, size=2, dtype=torch.float32):
+        adapter.enter(Purpose("parameters", "fsdp", "`layer`", backward, where, forms=forms))
+        observer.collective_begins(signature, [None, torch.ones(size, dtype=dtype), rank.group])
+
+    for changes in ({}, {}, {"where": "a.py:2"}, {"backward": True}, {"size": 3}, {"dtype": torch.bfloat16}):
+        gather(**changes)
+    try:
+        raise ValueError("a bad batch")
+    except ValueError:
+        gather()
+    gather()
+    first, *later = (issue._replace(time=0, seq=0) for issue in rank.journal().all(Issue))
+    changed = [[name for name in Issue._fields if getattr(issue, name) != getattr(first, name)] for issue in later]
+    assert changed == [[], ["where"], ["backward"], ["shape"], ["dtype"], ["handling"], []]
+    assert len(forms) == 5

@@ -14,8 +14,9 @@ class Instant:
         self.host_s = time.perf_counter()
         self._event = self.stream = None
         if device is not None and device.type == "cuda":
-            self._event = torch.cuda.Event(enable_timing=True)
-            self.stream = torch.cuda.current_stream(device)
+            # Their namesakes in torch.cuda take four times as long, and a sharded model needs one for each collective.
+            self._event = torch.Event(device, enable_timing=True)
+            self.stream = torch.accelerator.current_stream(device.index)
             self._event.record(self.stream)
 
     def has_passed(self) -> bool:

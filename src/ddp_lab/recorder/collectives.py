@@ -33,7 +33,7 @@ _TAG_CHANNELS = 61  # messages with different tags overtake each other, but a ta
 
 
 class Purpose(NamedTuple):
-    """What a framework issues a collective for. All fields but the last are an Issue's."""
+    """What a framework issues a collective for. The fields up to `where` are an Issue's."""
 
     role: str
     framework: str = "ddp"
@@ -41,6 +41,8 @@ class Purpose(NamedTuple):
     backward: bool = False
     where: str | None = None  # None: the line that issues it
     is_awaited_in_cpp: bool = False  # so it blocks, although the operator is asynchronous
+    # For a module whose collectives are the same in every step, given their operator and tensor: those seen so far.
+    forms: dict[tuple[object, ...], Form] | None = None
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """Turns what the patches see of a rank's training into steps and phases, and feeds the other parts."""
 
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from ddp_lab.core.frames import calling_line
 from ddp_lab.core.runs.events import StepEnd
+from ddp_lab.core.runs.journal import Form
 from ddp_lab.distributed import torch_private
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.distributed.nested import tensors_in
@@ -114,24 +116,35 @@ class Observer:
             return None
         if on_gpu := bool(tensors) and tensors[0].is_cuda:
             self.device.adopt(tensors[0].device)
-        thread = None if threading.get_ident() == self._main_thread else issuing_thread()
         purpose = self._purpose(signature, arguments)
         is_one_of_many = on_gpu and purpose is not None and purpose.module is not None
         if not (self._backward_depth or is_one_of_many):
             self.collectives.poll()
-        where = (purpose.where if purpose else None) or calling_line(PATCH_FRAMES)
-        # A GPU's backward pass runs on a thread of its own, which has no Python frames.
-        where = where or (thread.origin if thread else self._backward_line)
-        form = self.collectives.describe(signature, arguments, tensors, on_gpu, purpose, where, thread)
+        if purpose and purpose.forms is not None and sys.exception() is None:
+            key = signature, tensors[0].shape, tensors[0].dtype, purpose.where, purpose.backward, threading.get_ident()
+            if (form := purpose.forms.get(key)) is None:
+                form = purpose.forms[key] = self._describe(signature, arguments, tensors, purpose)
+        else:
+            form = self._describe(signature, arguments, tensors, purpose)
         # A step's first ones show a rank that begins late.
         is_timed = not (is_one_of_many and self.waits.is_resting and self._issued_in_step >= 2)
         call = self.collectives.issuing(form, is_timed)
         self._issued_in_step += 1
         if self._step is not None and not (purpose or self._backward_depth) and signature.op.startswith("all_reduce"):
-            self._reduced_by_hand(self._step, call, tensors, where)
+            self._reduced_by_hand(self._step, call, tensors)
         if not (form.is_async or (on_gpu and purpose)):  # a framework's may have a stream that holds nothing up
             call.wait_began = self.waits.begin()
         return call
+
+    def _describe(
+        self, signature: Signature, arguments: Sequence[Any], tensors: list[torch.Tensor], purpose: Purpose | None
+    ) -> Form:
+        thread = None if threading.get_ident() == self._main_thread else issuing_thread()
+        where = (purpose.where if purpose else None) or calling_line(PATCH_FRAMES)
+        # A GPU's backward pass runs on a thread of its own, which has no Python frames.
+        where = where or (thread.origin if thread else self._backward_line)
+        on_gpu = bool(tensors) and tensors[0].is_cuda
+        return self.collectives.describe(signature, arguments, tensors, on_gpu, purpose, where, thread)
 
     def collective_issued(self, call: Call | None, result: Any) -> None:
         if call is not None:
@@ -148,7 +161,7 @@ class Observer:
         for adapter in self.adapters:
             adapter.moving_on()
 
-    def _reduced_by_hand(self, step: _Step, call: Call, tensors: list[torch.Tensor], where: str | None) -> None:
+    def _reduced_by_hand(self, step: _Step, call: Call, tensors: list[torch.Tensor]) -> None:
         if step.backwards and not self.recorder.step:
             self.weights.after_first_backward(tensors, call)
         elif not step.backwards and call.form.op == "all_reduce":
@@ -156,7 +169,7 @@ class Observer:
                 self.weights.between_steps(tensors[0])
             if tensors[0].numel() == 1:  # perhaps the loss, for a guard against NaN
                 self.finiteness.look_at("all-reduced value", tensors[0])
-                self.finiteness.backward_ended(-1, where)
+                self.finiteness.backward_ended(-1, call.form.where)
 
     # Forward and backward passes
 

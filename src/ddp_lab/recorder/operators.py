@@ -60,10 +60,13 @@ class Signature:
             words = f"tag {arguments[self.tag]}"
         elif self.splits is not None and (arguments[self.splits] or arguments[self.splits - 1]):
             op += "_uneven"
+        return op, words, self.is_async(arguments)
+
+    def is_async(self, arguments: Sequence[Any]) -> bool:
         # The dispatcher leaves out trailing arguments that have their default, which here is True.
         if self.async_op is None or len(arguments) <= self.async_op:
-            return op, words, op != "monitored_barrier"
-        return op, words, arguments[self.async_op]
+            return self.op != "monitored_barrier"
+        return arguments[self.async_op]
 
     def tensors_in(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         tensors = [] if self.tensors is None else arguments[self.tensors]

@@ -75,6 +75,7 @@ class Form:
     group: str
     op: str
     role: str
+    where: str | None
     thread: str | None
     on_gpu: bool
     is_async: bool
@@ -105,7 +106,7 @@ def form_of(
     what, origin = fixed(op, shape, dtype, argument, role), fixed(where, handling, *rest)
     issue, done = f'["Issue",%de-9,{fixed(group)},%d,{what},%d,{origin}]\n', f'["Done",%de-9,{fixed(group)},%d,%b]\n'
     is_async = Issue(0.0, group, 0, op, shape, dtype, argument, role, 0, where, handling, *rest).is_async
-    return Form(group, op, role, thread[0] if thread else None, on_gpu, is_async, issue.encode(), done.encode())
+    return Form(group, op, role, where, thread[0] if thread else None, on_gpu, is_async, issue.encode(), done.encode())
 
 
 class JournalWriter:

@@ -68,6 +68,8 @@ class DTensors(Adapter):
             self._own_shards |= {names.get(id(p), id(p)) for p in leaves if not is_fake(p)}
 
     def purpose(self, signature: Signature, arguments: Sequence[Any]) -> Purpose | None:
+        if not signature.is_async(arguments):  # as all of DTensor's are, so FSDP's are spared a walk of the stack
+            return None
         frame: FrameType | None = sys._getframe(1)
         for _ in range(_REDISTRIBUTE_DEPTH):
             if frame is None:

@@ -2,13 +2,14 @@
 
 import weakref
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from ddp_lab.core.frames import calling_line
+from ddp_lab.core.runs.journal import Form
 from ddp_lab.distributed.instant import Instant
 from ddp_lab.recorder.adapters.naming import ModuleNames
 from ddp_lab.recorder.collectives import Purpose
@@ -23,6 +24,11 @@ class _Unit:
 
     name: str
     where: str | None = None  # of its last forward pass
+    forms: dict[tuple[object, ...], Form] = field(default_factory=dict)
+
+    def purpose(self, role: str, backward: bool) -> Purpose:
+        # Without a line of its own, a collective gets that of whoever issues it, which may change.
+        return Purpose(role, "fsdp", self.name or None, backward, self.where, False, self.forms if self.where else None)
 
 
 class Fsdp(Adapter):
@@ -88,12 +94,11 @@ class Fsdp(Adapter):
             return self.enter(Purpose("parameters", "fsdp"))
         if not backward:
             unit.where = calling_line(PATCH_FRAMES)
-        return self.enter(Purpose("parameters", "fsdp", unit.name, backward, unit.where))
+        return self.enter(unit.purpose("parameters", backward))
 
     def _reducing(self, args: Any, _kwargs: Any) -> tuple[Purpose | None, Instant | None]:
         unit, self._has_own_gradient = self._units.get(args[0]) or _Unit(""), True
-        outer = self.enter(Purpose("gradient", "fsdp", unit.name or None, True, unit.where))
-        return outer, self._observer.waits.begin()
+        return self.enter(unit.purpose("gradient", True)), self._observer.waits.begin()
 
     def _reduced(self, args: Any, value: tuple[Purpose | None, Instant | None], result: Any) -> None:
         self._has_own_gradient = False
