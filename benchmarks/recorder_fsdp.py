@@ -83,6 +83,7 @@ def measure(rows: int) -> None:
     for _ in range(options.rounds):
         for times in order.sample([bare, recorded], 2):
             with patches.removed() if times is bare else nullcontext():
+                step_ms(1)  # the switch empties Python's and torch's look-up caches
                 times.append(step_ms(rows))
     ratios = [with_it / without - 1 for with_it, without in zip(recorded, bare, strict=True)]
     medians = sorted(statistics.median(order.choices(ratios, k=options.rounds)) for _ in range(1000))

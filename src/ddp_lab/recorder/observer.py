@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -121,7 +122,7 @@ class Observer:
         if not (self._backward_depth or is_one_of_many):
             self.collectives.poll()
         if purpose and purpose.forms is not None and sys.exception() is None:
-            key = signature, tensors[0].shape, tensors[0].dtype, purpose.where, purpose.backward, threading.get_ident()
+            key = signature.op, tensors[0].shape, tensors[0].dtype, purpose.where, purpose.backward, get_ident()
             if (form := purpose.forms.get(key)) is None:
                 form = purpose.forms[key] = self._describe(signature, arguments, tensors, purpose)
         else:
@@ -139,7 +140,7 @@ class Observer:
     def _describe(
         self, signature: Signature, arguments: Sequence[Any], tensors: list[torch.Tensor], purpose: Purpose | None
     ) -> Form:
-        thread = None if threading.get_ident() == self._main_thread else issuing_thread()
+        thread = None if get_ident() == self._main_thread else issuing_thread()
         where = (purpose.where if purpose else None) or calling_line(PATCH_FRAMES)
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
         where = where or (thread.origin if thread else self._backward_line)
@@ -244,7 +245,7 @@ class Observer:
         """Returns the phase to go back to."""
         self.recorder.progress += 1
         phase = self.recorder.phase
-        if phase == "input" or threading.get_ident() != self._main_thread:  # a thread only prefetches
+        if phase == "input" or get_ident() != self._main_thread:  # a thread only prefetches
             return None
         if self._step is None:
             self.recorder.phase = "input"
