@@ -16,7 +16,7 @@ from ddp_lab.recorder.adapters.deepspeed import DeepSpeed
 from ddp_lab.recorder.imports import after_import
 from harness import FIXTURES, WARM
 
-DEEPER = ("fsdp repeats", "fsdp_and_tensor", "own_shards batches", "zero skips")
+DEEPER = ("fsdp repeats", "fsdp_and_tensor", "own_exchange", "own_shards batches", "zero skips")
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name not in DEEPER])
@@ -46,9 +46,16 @@ def test_tensor_parallelism_compares_no_shards_and_names_the_forward_pass(lab):
     assert own[0].where == own[1].where
 
 
+def test_parameters_that_may_be_shards_are_shown_as_not_compared(lab):
+    coverage = check(lab, "own_exchange", *WARM).result["coverage"]
+    (names,) = (name for name, reason in coverage["not_checked"].items() if reason == "they may be shards")
+    assert "replicas" in coverage["checked"] and names.startswith("replicas of norm.weight, norm.bias")
+
+
 def test_a_healthy_mesh_is_covered(lab):
     coverage = check(lab, "fsdp_and_tensor", *WARM).passed().result["coverage"]
     assert coverage["checked"] == ["collectives", "non_finite", "replicas", "duplicate_data", "stragglers"]
+    assert list(coverage["not_checked"]) == ["gradient_sync"]
 
 
 @pytest.mark.skipif(find_spec("deepspeed") is None, reason="needs the extra deepspeed")

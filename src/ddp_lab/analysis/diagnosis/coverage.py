@@ -2,19 +2,19 @@
 
 from collections import Counter
 
-from ddp_lab.analysis.diagnosis.divergence import why_not_compared
+from ddp_lab.analysis.diagnosis.divergence import left_out, why_not_compared
 from ddp_lab.analysis.diagnosis.frameworks import NOT_FOLLOWED, framework
 from ddp_lab.analysis.diagnosis.straggler import LEAST_STEPS
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.waste import DISTINCT_BATCHES, why_not_judged
-from ddp_lab.core.phrases import ranks_phrase
+from ddp_lab.core.phrases import name_some, ranks_phrase
 from ddp_lab.core.runs.events import Done, Issue, Screening, StepEnd
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.core.runs.records import Coverage
 
 
 def coverage(evidence: Evidence) -> Coverage:
-    ranks = evidence.ranks
+    ranks, graph = evidence.ranks, WaitGraph(evidence)
     steps = [own for rank in ranks if (own := rank.journal.all(StepEnd))]
     alone = "only one rank" if len(ranks) == 1 else None
     untrained = None if steps else "no training step was seen"
@@ -26,12 +26,14 @@ def coverage(evidence: Evidence) -> Coverage:
     obstacles = {
         "collectives": alone or (None if has_collectives else "none was seen on two ranks"),
         "non_finite": untrained or (None if is_screened else "no loss or gradient was seen"),
-        "replicas": uncompared or why_not_compared(WaitGraph(evidence)),
+        "replicas": uncompared or why_not_compared(graph),
         "duplicate_data": uncompared or _why_no_batches(steps) or why_not_judged(evidence),
         "stragglers": uncompared or _why_no_times(ranks),
         "gradient_sync": alone or (None if is_followed else untrained or NOT_FOLLOWED),
     }
     not_checked = {check: reason for check, reason in obstacles.items() if reason}
+    if not obstacles["replicas"] and (names := left_out(graph)):
+        not_checked[f"replicas of {name_some(names)}"] = "they may be shards"
     if unrecorded := [rank.rank for rank in ranks if not rank.is_recorded]:
         not_checked[ranks_phrase(unrecorded)] = "not recorded in full"
     return Coverage([check for check, reason in obstacles.items() if not reason], not_checked)

@@ -41,7 +41,25 @@ def why_not_compared(graph: WaitGraph) -> str | None:
     return "no parameter is known to be whole on two ranks"
 
 
+def left_out(graph: WaitGraph) -> list[str]:
+    """Presumed replicas that began equal, and yet are not compared."""
+    names: list[str] = []
+    for group, layout, samples in _moments(graph):
+        if layout.presumed and _exchanges_activations(graph, group, samples):
+            unequal = _differing(samples[0], layout)
+            names += [name for name in layout.presumed if name not in unequal]
+    return list(dict.fromkeys(names))
+
+
 def _series(graph: WaitGraph) -> Iterator[tuple[Layout, list[_Sample]]]:
+    """The same as `_moments`, without the parameters that may be shards."""
+    for group, layout, samples in _moments(graph):
+        shards = _possible_shards(graph, group, layout, samples) if layout.presumed else set()
+        if len(shards) < len(layout.names):
+            yield layout, _without(shards, layout, samples) if shards else samples
+
+
+def _moments(graph: WaitGraph) -> Iterator[tuple[str, Layout, list[_Sample]]]:
     """For each group's set of parameters, the moments at which its ranks can be compared."""
     layouts = {layout.id: layout for rank in graph.ranks for layout in rank.journal.all(Layout)}
     series: dict[tuple[str, int], dict[tuple[int, int], _Sample]] = defaultdict(lambda: defaultdict(dict))
@@ -51,24 +69,25 @@ def _series(graph: WaitGraph) -> Iterator[tuple[Layout, list[_Sample]]]:
     for (group, layout_id), moments in series.items():
         samples = [sample for _, sample in sorted(moments.items()) if _is_comparable(sample)]
         if samples and (layout := layouts.get(layout_id)):
-            shards = _possible_shards(graph, group, layout, samples) if layout.presumed else set()
-            if len(shards) < len(layout.names):
-                yield layout, _without(shards, layout, samples) if shards else samples
+            yield group, layout, samples
 
 
 def _possible_shards(graph: WaitGraph, group: str, layout: Layout, samples: list[_Sample]) -> set[str]:
-    """Of the presumed replicas: all, if the script itself exchanges activations among these ranks in most steps.
-    Else those that began unequal while others began equal.
-    """
+    """Of the presumed replicas: all, if the script exchanges activations, and else the few that began unequal."""
+    if _exchanges_activations(graph, group, samples):
+        return set(layout.presumed)
+    unequal = set(layout.presumed).intersection(_differing(samples[0], layout))
+    return unequal if len(unequal) < len(layout.presumed) else set()
+
+
+def _exchanges_activations(graph: WaitGraph, group: str, samples: list[_Sample]) -> bool:
+    """Whether the script itself does, among these ranks and in most steps."""
     rank, members = min(samples[-1]), graph.members(group)
     issues = (issue for issue in graph.ranks[rank].journal.all(Issue) if not issue.is_frameworks)
     exchanges = {(issue.group, issue.step) for issue in issues if _may_carry_activations(issue)}
     among = {name for name in {name for name, _ in exchanges} if set(graph.members(name)) <= set(members)}
     steps = {sample[rank].step for sample in samples if rank in sample} - {-1}
-    if 2 * len(steps & {step for name, step in exchanges if name in among}) > len(steps):
-        return set(layout.presumed)
-    unequal = set(layout.presumed).intersection(_differing(samples[0], layout))
-    return unequal if len(unequal) < len(layout.presumed) else set()
+    return 2 * len(steps & {step for name, step in exchanges if name in among}) > len(steps)
 
 
 def _without(shards: set[str], layout: Layout, samples: list[_Sample]) -> list[_Sample]:
