@@ -20,7 +20,9 @@ def seconds(starter: str, case: str) -> tuple[float, float]:
     started, before = time.monotonic(), os.times()
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", *starter.split(), SCRIPTS / script, *words]
-        subprocess.run(command, cwd=folder, capture_output=True, check=True)
+        done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+        if done.returncode:
+            sys.exit(done.stdout)
         took = time.monotonic() - started
         with suppress(ChildProcessError):
             while True:
