@@ -4,6 +4,8 @@ import time
 
 import torch
 
+_streams: dict[tuple[int, int], torch.cuda.Stream] = {}
+
 
 class Instant:
     """A moment on the host, and on the device's current stream."""
@@ -14,9 +16,9 @@ class Instant:
         self.host_s = time.perf_counter()
         self._event = self.stream = None
         if device is not None and device.type == "cuda":
-            # Their namesakes in torch.cuda take four times as long, and a sharded model needs one for each collective.
-            self._event = torch.Event(device, enable_timing=True)
-            self.stream = torch.accelerator.current_stream(device.index)
+            # torch.Event is faster, but records with the GIL held. Behind a hung kernel that would stop the heartbeat.
+            self._event = torch.cuda.Event(enable_timing=True)
+            self.stream = _current_stream(device)
             self._event.record(self.stream)
 
     def has_passed(self) -> bool:
@@ -29,3 +31,11 @@ class Instant:
         earlier._event.synchronize()
         self._event.synchronize()
         return earlier._event.elapsed_time(self._event)
+
+
+def _current_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch.cuda's own lookup takes five times as long, and a sharded model needs one for each collective."""
+    current = torch.accelerator.current_stream(device.index)
+    if (key := (current.device_index, current.stream_id)) not in _streams:
+        _streams[key] = torch.cuda.current_stream(device)
+    return _streams[key]

@@ -65,8 +65,7 @@ def _is_in_a_patch(stack: frames.Stack) -> bool:
 
 def _stream_of(call: Call) -> Held:
     stream = (call.end or call.arrival).stream
-    is_default = stream is None or stream.stream_id == torch.cuda.default_stream(stream.device).stream_id
-    return "default stream" if is_default else "side stream"
+    return "default stream" if stream is None or stream == torch.cuda.default_stream(stream.device) else "side stream"
 
 
 def _has_role(call: Call, role: str) -> bool:
