@@ -212,3 +212,6 @@ def test_a_modules_repeated_collective_shows_whatever_has_changed(tmp_path):
     changed = [[name for name in Issue._fields if getattr(issue, name) != getattr(first, name)] for issue in later]
     assert changed == [[], ["where"], ["backward"], ["shape"], ["dtype"], ["handling"], []]
     assert len(forms) == 5
+    for operator in ("allreduce_", "unheard_of_"):  # as from a hook of the script's
+        observer.collective_begins(Signature(operator, ("tensors", "process_group")), [[torch.ones(2)], rank.group])
+    assert len(forms) == 5

@@ -41,7 +41,7 @@ class Purpose(NamedTuple):
     backward: bool = False
     where: str | None = None  # None: the line that issues it
     is_awaited_in_cpp: bool = False  # so it blocks, although the operator is asynchronous
-    # For a module whose collectives are the same in every step, given their operator and tensor: those seen so far.
+    # For a module that gathers and scatters its shards alike in every step: the collectives seen so far.
     forms: dict[tuple[object, ...], Form] | None = None
 
 

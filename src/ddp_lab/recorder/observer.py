@@ -33,6 +33,8 @@ from ddp_lab.recorder.waits import Waits, total_ms
 from ddp_lab.recorder.weights import Weights
 
 PATCH_FRAMES = 2  # at least so many are the lab's own, from a method here up to the patch that led to it
+# Within one module these have one group for each size. Its all-reduces may not, since a hook can add its own.
+_OF_SHARDS = ("all_gather_into_tensor", "reduce_scatter_tensor")
 
 
 class _Step:
@@ -121,7 +123,7 @@ class Observer:
         is_one_of_many = on_gpu and purpose is not None and purpose.module is not None
         if not (self._backward_depth or is_one_of_many):
             self.collectives.poll()
-        if purpose and purpose.forms is not None and sys.exception() is None:
+        if purpose and purpose.forms is not None and signature.op in _OF_SHARDS and sys.exception() is None:
             key = signature.op, tensors[0].shape, tensors[0].dtype, purpose.where, purpose.backward, get_ident()
             if (form := purpose.forms.get(key)) is None:
                 form = purpose.forms[key] = self._describe(signature, arguments, tensors, purpose)
