@@ -99,9 +99,13 @@ class Stopper(Observer):
 
 def await_all(store: dist.Store, rank: int, world_size: int) -> None:
     """Over a network, NCCL's kernel can end before its thread has sent the data. An exit then aborts the peer."""
-    with suppress(dist.DistError):  # the store's host may be the first to leave, once all have come
-        store.set(f"ddp_lab/stopped/{rank}", "")
-        store.wait([f"ddp_lab/stopped/{each}" for each in range(world_size)], timedelta(seconds=_PATIENCE_S))
+    done, leaving = ([f"ddp_lab/{stage}/{each}" for each in range(world_size)] for stage in ("done", "leaving"))
+    with suppress(RuntimeError):  # a rank has died meanwhile, which the diagnosis will say
+        store.set(done[rank], "")
+        store.wait(done, timedelta(seconds=_PATIENCE_S))
+        store.set(leaving[rank], "")
+        if rank == 0:  # it may host the store
+            store.wait(leaving, timedelta(seconds=_PATIENCE_S))
 
 
 def _wait_until(condition: Callable[[], bool], folder: RunFolder) -> None:
