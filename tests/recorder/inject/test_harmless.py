@@ -164,7 +164,7 @@ def test_the_environment_is_the_unwatched_ones_but_for_two_variables(form, tmp_p
     options = {"env": given, "cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
     bare = subprocess.Popen([sys.executable, "show.py"], **options)
     command = [sys.executable, "show.py"] if form == "command" else ["show.py"]
-    watched = start("watch", "timeout_s=1", "--", *command, **options)
+    watched = start("watch", "--", *command, **options)
     before, after = (json.loads(process.stdout.readline()) for process in (bare, watched))
     assert {name for name in before | after if before.get(name) != after.get(name)} == {"PYTHONPATH", RUN_VARIABLE}
     watched.wait(60)
@@ -173,7 +173,7 @@ def test_the_environment_is_the_unwatched_ones_but_for_two_variables(form, tmp_p
 def test_the_lab_gives_up_on_a_rank_that_never_starts_even_without_its_folder(tmp_path):
     (tmp_path / "tidy.py").write_text("import shutil\nshutil.rmtree('run')\n")
     options = {"env": os.environ | by_hand()[0], "cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
-    watched = start("watch", "timeout_s=1", "hydra.run.dir=run", "--", "tidy.py", **options)
+    watched = start("watch", "hydra.run.dir=run", "--", "tidy.py", **options)
     assert "FAILED" in watched.communicate(timeout=60)[0]  # which returns once the supervisor has closed the pipe
 
 

@@ -114,15 +114,24 @@ class ConnectedRanks(Ranks):
         if self._is_stopping:
             agents = [agent for agent in agents if agent.shares_folder is not None]
         elif len(agents) < self._server.world_size and not self._runs_without_some():
-            # Scripts that have come and gone will form no group with those that are yet to come.
-            is_alone = self._is_program and not self._starters and bool(agents)
-            if not (is_alone and self._is_late()):
-                return is_alone and all(agent.has_exited and agent.has_hung_up for agent in agents)
-        return all(agent.has_exited or (agent.has_hung_up and self._is_gone(agent)) for agent in agents)
+            have_left = all(agent.has_exited and agent.has_hung_up for agent in agents)
+            return self._is_deserted() and (have_left or self._is_late())
+        return all(map(self._is_over, agents))
+
+    def _is_deserted(self) -> bool:
+        """Scripts that have come and gone will form no group with those that are yet to come."""
+        agents = self._server.agents
+        return self._is_program and not self._starters and bool(agents) and all(map(self._is_over, agents))
+
+    def _patience_s(self) -> float:
+        """For a rank to start."""
+        return _LEAST_START_S if self._is_deserted() else self._start_limit_s
 
     def _is_late(self) -> bool:
-        """For a rank to start."""
-        return time.monotonic() - self._started_at >= self._start_limit_s
+        return time.monotonic() - self._started_at >= self._patience_s()
+
+    def _is_over(self, agent: Client) -> bool:
+        return agent.has_exited or (agent.has_hung_up and self._is_gone(agent))
 
     def _is_gone(self, agent: Client) -> bool:
         """A script outlives its sidecar. Then only its starter, or its own last record, says that it has ended."""
@@ -153,7 +162,7 @@ class ConnectedRanks(Ranks):
             absent &= {rank for starter in failed for rank in starter.ranks}
             detail = [line for starter in failed[:3] for line in (starter.program.error() or "").splitlines()]
         elif self._is_late():
-            detail = [f"nothing was heard of them for {self._start_limit_s:g} s"]
+            detail = [f"nothing was heard of them for {self._patience_s():g} s"]
         else:
             return self._contact
         hosts = [starter.host for starter in self._starters if starter.host and absent & set(starter.ranks)]
