@@ -17,7 +17,7 @@ from ddp_lab.core.runs import attempts
 from ddp_lab.core.runs.events import Process
 from ddp_lab.core.runs.evidence import read_evidence
 from ddp_lab.core.runs.folder import RunFolder
-from ddp_lab.core.runs.records import Check, Ending, Exit, Finding, Reason, Result
+from ddp_lab.core.runs.records import Check, Coverage, Ending, Exit, Finding, Reason, Result
 from ddp_lab.launch.agent import SCRIPT_GRACE_S
 from ddp_lab.launch.launchers.base import Launch, Ranks
 from ddp_lab.launch.launchers.command import CommandRanks
@@ -211,6 +211,7 @@ class _Supervisor:
             checks=[Check("diagnosis", None, "the run folder was removed while the job ran")],
             findings=errors,
             exit_status=ending.exit_status,
+            coverage=Coverage([], {"the whole job": "its run folder was removed"}),
         )
 
 

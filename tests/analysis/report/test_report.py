@@ -173,6 +173,11 @@ def test_it_shows_only_what_the_runs_hold(drills, tmp_path):
     assert figures["Where each step goes"].data[-1].name == "waiting and exposed communication"
 
 
+def test_the_page_says_which_checks_covered_a_run(drills, tmp_path):
+    for runs, count in ((drills / "0", 1), (drills, 2)):
+        assert figures_of(runs, folder=tmp_path)[1].count("The diagnosis checked: collectives") == count
+
+
 def test_released_runs_are_drawn_with_their_buckets_times(tmp_path):
     assert "Waiting for peers" in figures_of(FIXTURES / "format_1" / "watch", folder=tmp_path)[0]
     timeline = figures_of(FIXTURES / "format_1" / "drill", folder=tmp_path)[0]["Buckets against backward"]

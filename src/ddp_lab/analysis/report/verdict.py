@@ -105,4 +105,5 @@ def _of_one(run: Run, lines: list[str]) -> Headline:
     if run.status == "passed" and run.result and TIME_PER_STEP in run.result.metrics:
         title += f", {number(run.result.metrics[TIME_PER_STEP])} ms a step"
     tone = run.status if run.status in ("passed", "failed") else "undecided"
-    return Headline(tone, title, lines)
+    coverage = [f"The diagnosis {run.result.coverage}."] if run.result and run.result.coverage else []
+    return Headline(tone, title, [*lines, *coverage])
