@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def watch(tmp_path):
     lab, script = Lab(tmp_path, device="cuda"), FIXTURES / "scripts" / "nccl_waits.py"
-    return lambda *scenes: lab("watch", "world_size=2", "hang_timeout_s=12", "--", script, *scenes)
+    return lambda *cases: lab("watch", "world_size=2", "hang_timeout_s=12", "--", script, *cases)
 
 
 def test_batches_of_sends_end_and_healthy_waits_are_no_deadlock(watch):

@@ -33,8 +33,8 @@ def main(arguments: Sequence[str], values: Mapping[str, object] | None = None) -
     if composer.inform(flags, overrides):
         return 0
 
-    if seat := recognise(overrides):
-        return run_as_rank(seat, composer, overrides, is_sweep=flags.multirun)
+    if rank_info := recognise(overrides):
+        return run_as_rank(rank_info, composer, overrides, is_sweep=flags.multirun)
 
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

@@ -43,9 +43,9 @@ class TuningJobs:
         for key in ("repeat", "probe_buckets"):
             if is_typed(key, self._overrides):
                 raise InvalidInput(f"tune sets {key} itself. Remove it; --repeats says how often each size runs.")
-        self._seat = recognise(self._overrides)
-        if self._seat:
-            given = {"launcher": "external", "world_size": self._seat.world_size}
+        self._rank_info = recognise(self._overrides)
+        if self._rank_info:
+            given = {"launcher": "external", "world_size": self._rank_info.world_size}
             self._overrides += [f"{key}={value}" for key, value in given.items() if not is_typed(key, self._overrides)]
         self._composer = Composer(config_dir, None, values)
         try:
@@ -67,7 +67,7 @@ class TuningJobs:
                 self._overrides.append(f"{key}={least}")
         kind = "sweep" if is_typed("hydra.sweep.dir", self._overrides) else "run"
         self._is_exported = isinstance(job_plan.launcher, Exporter)
-        is_other_rank = self._seat is not None and self._seat.rank > 0
+        is_other_rank = self._rank_info is not None and self._rank_info.rank > 0
         self.concludes = not (self._is_exported or is_other_rank)  # whether this process says what was found
         with self._composer.explaining_errors():
             self.path = Path() if is_other_rank else claim_output(config, kind, TUNING_FILE)
@@ -75,9 +75,9 @@ class TuningJobs:
 
     def probe(self) -> int:
         """Returns the exit status."""
-        if self._seat:  # the user's own launcher has started this process as a rank
+        if self._rank_info:  # the user's own launcher has started this process as a rank
             keys = {"probe_buckets": "true", "hydra.run.dir": quoted(literal(str(self._probe.path)))}
-            return run_as_rank(self._seat, self._composer, self._with(**keys), is_sweep=False)
+            return run_as_rank(self._rank_info, self._composer, self._with(**keys), is_sweep=False)
         job_plan = self._plan(probe_buckets="true")
         job = job_plan.job
         if self._is_exported:
@@ -106,9 +106,9 @@ class TuningJobs:
 
     def confirm(self, best: int, repeats: int | None) -> int:
         """Run the default and the `best` other sizes `repeats` times, or until a verdict. Returns the exit status."""
-        if self._seat:
+        if self._rank_info:
             self._display.line(
-                f"These ranks were started once, by {self._seat.starter}, so no size can be run to confirm. "
+                f"These ranks were started once, by {self._rank_info.starter}, so no size can be run to confirm. "
                 "For that, let the lab start them: launcher=slurm, mpirun or torchrun."
             )
             return 0
