@@ -72,11 +72,17 @@ def test_a_wrong_gradient_fails_the_check(lab, strategy):
         "deepspeed strategy.stage=3 precision=bf16_mixed workload.flaw=batch_norm activation_checkpointing=true",
         "hsdp world_size=4 workload.flaw=skipped_block",
         "fsdp world_size=3 workload.flaw=tied_blocks",
+        "fsdp precision=bf16_mixed workload.flaw=float32_buffer",
         "ddp activation_checkpointing=true",
     ],
 )
 def test_other_models_and_precisions_have_the_right_gradient(lab, strategy):
     assert lab(*MLP, *under(strategy)).passed().check("gradient_matches")["passed"]
+
+
+def test_groups_that_train_nothing_leave_the_others_their_schedules(lab):
+    ddp, zero = (lab(*MLP, *under(strategy), "workload.flaw=idle_groups").passed() for strategy in ("ddp", ZERO[1]))
+    assert course(zero) == pytest.approx(course(ddp), rel=1e-5)
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])
@@ -179,6 +185,7 @@ def test_a_checkpoint_moves_to_another_world_size(lab, saved):
         (ZERO[1], "fsdp", "Use strategy=deepspeed"),
         ("fsdp", ZERO[1], "Use strategy=fsdp"),
         (ZERO[1], ZERO[2], "stage=2"),
+        (ZERO[1], f"{ZERO[1]} workload.flaw=frozen", "an optimizer of other parameters"),
     ],
 )
 def test_deepspeeds_checkpoint_stays_with_it(lab, saved, before, after, words):
@@ -259,6 +266,8 @@ def test_faults_are_caught(lab, strategy, fault):
         ("fsdp strategy.sharded_init=true workload.flaw=forgets_a_weight", "no values for head.weight"),
         ("fsdp workload.flaw=scalar", "cannot shard a scalar, such as temperature"),
         ("fsdp workload.flaw=sparse", "sparse gradient of table"),
+        ("fsdp workload.flaw=adafactor", "which FSDP cannot shard"),
+        ("deepspeed workload.flaw=left_out", "DeepSpeed has none for head.weight"),
         ("fsdp fault=corrupt_weights", "only one rank updates each"),
         ("hsdp world_size=3", "strategy.shard_size that divides 3"),
         ("deepspeed fault=skip_backward", "makes the engine raise"),

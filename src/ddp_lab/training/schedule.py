@@ -1,7 +1,7 @@
 """A workload's learning-rate scheduler: the loop steps it, and a resume brings it to the checkpoint's step."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Schedule:
     optimizer: Optimizer
     scheduler: LRScheduler | None
     steps: int = 0  # fewer than the updates, where a loss scaler has skipped some
+    _idle: dict[int, dict[str, Any]] = field(default_factory=dict)  # the groups that were set aside, by their index
 
     @classmethod
     def of(cls, built: object, ctx: Context) -> "Schedule":
@@ -51,9 +52,20 @@ class Schedule:
         """The workload steps a scheduler itself. It shows, since a scheduler leaves this key in its optimizer."""
         return self.scheduler is None and any("initial_lr" in group for group in self.optimizer.param_groups)
 
+    def set_aside_idle_groups(self) -> None:
+        """Takes the groups that train nothing out of the optimizer. The scheduler still sees them."""
+        groups = self.optimizer.param_groups
+        self._idle = {i: group for i, group in enumerate(groups) if not any(p.requires_grad for p in group["params"])}
+        groups[:] = [group for i, group in enumerate(groups) if i not in self._idle]
+
     def step(self) -> None:
         if self.scheduler is not None:
+            groups = self.optimizer.param_groups
+            for index, group in self._idle.items():
+                groups.insert(index, group)
             self.scheduler.step()
+            for index in reversed(self._idle):
+                del groups[index]
             self.steps += 1
 
     def fast_forward(self, steps: int) -> None:

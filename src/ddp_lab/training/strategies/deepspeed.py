@@ -84,12 +84,21 @@ class DeepSpeedStrategy(ShardedStrategy):
         elif not config.get("zero_allow_untested_optimizer") and "deepspeed" not in type(optimizer).__module__:
             raise Unsupported(
                 f"ZeRO flattens the parameters, and {type(optimizer).__name__} may need their shapes. Use "
-                'strategy=fsdp, or if it does not, set "zero_allow_untested_optimizer": true in a strategy.config.'
+                'strategy=ddp, or if it does not, set "zero_allow_untested_optimizer": true in a strategy.config.'
             )
         trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        left_out = [name for name, p in module.named_parameters() if p.requires_grad and p not in trained]
+        if left_out and self.ctx.job.max_grad_norm is not None:
+            raise Unsupported(
+                f"max_grad_norm clips by the norm of all gradients, but DeepSpeed has none for {name_some(left_out)}, "
+                "which the optimizer lacks. Freeze them with requires_grad_(False), or give them to the optimizer."
+            )
         for parameter in set(module.parameters()) - trained:
             parameter.requires_grad_(False)  # nothing would reduce or clear its gradient
         self._trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        self.schedule.set_aside_idle_groups()  # the engine would drop an empty one behind the scheduler's back
+        # Its partitions are the trained parameters end to end, so a checkpoint fits only if those are the same.
+        self.parameter_groups = [[name for name in names if name in self._trained] for names in self.parameter_groups]
         for key in ("reduce_bucket_size", "allgather_bucket_size"):
             config["zero_optimization"].setdefault(key, min(_BUCKET_ELEMENTS, 2 * self.parameter_count))
         if self.input_dtype:  # the engine turns off any autocast around it

@@ -66,6 +66,8 @@ class FsdpStrategy(ShardedStrategy):
         if ctx.job.compile:
             recipe.compile_model(ctx, module)
         self._adopt(recipe, module)
+        if (kind := type(self.schedule.optimizer).__name__).endswith("Adafactor"):
+            raise Unsupported(f"{kind} keeps sums over rows and columns, which FSDP cannot shard. Use strategy=ddp.")
         self._measure(recipe, module)
 
     def _shard(self, blocks: Sequence[torch.nn.Module]) -> None:

@@ -44,6 +44,10 @@ class ShardedStrategy(Strategy):
                 f"strategy={job.strategy.name} cannot shard the sparse gradient of {name_some(sparse)}. "
                 "Use sparse=False there, or strategy=ddp."
             )
+        if self.input_dtype and ctx.device.type == "cpu":
+            norms = [part for part in module.modules() if isinstance(part, torch.nn.LayerNorm | torch.nn.GroupNorm)]
+            for norm in (*norms, *batch_norms(module)):
+                norm.register_forward_pre_hook(_narrow_input)
         return module.train(), weights
 
     def _build_on_meta(self, recipe: Recipe, wanted: bool | None) -> tuple[torch.nn.Module, Weights] | None:
@@ -113,6 +117,13 @@ class ShardedStrategy(Strategy):
     def load_rank_state(self, state: Mapping[str, Any]) -> None:
         for name, buffer in state.get("buffers", {}).items():
             self.model.module.get_buffer(name).copy_(buffer)
+
+
+def _narrow_input(norm: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """A float32 buffer widens the activations. A CPU's norms then refuse 16-bit weights, even under autocast."""
+    if inputs and norm.weight is not None and norm.weight.element_size() < inputs[0].element_size():
+        return inputs[0].to(norm.weight.dtype), *inputs[1:]
+    return None
 
 
 def batch_norms(module: torch.nn.Module) -> list[torch.nn.Module]:
