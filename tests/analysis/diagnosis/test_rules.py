@@ -446,6 +446,39 @@ def test_divergence(story, size, expected):
     assert [(finding.ranks, finding.cause) for finding in diagnose(job(story, size))] == expected
 
 
+@pytest.mark.parametrize(
+    ("cause", "size", "blamed"),
+    [("learning_rate", 4, [1]), ("skipped_update", 4, [1]), ("learning_rate", 2, []), ("skipped_update", 2, [])],
+)
+def test_the_other_shards_tell_which_of_two_replicas_went_astray(cause, size, blamed):
+    def story(rank):
+        group, is_odd = "1" if rank.rank < 2 else "2", rank.rank == 1
+        rank.add(events.Group("2", [2, 3])).trains()
+        amended(rank.calls(group=group, role="gradient"), step=int(not is_odd or cause != "skipped_update"))
+        rates = [0.2 if is_odd and cause == "learning_rate" else 0.1]
+        rank.weighs("ab"[is_odd], group=group, learning_rates=rates)
+
+    assert [(finding.cause, finding.ranks) for finding in diagnose(job(story, size))] == [(cause, blamed)]
+
+
+def outside_the_shards(rank, *checksums):
+    """An optimizer has a parameter that FSDP does not look after."""
+    rank.add(events.Layout(7, ["weight"], ["weight"], False))
+    for step, checksum in enumerate(checksums, start=-1):
+        rank.add(events.Digest(rank.now, step, "0", 0, step + 1, 7, checksum * 8, [], False, None))
+        amended(rank.trains(), framework="fsdp")
+
+
+def test_parameters_outside_the_shards_get_fsdps_advice():
+    (finding,) = diagnose(job(lambda r: outside_the_shards(r, "a", "abcd"[r.rank])))
+    assert finding.cause == "no_bucket" and finding.advice.startswith("Shard the whole model too")
+
+
+@pytest.mark.parametrize(("checksums", "is_checked"), [("abc", True), ("aaa", False)])
+def test_copies_that_never_change_are_no_check_of_the_replicas(checksums, is_checked):
+    assert ("replicas" in coverage(job(lambda r: outside_the_shards(r, *checksums))).checked) == is_checked
+
+
 def overflow(rank, source, backward=0):
     return rank.add(events.NonFinite(rank.now, rank.steps, backward, source, ["weight"], None))
 
@@ -456,6 +489,10 @@ def overflow(rank, source, backward=0):
         (lambda r: overflow(overflow(r, "gradient", backward=r.rank != 2), "weights").trains(), [("non_finite", [2])]),
         (lambda r: overflow(overflow(r, "loss"), "weights").trains(), [("non_finite", [])]),
         (lambda r: [(overflow(r, "loss") if r.rank == 3 else r).trains() for _ in range(4)], [("non_finite", [3])]),
+        (
+            lambda r: [(overflow(r, "loss") if r.rank == 3 else r).trains(stage=r.rank) for _ in range(4)],
+            [("non_finite", [])],
+        ),
         (lambda r: [overflow(r, "gradient").trains() for _ in range(9)], []),
         (lambda r: overflow(r, "loss").trains().trains().trains(), []),
     ],
@@ -556,6 +593,42 @@ def test_ranks_at_different_modules_are_told_so(odd, usual, words):
     assert finding.ranks == [1] and finding.message.startswith(words) and "Pad" not in finding.advice
 
 
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(
+    "fields", [{}, {"role": "dtensor", "framework": "dtensor"}, {"role": "parameters", "module": "`b`"}]
+)
+def test_a_call_of_one_rank_between_steps_is_no_skipped_module(fields, size):
+    def story(rank):
+        gathers(rank, "abBA").steps += 1
+        if rank.rank == 1:
+            amended(rank.calls(), where="save.py:7", **{"framework": "fsdp"} | fields)
+        else:
+            gathers(rank, "a")
+
+    (finding,) = diagnose(job(story, size))
+    assert finding.message.startswith("Rank 1 called") and finding.where == "save.py:7"
+    assert "if rank == 0" in finding.advice
+
+
+@pytest.mark.parametrize(("usual", "words"), [("prefetched", "Rank 1 called"), ("gathered", "Rank 0 skipped `c`")])
+def test_a_rank_that_does_as_in_the_step_before_has_skipped_nothing(usual, words):
+    def story(rank):
+        amended(gathers(rank, "a" if usual == "prefetched" else "ac").calls(role="gradient"), where=None).steps += 1
+        gathers(rank, "ac") if rank.rank else amended(gathers(rank, "a").calls(role="gradient"), where=None)
+
+    assert diagnose(job(story, size=2))[0].message.startswith(words)
+
+
+@pytest.mark.parametrize("usual", [{"group": "1", "role": "gradient"}, {"op": "recv", "group": "0/1>0"}])
+def test_a_circle_points_at_the_call_that_is_no_part_of_the_training(usual):
+    def story(rank):
+        rank.trains(stage=None if "role" in usual else rank.rank)
+        rank.waits("barrier") if rank.rank else rank.waits(**usual)
+
+    (finding,) = diagnose(job(story, size=2, ending="hung"))
+    assert finding.where == "train.py:1" and finding.advice.startswith("If only some ranks reach the barrier")
+
+
 @pytest.mark.parametrize(("beside", "blamed"), [("abc", [1]), ("acb", [0]), ("xyz", []), ("a", [])])
 def test_the_group_beside_a_pair_gives_it_a_majority(beside, blamed):
     def story(rank):
@@ -582,6 +655,8 @@ def test_advice_on_a_dtype_is_for_ranks_at_the_same_call(is_same_call):
     [
         ("RuntimeError: Expected to mark a variable ready only once. This error is caused", "use_reentrant=False"),
         ("RuntimeError: aten.mm.default got mixed torch.Tensor and DTensor, need to convert", "outside the forward"),
+        ("RuntimeError: Function MulBackward0 returned an invalid gradient at index 0 - got [0] but", "outside the"),
+        ("RuntimeError: 0 != 1 Cannot reduce scatter gradients whose size is not same as the params", "outside the"),
         ("RuntimeError: ProcessGroupGloo::allgather: invalid output tensor list at index 0", "Mend the error"),
     ],
 )

@@ -22,7 +22,8 @@ _CURES = {
     r"DDP expects same model across all ranks|appears not to match sizes of the same param": (
         "Build the same model on every rank, with the same parameters trainable, before wrapping it."
     ),
-    r"got mixed torch\.Tensor and DTensor|'weight' must be 2-D": (
+    r"got mixed torch\.Tensor and DTensor|'weight' must be 2-D|invalid gradient at index \d+ - got \[0\]"
+    r"|Cannot reduce scatter gradients whose size is not same": (
         "A sharded parameter was used outside the forward pass that gathers it. Call the model and not its .forward "
         "or a part of it; for another method, use register_fsdp_forward_method or deepspeed.zero.GatheredParameters."
     ),

@@ -33,7 +33,7 @@ class Side:
 
     @property
     def runs_forward(self) -> bool:
-        return self.issue.module is not None and not self.issue.backward
+        return _is_forward(self.issue)
 
     @property
     def repeats_forward(self) -> bool:
@@ -42,6 +42,18 @@ class Side:
         before = (each for each in reversed(self.of_group()) if each.seq < issue.seq)
         run = takewhile(lambda each: each.step == issue.step and not each.backward and each.role != "gradient", before)
         return self.runs_forward and any(each.module == issue.module for each in run)
+
+    @property
+    def is_within_forward(self) -> bool:
+        """Its collective before this one was of a forward pass too, in the same step."""
+        last = next((each for each in reversed(self.of_group()) if each.seq < self.issue.seq), None)
+        return self.runs_forward and last is not None and last.step == self.issue.step and _is_forward(last)
+
+    @property
+    def is_habit(self) -> bool:
+        """It made that call in the step before."""
+        before = (each for each in self.of_group() if each.step == self.issue.step - 1)
+        return any(_call(each) == _call(self.issue) for each in before)
 
     def of_group(self) -> list[Issue]:
         return [each for each in self.rank.journal.all(Issue) if each.group == self.issue.group]
@@ -53,6 +65,14 @@ class Difference:
     advice: str
     where: str | None
     evidence: list[str] = field(default_factory=list)
+
+
+def _is_forward(issue: Issue) -> bool:
+    return issue.module is not None and not issue.backward
+
+
+def _call(issue: Issue) -> tuple[object, ...]:
+    return issue.op, issue.module, issue.backward, issue.where
 
 
 def describe(odd: Side, usual: Side, *, is_majority: bool) -> Difference:
@@ -82,6 +102,8 @@ def _in_modules(odd: Side, usual: Side, is_majority: bool) -> Difference | None:
     if odd.repeats_forward and not usual.repeats_forward:
         message = f"{who} ran more forward passes than {usual.name}: it called {ran} again, which met the "
         return Difference(f"{message}{collective(other)}.", _SAME_PASSES, one.where)
+    if new := _new_call(odd, usual) or (None if is_majority else _new_call(usual, odd)):
+        return new
     if one.module and other.module and (one.role, one.backward) == (other.role, other.backward):
         ahead, behind = _distance(odd, usual, other.module, one.module), _distance(odd, usual, one.module, other.module)
         has_skipped, has_added = ahead < behind, behind < ahead
@@ -102,6 +124,22 @@ def _in_modules(odd: Side, usual: Side, is_majority: bool) -> Difference | None:
             f"{who} was in the {collective(one)}, and {usual.name} in the {collective(other)}.", advice, one.where
         )
     return None
+
+
+def _new_call(odd: Side, usual: Side) -> Difference | None:
+    """One side goes on as in the step before, and the other has not skipped that call but made another first.
+
+    It may save or evaluate alone. Or it left a module out earlier, where prefetching hid that.
+    """
+    if odd.is_habit or not usual.is_habit or usual.is_within_forward or not (odd.runs_forward or usual.runs_forward):
+        return None
+    one, other = odd.issue, usual.issue
+    words = framework((one if one.module else other).framework)
+    advice = words.lone_call if usual.runs_forward else words.skipped_module
+    if not one.is_frameworks:  # it may be what follows the training loop
+        advice += f" {words.uneven_batches}"
+    message = f"{odd.name.capitalize()} called the {collective(one)}, unlike in the step before, where {usual.name}"
+    return Difference(f"{message} went on as usual to the {collective(other)}.", advice, one.where)
 
 
 def _distance(odd: Side, usual: Side, first: str, second: str) -> float:

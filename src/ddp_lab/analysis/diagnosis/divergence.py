@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ddp_lab.analysis.diagnosis.frameworks import NOT_WRAPPED, framework
+from ddp_lab.analysis.diagnosis.frameworks import framework
 from ddp_lab.analysis.diagnosis.wait_graph import WaitGraph
 from ddp_lab.analysis.diagnosis.wording import fold, minority, singled_out
 from ddp_lab.core.phrases import counted, name_some, ranks_phrase
@@ -33,7 +33,9 @@ def why_not_compared(graph: WaitGraph) -> str | None:
         return "the script averages its weights"
     for layout, samples in _series(graph):
         is_reduced = layout.wrapped or len(layout.loose) < len(layout.names)
-        if is_reduced or _are_replicas(graph, layout, samples[0], samples[-1]):
+        # An optimizer that was built before the model was sharded holds copies that never change.
+        is_stale = len(samples) > 1 and len({digest.checksums for each in samples for digest in each.values()}) == 1
+        if is_reduced or (not is_stale and _are_replicas(graph, layout, samples[0], samples[-1])):
             return None
     checks = (check for rank in graph.ranks if rank.report for check in rank.report.checks)
     if any(check.name == "replicas_equal" and check.passed is not None for check in checks):
@@ -110,7 +112,7 @@ def _from_digests(graph: WaitGraph) -> list[tuple[Finding, list[int]]]:
         parted = [sample for sample in samples[healed + 1 :] if _differs(sample)]
         is_settled = parted and (len(parted[0]) == widest or parted[1:] or graph.evidence.ending)
         if is_settled and (layout.wrapped or _are_replicas(graph, layout, samples[0], parted[0])):
-            finding = _describe(parted[0], layout, samples[healed] if healed >= 0 else None, len(graph.ranks))
+            finding = _describe(graph, parted[0], layout, samples[healed] if healed >= 0 else None)
             findings.append((finding, graph.members(next(iter(parted[0].values())).group)))
     return findings
 
@@ -170,14 +172,14 @@ def _differing(sample: _Sample, layout: Layout) -> list[str]:
     return [name for i, name in enumerate(layout.names) if len({sums[8 * i : 8 * i + 8] for sums in variants}) > 1]
 
 
-def _describe(sample: _Sample, layout: Layout, equal: _Sample | None, world_size: int) -> Finding:
+def _describe(graph: WaitGraph, sample: _Sample, layout: Layout, equal: _Sample | None) -> Finding:
     names = _differing(sample, layout)
-    odd = minority({rank: digest.checksums for rank, digest in sample.items()})
+    cause, advice, reason = _cause(graph, sample, layout, names)
+    odd = minority({rank: digest.checksums for rank, digest in sample.items()}) or _odd_by_cause(graph, sample, cause)
     first = sample[odd[0] if odd else min(sample)]
     last_equal = min(digest.step for digest in equal.values()) if equal else -1
     since = f"step {first.step}" if first.step - last_equal <= 1 else f"a step from {last_equal + 1} to {first.step}"
     since = "the start" if first.step < 0 else since
-    cause, advice, reason = _cause(sample, layout, names)
     numbers: dict[str, int] = {}
     sayings = {
         rank: f"version {numbers.setdefault(digest.checksums, len(numbers) + 1)} of the weights "
@@ -192,7 +194,7 @@ def _describe(sample: _Sample, layout: Layout, equal: _Sample | None, world_size
     who = (
         f"on {ranks_phrase(odd)}"
         if odd
-        else f"between {ranks_phrase(sample) if len(sample) < world_size else 'the ranks'}"
+        else f"between {ranks_phrase(sample) if len(sample) < len(graph.ranks) else 'the ranks'}"
     )
     message = f"{len(names)} of {len(layout.names)} parameters differ {who} since {since} ({name_some(names)}){reason}."
     return Finding(
@@ -208,7 +210,30 @@ def _describe(sample: _Sample, layout: Layout, equal: _Sample | None, world_size
     )
 
 
-def _cause(sample: _Sample, layout: Layout, names: list[str]) -> tuple[str | None, str, str]:
+def _odd_by_cause(graph: WaitGraph, sample: _Sample, cause: str | None) -> list[int]:
+    """Two replicas have no majority, but the ranks that hold the other shards can make one."""
+    if cause != "learning_rate":
+        behind = _behind(graph, sample)
+        return behind if 2 * len(behind) < len(graph.ranks) else []
+    step = sample[min(sample)].step
+    digests = ((rank.rank, digest) for rank in graph.ranks for digest in rank.journal.all(Digest))
+    odd = minority({rank: tuple(digest.learning_rates) for rank, digest in digests if digest.step == step})
+    return [rank for rank in odd if rank in sample]
+
+
+def _behind(graph: WaitGraph, sample: _Sample) -> list[int]:
+    """The ranks that had made fewer updates than the others when they reduced the gradients of this one together."""
+    group, updates = sample[min(sample)].group, max(digest.step for digest in sample.values())
+    steps: dict[int, dict[int, int]] = defaultdict(dict)
+    for rank in sample:
+        for issue in graph.ranks[rank].journal.all(Issue):
+            if issue.group == group and issue.role == "gradient":
+                steps[issue.seq][rank] = issue.step
+    last = max((seq for seq, each in steps.items() if min(each.values()) <= updates and len(each) > 1), default=0)
+    return sorted(rank for rank, step in steps[last].items() if step < max(steps[last].values()))
+
+
+def _cause(graph: WaitGraph, sample: _Sample, layout: Layout, names: list[str]) -> tuple[str | None, str, str]:
     """Its name, what to change, and its words in the message."""
     digests, words = list(sample.values()), framework(layout.framework)
     if digests[0].step < 0:
@@ -216,13 +241,15 @@ def _cause(sample: _Sample, layout: Layout, names: list[str]) -> tuple[str | Non
     if names and set(names) <= set(layout.loose):
         if layout.wrapped and words.left_out:
             return "no_bucket", words.left_out, f": they are in no {words.name} bucket"
-        return "no_bucket", NOT_WRAPPED, ": their gradients are never all-reduced"
+        issues = graph.ranks[min(sample)].journal.all(Issue)
+        reducer = next((issue.framework for issue in issues if issue.role == "gradient"), "")
+        return "no_bucket", framework(reducer).not_wrapped, ": their gradients are never all-reduced"
     if layout.wrapped and words.bypassed and any(not each.reduced or each.updates_since > 1 for each in digests):
         return "no_gradient_sync", words.bypassed, ": that update's gradients were never reduced"
     if len({tuple(digest.learning_rates) for digest in digests}) > 1:
         advice = "Step the scheduler on every rank alike, and give it only metrics that were all-reduced."
         return "learning_rate", advice, ": the ranks' learning rates differ"
-    if len({digest.step for digest in digests}) > 1:
+    if len({digest.step for digest in digests}) > 1 or _behind(graph, sample):
         advice = "Skip an update on all ranks together or on none."
         return "skipped_update", advice, ": the ranks made different numbers of updates"
     return None, words.drift, ""

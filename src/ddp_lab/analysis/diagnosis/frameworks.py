@@ -24,6 +24,7 @@ class Framework:
     drift: str = (
         "Look for what changes weights, gradients or optimizer state on some ranks only, such as loading a checkpoint."
     )
+    not_wrapped: str = "Put them in a module that DDP wraps, or all-reduce their gradients yourself."
     # None where its adapter does not follow each gradient to its reduction.
     left_out: str | None = None  # some parameters' gradients are never reduced
     bypassed: str | None = None  # an update's gradients were not reduced
@@ -52,6 +53,7 @@ _FSDP = Framework(
     unequal_gradients="Some parameters got a gradient on only some ranks. Let every batch pass through them, if need "
     "be with a stand-in input whose output is multiplied by 0, or freeze them.",
     skipped_module=f"{_SAME_MODULES} Or shard only a parent that all ranks run.",
+    not_wrapped="Shard the whole model too, after its layers, or all-reduce these gradients yourself.",
 )
 _DEEPSPEED = replace(
     _FSDP,
@@ -59,6 +61,7 @@ _DEEPSPEED = replace(
     lone_call="All ranks must call the engine's backward, step and save_checkpoint, and under ZeRO-3 every forward "
     "pass too. Look for a branch that only some ranks take, as under `if rank == 0`.",
     skipped_module=f"{_SAME_MODULES} Or let ZeRO-3 gather their parent whole, with set_z3_leaf_modules.",
+    not_wrapped="Put them in the module that deepspeed.initialize gets, or all-reduce their gradients yourself.",
 )
 _DTENSOR = replace(
     _FSDP,
@@ -73,7 +76,6 @@ _DTENSOR = replace(
 _FRAMEWORKS = {"ddp": _DDP, "fsdp": _FSDP, "deepspeed": _DEEPSPEED, "dtensor": _DTENSOR}
 
 NOT_FOLLOWED = "followed only under DDP"
-NOT_WRAPPED = "Put them in a module that DDP wraps, or all-reduce their gradients yourself."
 HANGS_AT_EXIT = "Delete the DDP wrapper before destroy_process_group(), and end the script's threads and workers."
 
 

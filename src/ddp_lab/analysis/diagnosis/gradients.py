@@ -1,7 +1,8 @@
 """What goes wrong with the numbers: unused_parameters, non_finite and wrong_gradient."""
 
+from ddp_lab.analysis.diagnosis.wait_graph import is_stage
 from ddp_lab.analysis.diagnosis.wording import at_line, fold, singled_out, subject
-from ddp_lab.core.phrases import name_some
+from ddp_lab.core.phrases import name_some, ranks_phrase
 from ddp_lab.core.runs.events import NonFinite, Unreduced
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 from ddp_lab.core.runs.records import Finding
@@ -72,10 +73,15 @@ def non_finite(evidence: Evidence) -> Finding | None:
         advice = (
             "All ranks met it at once, so look at the update before: the learning rate, the precision, the epsilon."
         )
+    what = f"{subject(ranks) if ranks else 'Every rank'} produced NaN or infinity in its {first.source}"
+    if ranks and is_stage(evidence.ranks[ranks[0]]):  # what the stages send each other is not read
+        what = f"NaN or infinity from one of the stages appeared in the {first.source} of {ranks_phrase(ranks)}"
+        advice = "Inspect the pipeline's batch at this step, and then each stage's output."
+        ranks, sayings = [], {rank: sayings[rank] for rank in sources}
     return Finding(
         "non_finite",
         "error",
-        f"{subject(ranks) if ranks else 'Every rank'} produced NaN or infinity in its {first.source} at step {step}"
+        f"{what} at step {step}"
         + (f", and it reached the weights: {name_some(poisoned[0].names)}." if poisoned else ", and never recovered."),
         advice,
         ranks,

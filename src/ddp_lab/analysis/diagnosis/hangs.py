@@ -6,7 +6,7 @@ from dataclasses import replace
 from ddp_lab.analysis.diagnosis import deadlock
 from ddp_lab.analysis.diagnosis.cluster import out_of_reach
 from ddp_lab.analysis.diagnosis.frameworks import HANGS_AT_EXIT, framework
-from ddp_lab.analysis.diagnosis.wait_graph import Wait, WaitGraph, is_unresponsive
+from ddp_lab.analysis.diagnosis.wait_graph import Wait, WaitGraph, is_stage, is_unresponsive
 from ddp_lab.analysis.diagnosis.wording import at_line, at_step, collective, fold, minority, singled_out, subject
 from ddp_lab.core import frames
 from ddp_lab.core.phrases import ranks_phrase
@@ -142,8 +142,20 @@ def _circle(graph: WaitGraph, stuck: dict[int, Wait]) -> Finding | None:
     threads = {rank: f"also runs {beat.threads[0]}" for rank, beat in heartbeats.items() if beat and beat.threads}
     message = f"{subject(sorted(stuck))} wait for each other in different collectives."
     advice = f"{_ONE_ORDER} Let one side of an exchange send first."
+    own = [wait.issue for rank, wait in sorted(stuck.items()) if not _is_training(graph.ranks[rank], wait.issue)]
+    if 0 < len(own) < len(stuck):
+        issue = own[0]
+        advice = (
+            f"If only some ranks reach the {collective(issue)}, as under `if rank == 0` or on one stage of a pipeline, "
+            f"let all ranks of its group call it. {_ONE_ORDER}"
+        )
     finding = _waiting_in(graph, issue, "collective_mismatch", message, advice, odd)
     return replace(finding, evidence=finding.evidence + fold(threads))
+
+
+def _is_training(rank: RankEvidence, issue: Issue) -> bool:
+    """It is a framework's collective, or a message between a pipeline's stages."""
+    return issue.is_frameworks or ("/" in issue.group and is_stage(rank))
 
 
 def _awaited(graph: WaitGraph) -> list[RankEvidence]:

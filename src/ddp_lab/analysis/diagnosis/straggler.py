@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from ddp_lab.analysis.diagnosis.wait_graph import is_stage
 from ddp_lab.analysis.diagnosis.wording import subject
 from ddp_lab.core.phrases import number
 from ddp_lab.core.runs.events import Done, Issue, StepEnd
@@ -143,7 +144,7 @@ def _lags(evidence: Evidence) -> dict[int, list[_Lag]]:
             if end.waited_ms is not None:  # as if all arrived at the step's end without having waited
                 arrivals[end.step, "", 0].append((_busy_ms(end), rank.rank))
         # A pipeline's stages wait for each other's sends by design, and end their steps one after another.
-        if (last := rank.journal.last(StepEnd)) and last.stage is not None:
+        if is_stage(rank):
             continue
         steps = {(i.group, i.seq): i.step for i in rank.journal.all(Issue) if "/" not in i.group}
         for done in rank.journal.all(Done):

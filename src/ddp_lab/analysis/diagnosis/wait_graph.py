@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddp_lab.core.runs.events import Blocked, Done, Group, Heartbeat, Held, Issue
+from ddp_lab.core.runs.events import Blocked, Done, Group, Heartbeat, Held, Issue, StepEnd
 from ddp_lab.core.runs.evidence import Evidence, RankEvidence
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|remote process exit|ncclRemoteError", re.IGNORECASE)
@@ -221,6 +221,12 @@ def _unconfirmed(rank: RankEvidence) -> set[tuple[str, int]]:
     issues = rank.journal.all(Issue)
     started = {(issue.group, issue.seq) for issue in issues if issue.is_async and issue.step == issues[-1].step}
     return started.difference((done.group, done.seq) for done in rank.journal.all(Done))
+
+
+def is_stage(rank: RankEvidence) -> bool:
+    """Of a pipeline."""
+    last = rank.journal.last(StepEnd)
+    return last is not None and last.stage is not None
 
 
 def is_unresponsive(rank: RankEvidence) -> bool:
