@@ -1,6 +1,7 @@
 import time
 from unittest import mock
 
+import torch
 import torch.distributed as dist
 
 from ddp_lab.recorder.weights import Weights
@@ -24,3 +25,10 @@ def test_a_second_optimizer_does_not_make_the_checksums_look_cheap(monkeypatch):
         spend(0.9 if step >= 0 else 0)
         weights.take(step, None)
     assert weights.period == 128
+
+
+def test_like_parameters_of_like_optimizers_are_all_kept():
+    optimizers = [torch.optim.SGD([torch.nn.Parameter(torch.ones(8))]) for _ in range(2)]
+    weights = Weights(mock.Mock(), mock.Mock(), mock.Mock(), [])
+    weights.optimizers.update(dict.fromkeys(optimizers))
+    assert list(weights.named()) == ["SGD's parameter 0 [8]", "SGD 2's parameter 0 [8]"]

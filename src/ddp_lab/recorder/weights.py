@@ -4,7 +4,7 @@ import functools
 import time
 import weakref
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -56,14 +56,16 @@ class Weights:
         """The parameters that optimizers train, by their names in one of these models, or else in their optimizer."""
         names = {id(p): name for model in models for name, p in model.named_parameters()}
         found: Named = {}
-        seen = set()
+        seen, kinds = set(), Counter[str]()
         for optimizer in self.optimizers:
+            kinds[kind := type(optimizer).__name__] += 1
+            owner = f"{kind} {kinds[kind]}" if kinds[kind] > 1 else kind
             for index, p in enumerate(p for group in optimizer.param_groups for p in group["params"]):
                 if p.requires_grad and id(p) not in seen:
                     seen.add(id(p))
                     name = names.get(id(p))
                     if name is None or name in found:
-                        name = f"{type(optimizer).__name__}'s parameter {index} {list(p.shape)}"
+                        name = f"{owner}'s parameter {index} {list(p.shape)}"
                     found[name] = p
         return found
 
