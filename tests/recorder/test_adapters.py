@@ -48,8 +48,8 @@ def test_tensor_parallelism_compares_no_shards_and_names_the_forward_pass(lab):
 
 def test_parameters_that_may_be_shards_are_shown_as_not_compared(lab):
     coverage = check(lab, "own_exchange", *WARM).result["coverage"]
-    (names,) = (name for name, reason in coverage["not_checked"].items() if reason == "they may be shards")
-    assert "replicas" in coverage["checked"] and names.startswith("replicas of norm.weight, norm.bias")
+    assert "replicas" in coverage["checked"]
+    assert coverage["not_checked"]["some_replicas"].startswith("norm.weight, norm.bias")
 
 
 def test_a_healthy_mesh_is_covered(lab):

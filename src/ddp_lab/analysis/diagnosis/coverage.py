@@ -33,7 +33,7 @@ def coverage(evidence: Evidence) -> Coverage:
     }
     not_checked = {check: reason for check, reason in obstacles.items() if reason}
     if not obstacles["replicas"] and (names := left_out(graph)):
-        not_checked[f"replicas of {name_some(names)}"] = "they may be shards"
+        not_checked["some_replicas"] = f"{name_some(names)} may be shards"
     if unrecorded := [rank.rank for rank in ranks if not rank.is_recorded]:
         not_checked[ranks_phrase(unrecorded)] = "not recorded in full"
     return Coverage([check for check, reason in obstacles.items() if not reason], not_checked)

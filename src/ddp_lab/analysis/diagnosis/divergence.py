@@ -44,19 +44,17 @@ def why_not_compared(graph: WaitGraph) -> str | None:
 
 
 def left_out(graph: WaitGraph) -> list[str]:
-    """Presumed replicas that began equal, and yet are not compared."""
+    """Presumed replicas that are not compared, since they may be shards."""
     names: list[str] = []
     for group, layout, samples in _moments(graph):
-        if layout.presumed and _exchanges_activations(graph, group, samples):
-            unequal = _differing(samples[0], layout)
-            names += [name for name in layout.presumed if name not in unequal]
+        names += filter(_possible_shards(graph, group, layout, samples).__contains__, layout.presumed)
     return list(dict.fromkeys(names))
 
 
 def _series(graph: WaitGraph) -> Iterator[tuple[Layout, list[_Sample]]]:
     """The same as `_moments`, without the parameters that may be shards."""
     for group, layout, samples in _moments(graph):
-        shards = _possible_shards(graph, group, layout, samples) if layout.presumed else set()
+        shards = _possible_shards(graph, group, layout, samples)
         if len(shards) < len(layout.names):
             yield layout, _without(shards, layout, samples) if shards else samples
 
@@ -76,7 +74,7 @@ def _moments(graph: WaitGraph) -> Iterator[tuple[str, Layout, list[_Sample]]]:
 
 def _possible_shards(graph: WaitGraph, group: str, layout: Layout, samples: list[_Sample]) -> set[str]:
     """Of the presumed replicas: all, if the script exchanges activations, and else the few that began unequal."""
-    if _exchanges_activations(graph, group, samples):
+    if not layout.presumed or _exchanges_activations(graph, group, samples):
         return set(layout.presumed)
     unequal = set(layout.presumed).intersection(_differing(samples[0], layout))
     return unequal if len(unequal) < len(layout.presumed) else set()

@@ -48,7 +48,7 @@ _FSDP = Framework(
     "Look for a branch that only some ranks take, as under `if rank == 0`.",
     lone_backward="If only some ranks reach that line, as under `if rank == 0`, let all call it. Else they ran "
     "different numbers of backward passes: give each as many batches, or skip on all together.",
-    unequal_start="fully_shard broadcasts no weights. Build the model from one seed on all ranks and seed by rank "
+    unequal_start="FSDP broadcasts no weights. Build the model from one seed on all ranks and seed by rank "
     "only afterwards, or load it from a checkpoint.",
     unequal_gradients="Some parameters got a gradient on only some ranks. Let every batch pass through them, if need "
     "be with a stand-in input whose output is multiplied by 0, or freeze them.",

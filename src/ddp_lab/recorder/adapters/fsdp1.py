@@ -1,7 +1,8 @@
-"""The older FullyShardedDataParallel, which Lightning and Accelerate still use. No replicas are compared."""
+"""The older FullyShardedDataParallel, which Lightning and Accelerate still use."""
 
 import weakref
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +13,8 @@ from ddp_lab.core.frames import calling_line
 from ddp_lab.recorder.adapters.naming import ModuleNames
 from ddp_lab.recorder.collectives import Purpose
 from ddp_lab.recorder.observer import PATCH_FRAMES, Observer
-from ddp_lab.recorder.parallelism import Adapter, Patch
+from ddp_lab.recorder.parallelism import Adapter, Named, Patch, Replicas
+from ddp_lab.recorder.weights import is_readable
 
 _WRAPPER, _RUNTIME = "torch.distributed.fsdp.fully_sharded_data_parallel", "torch.distributed.fsdp._runtime_utils"
 
@@ -37,6 +39,18 @@ class Fsdp1(Adapter):
 
     def models(self) -> Iterable[torch.nn.Module]:
         return list(self._groups)
+
+    def replicas(self, step: int) -> Iterator[Replicas]:
+        """Each wrapper has one flat parameter. Its shard is the same across hosts, or without sharding everywhere."""
+        shards: dict[dist.ProcessGroup, Named] = defaultdict(dict)
+        for wrapper in (module for root in self._groups for module in root.modules()):
+            if (handle := vars(wrapper).get("_handle")) is not None and handle.flat_param.requires_grad:
+                whole_in = None if handle.uses_sharded_strategy else handle.process_group
+                group = getattr(wrapper, "_inter_node_pg", whole_in)
+                if group is not None and group.size() > 1 and is_readable(shard := handle.flat_param._local_shard):
+                    shards[group][f"the parameters of {self._names.get(wrapper)}"] = shard
+        for group, named in shards.items():
+            yield Replicas(self._observer.collectives.name_of(group), named, (0, step + 1), "fsdp")
 
     def _forward_begins(self, args: Any, kwargs: Any) -> None:
         wrapper, *inputs = args
