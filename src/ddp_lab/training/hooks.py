@@ -3,28 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from ddp_lab.core.step import Step
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ddp_lab.distributed.ulysses.all_to_all import Ulysses
     from ddp_lab.training.batch import Batch
     from ddp_lab.training.wrapper import Wrapper
-
-
-@dataclass(frozen=True)
-class Trial:
-    """The round trip that workload=ulysses checks, and what must become of the fast path in it."""
-
-    sequence: int
-    fast_path: Literal["auto", "off"]
-    outcome: Literal["all_armed", "rearms", "stays_disabled"]
-    armed_at: int | None = None  # the sequence of a clean call that comes first
 
 
 class Hooks:
@@ -64,19 +51,6 @@ class Hooks:
 
     def train_end(self, model: Wrapper) -> None:
         pass
-
-    # workload=ulysses has these instead.
-
-    def trial_planned(self, trial: Trial) -> Trial:
-        """Returns the trial to run."""
-        return trial
-
-    def around_construction(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def around_exchange(self, ulysses: Ulysses, tensor: Tensor) -> AbstractContextManager[Tensor]:
-        """Surrounds each way of the round trip, and gives the tensor to send."""
-        return nullcontext(tensor)
 
 
 class AllHooks:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Literal
 
 from ddp_lab.core.errors import InvalidInput, Unsupported
 from ddp_lab.core.schema import MAX_MIB, MAX_SIZE, setting
-from ddp_lab.training.hooks import Trial
 from ddp_lab.training.workload import Workload
+from ddp_lab.workloads.ulysses.trial import Trial, trial_hooks
 
 if TYPE_CHECKING:
     from ddp_lab.core.job import Job
@@ -51,7 +51,7 @@ class UlyssesStudy(Workload):
         planned = trial = Trial(
             self.sequence, self.fast_path, "all_armed" if self.fast_path == "auto" else "stays_disabled"
         )
-        for hooks in ctx.hooks:
+        for hooks in trial_hooks(ctx):
             trial = hooks.trial_planned(trial)
         bench = Bench(self, ctx)
         # A trial that was interfered with is about the checks alone.

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ddp_lab.distributed.ulysses.all_to_all import Ulysses
 from ddp_lab.distributed.ulysses.base_path import GATHER_HEADS, SCATTER_HEADS, all_to_all
-from ddp_lab.training.hooks import Trial
 from ddp_lab.workloads.ulysses.bench import Bench
+from ddp_lab.workloads.ulysses.trial import Trial, trial_hooks
 
 
 def run_trial(bench: Bench, trial: Trial) -> None:
@@ -51,14 +51,14 @@ def run_trial(bench: Bench, trial: Trial) -> None:
 
 def _construct(bench: Bench, trial: Trial) -> Ulysses:
     with ExitStack() as stack:
-        for hooks in bench.ctx.hooks:
+        for hooks in trial_hooks(bench.ctx):
             stack.enter_context(hooks.around_construction())
         return bench.new_ulysses(trial.fast_path)
 
 
 def _exchange(bench: Bench, ulysses: Ulysses, way: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     with ExitStack() as stack:
-        for hooks in bench.ctx.hooks:
+        for hooks in trial_hooks(bench.ctx):
             tensor = stack.enter_context(hooks.around_exchange(ulysses, tensor))
         return way(tensor)
 

@@ -15,8 +15,9 @@ from ddp_lab.core.errors import InvalidInput
 from ddp_lab.core.job import Job, locate
 from ddp_lab.core.runs.records import Firing
 from ddp_lab.core.schema import MAX_RANKS, setting
-from ddp_lab.training.hooks import Hooks, Trial
+from ddp_lab.training.hooks import Hooks
 from ddp_lab.workloads.ulysses import UlyssesStudy
+from ddp_lab.workloads.ulysses.trial import Trial, TrialHooks
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +41,7 @@ OF_ONE_CALL = ("capacity", "capture", "layout")
 
 
 @dataclass(kw_only=True)
-class FastPathFault(Hooks):
+class FastPathFault(TrialHooks):
     expect: Literal["survived"] = setting(MISSING, "What passes the drill.")
     stage: Stage = setting("allocation", "What fails.")
     rank: int = setting(1, "The rank that it strikes.", at_least=0, at_most=MAX_RANKS)
