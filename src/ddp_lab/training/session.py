@@ -5,7 +5,7 @@ from ddp_lab.distributed.randomness import seed_everything
 from ddp_lab.training.checkpoint.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
 from ddp_lab.training.checkpoint.save import Checkpointer, folder_to_save_in
 from ddp_lab.training.checkpoint.state import TrainingState
-from ddp_lab.training.checks.gradient import GradientCheck, is_verified
+from ddp_lab.training.checks.gradient import GradientCheck, decide_on_check
 from ddp_lab.training.checks.replicas import ReplicaCheck
 from ddp_lab.training.context import Context
 from ddp_lab.training.evaluation import Evaluation
@@ -37,7 +37,7 @@ def train(workload: Recipe, ctx: Context) -> None:
     ctx.add_metrics(parameter_count=strategy.parameter_count)
 
     listeners: list[Hooks] = [*ctx.hooks, *profiler, MemoryGauge(ctx.device), Compilations(ctx), ReplicaCheck(strategy)]
-    verifies = strategy.was_whole and is_verified(ctx, strategy.weight_bytes)
+    verifies = strategy.was_whole and decide_on_check(ctx, "gradient_matches", strategy.weight_bytes)
     if verifies:
         listeners.append(GradientCheck(strategy, workload))
     elif not strategy.was_whole:

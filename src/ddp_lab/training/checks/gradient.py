@@ -26,13 +26,16 @@ from ddp_lab.training.strategies.base import Strategy
 from ddp_lab.training.wrapper import Wrapper
 
 NAME = "gradient_matches"
-_VERIFIED_BY_DEFAULT_BYTES = 256 * 2**20
+_VERIFIED_BY_DEFAULT_MIB = 256
 _Copy = Callable[[torch.Tensor], torch.Tensor]
 
 
-def is_verified(ctx: Context, weight_bytes: int) -> bool:
-    is_small = weight_bytes <= _VERIFIED_BY_DEFAULT_BYTES
-    return is_small if ctx.job.verify is None else ctx.job.verify
+def decide_on_check(ctx: Context, name: str, weight_bytes: int) -> bool:
+    """Whether to run a check that needs copies of the model. One that is left out by default is shown as not run."""
+    if ctx.job.verify is None and weight_bytes > _VERIFIED_BY_DEFAULT_MIB * 2**20:
+        ctx.add_check(name, None, f"Not run: the model has more than {_VERIFIED_BY_DEFAULT_MIB} MiB. Use verify=true.")
+        return False
+    return ctx.job.verify is not False
 
 
 class GradientCheck(Hooks):
@@ -137,8 +140,7 @@ class GradientCheck(Hooks):
     def _tolerance(self, parts: int) -> float:
         ctx = self._ctx
         # Another order of additions, or a loss weight that differs in its last bit, rounds differently.
-        computed_in = ctx.precision.autocast or ("float16" if ctx.precision.tf32 else ctx.precision.parameters)
-        reordering = 4 * torch.finfo(getattr(torch, computed_in)).eps
+        reordering = 4 * torch.finfo(getattr(torch, ctx.precision.rounds_like)).eps
         return max(
             1e-3 if self._projected else LEAST_LIMIT, rounding_error(ctx, parts, self._strategy.sum_dtype) + reordering
         )

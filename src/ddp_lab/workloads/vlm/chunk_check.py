@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ddp_lab.training.checks.gradient import is_verified, worst_error
+from ddp_lab.training.checks.gradient import decide_on_check, worst_error
 from ddp_lab.training.checks.replay import Tensors, norm
 from ddp_lab.training.context import Context
 from ddp_lab.training.hooks import Hooks
@@ -26,7 +26,7 @@ class ChunkCheck(Hooks):
         if is_sharded(self._ctx.job):
             self._ctx.add_check(NAME, None, "Not run: it needs a model that one rank can run alone. Use strategy=ddp.")
             return
-        if not is_verified(self._ctx, sum(parameter.nbytes for parameter in model.parameters())):
+        if not decide_on_check(self._ctx, NAME, sum(parameter.nbytes for parameter in model.parameters())):
             return
         if len(self._share.batch.data) > 1:
             self._check(model.module)
@@ -41,9 +41,8 @@ class ChunkCheck(Hooks):
         except torch.OutOfMemoryError:
             ctx.add_check(NAME, None, f"Not checked: rank {ctx.rank}'s batch does not fit the GPU in one piece.")
             return
-        computed_in = ctx.precision.autocast or ("float16" if ctx.precision.tf32 else ctx.precision.parameters)
         # Padding shifts a row's positions, and the rotary embedding's angles then round differently.
-        limit = max(1e-3, 16 * torch.finfo(getattr(torch, computed_in)).eps)
+        limit = max(1e-3, 16 * torch.finfo(getattr(torch, ctx.precision.rounds_like)).eps)
         ctx.add_check(
             NAME,
             error <= limit,
