@@ -17,12 +17,13 @@ _SHARDED_INIT = (
 
 def is_sharded(job: Job) -> bool:
     """Whether a rank lacks some of the weights or of their gradients, so that a workload cannot work on them itself."""
-    return not isinstance(job.strategy.build(), Ddp)
+    return job.strategy.build().is_sharded
 
 
 @dataclass(frozen=True)
 class Ddp:
     implementation: ClassVar[str] = "ddp_lab.training.strategies.ddp.DdpStrategy"
+    is_sharded: ClassVar[bool] = False
     owns_backward: ClassVar[bool] = False  # or leaves it to autograd
 
     def has_replicas(self, world_size: int, ranks_per_node: int) -> bool:
@@ -31,6 +32,8 @@ class Ddp:
 
 
 class _Sharded:
+    is_sharded: ClassVar[bool] = True
+
     def check(self, job: Job) -> None:
         name = f"strategy={job.strategy.name}"
         # With another interpreter, the workload's class may be known only to the ranks.
