@@ -41,7 +41,7 @@ def test_diagnose_and_report_read_a_verification(verify):
     [
         ("masked_mean augment workers=1 batch_norm unseeded two_optimizers epochs", ["steps=4"]),
         ("accumulation_by_world fp16 step_schedule", []),
-        ("fsdp1_flat", []),
+        ("fsdp1_flat whole_batches", []),
         ("averaged_weights bf16", []),  # Adam turns one rounded sign into a whole step
         ("tensor_parallel bf16_weights warm_up scaled_rate", []),
         ("stream", ["reference.args=[stream,batch=8]"]),

@@ -98,6 +98,8 @@ def is_replayed(job: Side, reference: Side, index: int) -> bool:
             return False
         if any(len(theirs[key][sample] | hashes) > 1 for sample, hashes in ours[key].items()):
             return False
+        if len(set[int]().union(*ours[key].values())) == 1:  # hashes that tell no samples apart prove nothing
+            return False
     return True
 
 

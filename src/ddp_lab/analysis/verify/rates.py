@@ -25,12 +25,29 @@ class Rates(NamedTuple):
 
 def compare_rates(job: Side, reference: Side, is_chosen: bool) -> Rates:
     """`is_chosen`: the user has said how the reference is to run."""
+    if (among_ranks := _among_ranks(job)) and not _among_ranks(reference):
+        return among_ranks
     so_far = _so_far(job, reference, is_chosen)
     if so_far.update is not None:
         return so_far
     places = range(len(job.updates[0].steps[0]))
     coming = (_to_come(job.of_optimizer(place), reference.of_optimizer(place)) for place in places)
     return next(filter(None, coming), so_far)
+
+
+def _among_ranks(side: Side) -> Rates | None:
+    """Where two ranks first step one parameter with different rates."""
+    for index, update in enumerate(side.updates):
+        firsts: dict[str, tuple[int, float]] = {}
+        for rank, shards in enumerate(update.shards):
+            for name, rate in ((name, each.rate) for name, each in shards.items() if each.rate is not None):
+                other, theirs = firsts.setdefault(name, (rank, rate))
+                if not _is_close(rate, theirs):
+                    rates = f"{theirs:.6g} on rank {other}, and {rate:.6g} on rank {rank}"
+                    advice = "Restore and step the scheduler on every rank alike, and give it only all-reduced metrics."
+                    fact = f"At update {index}, the learning rate of {name} is {rates}."
+                    return Rates(index, fact, Pattern(None, "", advice))
+    return None
 
 
 def _to_come(job: Sequence[OptimizerStep], reference: Sequence[OptimizerStep]) -> Rates | None:

@@ -190,8 +190,8 @@ class _Judge:
                 f"Before update {index}, loss scaling skipped {counted(job.first.overflows, 'update')} in the job and "
                 f"{reference.first.overflows} in the reference. Start with a lower loss scale."
             )
-        elif chance := self._chance(index):
-            verdict.obstacle = chance
+        elif (chance := self._chance(index)) and self._pattern(index).name != "scaled_by_world_size":
+            verdict.obstacle = chance  # no draw makes every gradient just N times as large
         elif (theirs and theirs == ours) or is_replayed(self._job, self._reference, index):
             return False
         elif self._is_chosen and theirs & ours and rows_of(job, replicas_count=True).total() == ours.total():
@@ -224,31 +224,44 @@ class _Judge:
         if draw is None:
             return None
         return (
-            f"The script draws random numbers at {draw[0]}, and the reference draws others. Turn that off while you "
-            "verify, or draw them in the data set's __getitem__, which verify seeds for each sample."
+            f"The script draws random numbers at {draw[0]}, and the reference gets other results. Turn that off while "
+            "you verify, or draw them in the data set's __getitem__, which verify seeds for each sample."
         )
+
+    def _pattern(self, index: int) -> Pattern:
+        return patterns.of_gradients(self._gradients[index], self._job.updates[index], self._reference.updates[index])
 
     def _other_gradients(self, index: int, gradients: Difference) -> None:
         job, reference = self._job.updates[index], self._reference.updates[index]
-        pattern = patterns.of_gradients(gradients, job, reference)
-        if pattern.name == "scaled_by_world_size" and not self._is_chosen and (size := self._fixed_batch_size(index)):
+        pattern = self._pattern(index)
+        if pattern.name not in ("never_updated", "unequal_terms") and (size := self._fixed_batch_size()):
             self._verdict.obstacle = (
-                f"The loss at {job.first.where} is divided by {size:g} on both sides, which looks like a rank's batch "
-                f"size, though the reference's batch is larger. {SAME_BATCH}."
+                f"A sum in the loss at {job.first.where} is divided by {size:g} in the reference, which looks like a "
+                f"rank's batch size, though the reference's batch is larger. {SAME_BATCH}."
             )
             return
         same = "The weights, the batch and the learning rate are the same."
+        if pattern.name is None and rows_of(job) != rows_of(reference):
+            if chance := self._chance(index, on_any_side=True):  # as mixup, which pairs the rows of a rank's batch
+                self._verdict.obstacle = chance
+                return
+            same = (
+                "The weights, the samples and the learning rate are the same, but other rows go into the model. Unless "
+                "that is padding or rounding, the script makes them from a rank's own batch or statistics."
+            )
         self._differ(index, "gradient", "gradients", gradients, pattern, [same])
 
-    def _fixed_batch_size(self, index: int) -> float | None:
-        job, reference = self._job.updates[index], self._reference.updates[index]
-        rows, own = (len(update.first.rows) // max(1, update.first.backwards) for update in (job, reference))
-        if rows == own:  # the reference accumulates more, and its micro-batch is a rank's
+    def _fixed_batch_size(self) -> float | None:
+        """A number in the reference's loss that is always a multiple of a rank's batch, and did not grow with that."""
+        firsts = self._job.updates[0].first, self._reference.updates[0].first
+        rows, own = (len(first.rows) // max(1, first.backwards) for first in firsts)
+        if self._is_chosen or rows == own:  # the reference accumulates more, and its micro-batch is a rank's
             return None
-        theirs, ours = (
-            [counts[0][0] for counts in patterns.divisors_of(update).values()] for update in (job, reference)
-        )
-        return next((size for size in theirs if rows > 1 and size % rows == 0), None) if theirs == ours else None
+        pairs = zip(self._job.of_optimizer(0), self._reference.of_optimizer(0), strict=False)
+        for sizes in zip(*(zip(a.constants, b.constants, strict=False) for a, b in pairs), strict=False):
+            if all(ours <= theirs and (ours % rows == 0 if rows > 1 else ours == rows) for theirs, ours in sizes):
+                return sizes[0][1]
+        return None
 
     def _without_gradients(self) -> None:
         first = self._job.updates[0]

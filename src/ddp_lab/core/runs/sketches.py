@@ -66,6 +66,7 @@ class OptimizerStep:
     overflows: int = 0  # so far: updates that loss scaling skipped
     backwards: int = 0
     divisors: list[dict[str, float]] = field(default_factory=list)  # what each backward's loss was divided by
+    constants: list[float] = field(default_factory=list)  # the plain numbers that a loss's sums were divided by
     rows: list[int] = field(default_factory=list)  # a hash of each row of the model's input
     outputs: list[int] = field(default_factory=list)  # the same of its output, if that is small
     draws: list[tuple[str, int]] = field(default_factory=list)  # of random numbers: the line, and a hash

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 TF32_EPS = 2.0**-10
-_MEAN = 1  # torch's number for reduction="mean"
+_MEAN, _SUM = 1, 2  # torch's numbers for a loss's `reduction`
 
 
 def eps_of(roots: Sequence[Tensor]) -> float:
@@ -30,6 +30,34 @@ def divisors_of(roots: Sequence[Tensor]) -> dict[str, float]:
         if (divisor := _divisor(node, name)) is not None and math.isfinite(divisor):
             found[f"{name} {seen[name]}"] = divisor
     return found
+
+
+def constants_of(roots: Sequence[Tensor]) -> list[float]:
+    """What each sum in the loss was divided by in all, where that was only Python's numbers and no mean or tensor."""
+    found, seen = [], {None}
+    waiting: list[tuple[Any, list[float]]] = [(root.grad_fn, []) for root in roots]
+    while waiting:
+        node, numbers = waiting.pop()
+        if node in seen or not any(map(_is_scalar, node._input_metadata)):
+            continue
+        seen.add(node)
+        if (divisor := _divisor(node, name := node.name())) is not None:
+            if not name.startswith("DivBackward") or not _was_number(_saved(node, "other")):
+                continue
+            numbers = [*numbers, divisor]
+        if name.startswith("SumBackward") or getattr(node, "_saved_reduction", None) == _SUM:
+            found += [math.prod(numbers)] if numbers else []
+        else:
+            waiting += [(following, numbers) for following, _ in node.next_functions]
+    return [each for each in found if math.isfinite(each)]
+
+
+def _was_number(saved: Any) -> bool:
+    """Autograd saves a Python number as a tensor, but that still gives way to any tensor's dtype."""
+    if not isinstance(saved, Tensor):
+        return True
+    narrow = torch.zeros((), dtype=torch.float16 if saved.is_floating_point() else torch.int8)
+    return torch.result_type(saved, narrow) == narrow.dtype != saved.dtype
 
 
 def _nodes(roots: Sequence[Tensor], only_scalars: bool = False) -> Iterator[Any]:

@@ -102,12 +102,13 @@ class Loaders:
         dataset, line = _describe(iterator._dataset), calling_line() or ""
         number = self._begun[dataset, line]
         self._begun[dataset, line] += 1
-        if isinstance(iterator._dataset, IterableDataset) or not iterator._auto_collation:
+        sampler = iterator._index_sampler
+        draws_batches = iterator._auto_collation or hasattr(sampler, "batch_size")  # as sampler=BatchSampler(...)
+        if isinstance(iterator._dataset, IterableDataset) or not draws_batches:
             return _Iteration(Pass(dataset, line, number, batches=None))
         candidates = [each for each in self.planned if (each.dataset, each.number) == (dataset, number)]
         # With other arguments, the reference may have its loop on another line.
         planned = max(candidates, key=lambda each: (each.line == line, len(each.batches or ())), default=None)
-        sampler = iterator._index_sampler
         length = len(sampler) if hasattr(getattr(sampler, "sampler", sampler), "__len__") else 0
         return _Iteration(Pass(dataset, planned.line if planned else line, number, length), planned)
 

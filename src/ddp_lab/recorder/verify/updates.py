@@ -156,6 +156,7 @@ class Updates:
         with self._safely():
             self._eps = max(self._eps, graph.eps_of(roots))
             step.divisors.append(graph.divisors_of(roots))
+            step.constants = step.constants or graph.constants_of(roots)
 
     def _see_precision(self) -> None:
         """A compiled graph hides its dtypes, and a skipped update calls no optimizer."""
