@@ -27,6 +27,11 @@ def test_a_fault_is_found_with_its_cause_and_pattern(verify, word):
     assert (run.code, *run.first_finding("kind", "cause", "pattern")) == (1, "differs_from_reference", *FAULTS[word])
 
 
+def test_it_works_under_another_launcher(lab):
+    run = lab("verify", "launcher=torchrun", "steps=1", "--", PLAIN, "masked_mean", "faulty")
+    assert (run.result["launcher"], *run.first_finding("pattern")) == ("torchrun", "unequal_terms")
+
+
 def test_diagnose_and_report_read_a_verification(verify):
     run = verify("masked_mean faulty")
     assert run.first_finding("step", "pattern") == (0, "unequal_terms") and "all 9 parameters" in run.output

@@ -111,7 +111,7 @@ class _Plans:
         if info := recognise(self._overrides):
             raise InvalidInput(
                 f"verify starts the script several times, so it cannot run inside {info.starter}. "
-                "Let the lab start the ranks: launcher=local, torchrun, mpirun or slurm."
+                "Let the lab start the ranks: launcher=local, torchrun, accelerate, mpirun or slurm."
             )
         self.explaining_errors = Composer(self._flags.config_dir).explaining_errors
 
