@@ -126,9 +126,9 @@ class Observer:
         if purpose and purpose.forms is not None and signature.op in _OF_SHARDS and sys.exception() is None:
             key = signature.op, tensors[0].shape, tensors[0].dtype, purpose.where, purpose.backward, get_ident()
             if (form := purpose.forms.get(key)) is None:
-                form = purpose.forms[key] = self._describe(signature, arguments, tensors, purpose)
+                form = purpose.forms[key] = self._describe(signature, arguments, tensors, on_gpu, purpose)
         else:
-            form = self._describe(signature, arguments, tensors, purpose)
+            form = self._describe(signature, arguments, tensors, on_gpu, purpose)
         # A step's first ones show a rank that begins late.
         is_timed = not (is_one_of_many and self.waits.is_resting and self._issued_in_step >= 2)
         call = self.collectives.issuing(form, is_timed)
@@ -140,13 +140,17 @@ class Observer:
         return call
 
     def _describe(
-        self, signature: Signature, arguments: Sequence[Any], tensors: list[torch.Tensor], purpose: Purpose | None
+        self,
+        signature: Signature,
+        arguments: Sequence[Any],
+        tensors: list[torch.Tensor],
+        on_gpu: bool,
+        purpose: Purpose | None,
     ) -> Form:
         thread = None if get_ident() == self._main_thread else issuing_thread()
         where = (purpose.where if purpose else None) or calling_line(PATCH_FRAMES)
         # A GPU's backward pass runs on a thread of its own, which has no Python frames.
         where = where or (thread.origin if thread else self._backward_line)
-        on_gpu = bool(tensors) and tensors[0].is_cuda
         return self.collectives.describe(signature, arguments, tensors, on_gpu, purpose, where, thread)
 
     def collective_issued(self, call: Call | None, result: Any) -> None:

@@ -5,6 +5,7 @@ from ddp_lab.distributed.randomness import seed_everything
 from ddp_lab.training.checkpoint.resume import MarkBeginning, UnsavedScheduleCheck, find_checkpoint, resume
 from ddp_lab.training.checkpoint.save import Checkpointer, folder_to_save_in
 from ddp_lab.training.checkpoint.state import TrainingState
+from ddp_lab.training.checks.gradient import NAME as GRADIENT_CHECK
 from ddp_lab.training.checks.gradient import GradientCheck, decide_on_check
 from ddp_lab.training.checks.replicas import ReplicaCheck
 from ddp_lab.training.context import Context
@@ -37,11 +38,11 @@ def train(workload: Recipe, ctx: Context) -> None:
     ctx.add_metrics(parameter_count=strategy.parameter_count)
 
     listeners: list[Hooks] = [*ctx.hooks, *profiler, MemoryGauge(ctx.device), Compilations(ctx), ReplicaCheck(strategy)]
-    verifies = strategy.was_whole and decide_on_check(ctx, "gradient_matches", strategy.weight_bytes)
+    verifies = strategy.was_whole and decide_on_check(ctx, GRADIENT_CHECK, strategy.weight_bytes)
     if verifies:
         listeners.append(GradientCheck(strategy, workload))
     elif not strategy.was_whole:
-        ctx.add_check("gradient_matches", None, "Not run: it needs the whole model on one rank, and none has held it.")
+        ctx.add_check(GRADIENT_CHECK, None, "Not run: it needs the whole model on one rank, and none has held it.")
     listeners += [*workload.hooks(ctx), *strategy.listeners(), ModelState(strategy)]
     listeners.append(Evaluation(ctx, workload, numerics))
     listeners.append(Work(ctx, strategy.flops_per_token))  # last, so that none sees it measure the device
@@ -53,7 +54,7 @@ def train(workload: Recipe, ctx: Context) -> None:
     if first_step == job.total_steps:  # there is nothing left to measure, or to save
         listeners = [ReplicaCheck(strategy)]
         if verifies:
-            ctx.add_check("gradient_matches", None, "Not run: the job resumed after its last update.")
+            ctx.add_check(GRADIENT_CHECK, None, "Not run: the job resumed after its last update.")
     if checkpoint:
         listeners.append(UnsavedScheduleCheck(ctx, strategy.schedule))
     if job.max_restarts:

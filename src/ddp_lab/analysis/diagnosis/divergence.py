@@ -45,22 +45,19 @@ def why_not_compared(graph: WaitGraph) -> str | None:
 
 def left_out(graph: WaitGraph) -> list[str]:
     """Presumed replicas that are not compared, since they may be shards."""
-    names: list[str] = []
-    for group, layout, samples in _moments(graph):
-        names += filter(_possible_shards(graph, group, layout, samples).__contains__, layout.presumed)
+    names = (name for layout, _, shards in _moments(graph) for name in layout.presumed if name in shards)
     return list(dict.fromkeys(names))
 
 
 def _series(graph: WaitGraph) -> Iterator[tuple[Layout, list[_Sample]]]:
     """The same as `_moments`, without the parameters that may be shards."""
-    for group, layout, samples in _moments(graph):
-        shards = _possible_shards(graph, group, layout, samples)
+    for layout, samples, shards in _moments(graph):
         if len(shards) < len(layout.names):
             yield layout, _without(shards, layout, samples) if shards else samples
 
 
-def _moments(graph: WaitGraph) -> Iterator[tuple[str, Layout, list[_Sample]]]:
-    """For each group's set of parameters, the moments at which its ranks can be compared."""
+def _moments(graph: WaitGraph) -> Iterator[tuple[Layout, list[_Sample], set[str]]]:
+    """For each group's set of parameters, the moments at which its ranks can be compared, and the possible shards."""
     layouts = {layout.id: layout for rank in graph.ranks for layout in rank.journal.all(Layout)}
     series: dict[tuple[str, int], dict[tuple[int, int], _Sample]] = defaultdict(lambda: defaultdict(dict))
     for rank in graph.ranks:
@@ -69,7 +66,7 @@ def _moments(graph: WaitGraph) -> Iterator[tuple[str, Layout, list[_Sample]]]:
     for (group, layout_id), moments in series.items():
         samples = [sample for _, sample in sorted(moments.items()) if _is_comparable(sample)]
         if samples and (layout := layouts.get(layout_id)):
-            yield group, layout, samples
+            yield layout, samples, _possible_shards(graph, group, layout, samples)
 
 
 def _possible_shards(graph: WaitGraph, group: str, layout: Layout, samples: list[_Sample]) -> set[str]:
