@@ -174,7 +174,8 @@ def test_the_lab_gives_up_on_a_rank_that_never_starts_even_without_its_folder(tm
     (tmp_path / "tidy.py").write_text("import shutil\nshutil.rmtree('run')\n")
     options = {"env": os.environ | by_hand()[0], "cwd": tmp_path, "stdout": subprocess.PIPE, "text": True}
     watched = start("watch", "hydra.run.dir=run", "--", "tidy.py", **options)
-    assert "FAILED" in watched.communicate(timeout=60)[0]  # which returns once the supervisor has closed the pipe
+    output = watched.communicate(timeout=60)[0]  # which returns once the supervisor has closed the pipe
+    assert "FAILED" in output and "checked: nothing; not checked: the whole job" in output
 
 
 def test_a_rank_that_has_raised_may_still_save_and_a_helper_may_form_a_group(lab, tmp_path):
